@@ -1,0 +1,185 @@
+// Softmax attention with a query in each lane.
+//
+// Keys and values are only ever broadcast, so they are read where they lie, through an index if
+// there is one, and the softmax needs no sum across lanes. The query heads that share a key head
+// share its loads. Keys are cut into chunks at fixed positions and the chunks are merged in order,
+// whether one thread works through them or many do, so a row's result does not depend on how many
+// rows run with it.
+#pragma once
+#include <float.h>
+
+#include "team.h"
+
+enum { QUERY_BLOCK = 2 * LANES, KEY_CHUNK = 128, HEAD_STEP = 8, MAX_HEAD = 256, SPLIT_BLOCKS = 4 };
+
+typedef struct {
+    float *data;
+    int64_t head_stride, row_stride;
+} Heads;
+
+typedef struct {
+    Heads queries, keys, values, out;
+    int64_t rows, heads, key_heads, head_size;
+    int64_t context;       // every row sees the first `context` keys
+    int64_t tail;          // this many follow, if any, and end with the rows' own; a row sees them up to its own,
+    const uint8_t *mask;   // and only where this [rows, tail] mask is set, if there is one
+    const int64_t *slots;  // where each key lies; NULL if key i is in row i
+    float scale;
+} Attention;
+
+// Attention to some of the keys, for one block of queries: [PEAK], [TOTAL], then a row per dimension.
+typedef vec Partial[2];
+enum { PEAK, TOTAL, MIXED };
+
+typedef struct {
+    int64_t key_head, first, count;  // queries are numbered row * group + head in the group
+    int64_t keys;                    // how many its last row can see
+    int vectors;
+} Block;
+
+INLINE float *row_of(Heads h, int64_t head, int64_t row) { return h.data + head * h.head_stride + row * h.row_stride; }
+INLINE int64_t group_of(const Attention *a) { return a->heads / a->key_heads; }
+INLINE int64_t blocks_per_head(const Attention *a) { return CEIL_DIV(a->rows * group_of(a), QUERY_BLOCK); }
+INLINE int64_t chunk_count(const Attention *a) { return CEIL_DIV(a->context + a->tail, KEY_CHUNK); }
+
+// Few rows make too few blocks to keep the threads busy. Then each chunk is a task, and its result
+// waits in a shared buffer of this size. Zero means that each block is a task.
+static size_t split_bytes(const Attention *a) {
+    if (blocks_per_head(a) > SPLIT_BLOCKS) return 0;
+    return a->key_heads * blocks_per_head(a) * chunk_count(a) * (MIXED + a->head_size) * sizeof(Partial);
+}
+
+static Block block_at(const Attention *a, int64_t index) {
+    Block block = {.key_head = index / blocks_per_head(a), .first = index % blocks_per_head(a) * QUERY_BLOCK};
+    block.count = MIN(QUERY_BLOCK, a->rows * group_of(a) - block.first);
+    block.keys = a->context + (a->tail ? a->tail - a->rows + CEIL_DIV(block.first + block.count, group_of(a)) : 0);
+    block.vectors = CEIL_DIV(block.count, LANES);
+    return block;
+}
+
+static float *query_row(const Attention *a, Heads heads, Block block, int lane) {
+    int64_t query = block.first + lane, group = group_of(a);
+    return row_of(heads, block.key_head * group + query % group, query / group);
+}
+
+static void transpose_queries(const Attention *a, Block block, vec to[][2]) {
+    for (int d = 0; d < a->head_size; d++) to[d][0] = to[d][1] = splat(0);
+    for (int lane = 0; lane < block.count; lane++) {
+        const float *query = query_row(a, a->queries, block, lane);
+        for (int d = 0; d < a->head_size; d++) ((float *)to[d])[lane] = query[d];
+    }
+}
+
+static void hide_keys(const Attention *a, Block block, int64_t first, int count, vec scores[][2]) {
+    if (first + count <= a->context) return;
+    for (int lane = 0; lane < block.count; lane++) {
+        int64_t row = (block.first + lane) / group_of(a);
+        int64_t own = a->context + a->tail - a->rows + row;
+        for (int64_t key = MAX(first, a->mask ? a->context : own + 1); key < first + count; key++)
+            if (key > own || !a->mask[row * a->tail + key - a->context])
+                ((float *)scores[key - first])[lane] = -__builtin_inff();
+    }
+}
+
+INLINE void attend_fixed(const Attention *a, Block block, int64_t first, vec queries[][2], Partial *out,
+                         const int vectors) {
+    const int step = REGISTERS == 32 || vectors == 1 ? HEAD_STEP : HEAD_STEP / 2;
+    const int count = MIN(KEY_CHUNK, block.keys - first), size = a->head_size;
+    const float *keys[KEY_CHUNK + 2 * HEAD_STEP], *values[KEY_CHUNK + 2 * HEAD_STEP];
+    for (int i = 0; i < count + 2 * HEAD_STEP; i++) {  // the spare entries serve a ragged step and the prefetch
+        int64_t key = MIN(first + i, block.keys - 1), slot = a->slots ? a->slots[key] : key;
+        keys[i] = row_of(a->keys, block.key_head, slot), values[i] = row_of(a->values, block.key_head, slot);
+    }
+
+    vec scores[KEY_CHUNK][2];
+    for (int key = 0; key < count; key += step) {
+        vec sums[HEAD_STEP][2] = {0};
+        for (int line = 0; line < size; line += 16) {
+            UNROLL for (int i = 0; i < step; i++) {
+                __builtin_prefetch(keys[key + HEAD_STEP + i] + line, 0, 3);
+                __builtin_prefetch(values[key + i] + line, 0, 2);
+            }
+            for (int d = line; d < MIN(line + 16, size); d++)
+                UNROLL for (int i = 0; i < step; i++)
+                    UNROLL for (int v = 0; v < vectors; v++)
+                        sums[i][v] = vfma(splat(keys[key + i][d]), queries[d][v], sums[i][v]);
+        }
+        UNROLL for (int i = 0; i < step; i++)
+            UNROLL for (int v = 0; v < vectors; v++) scores[key + i][v] = sums[i][v] * a->scale;
+    }
+    hide_keys(a, block, first, count, scores);
+
+    for (int v = 0; v < vectors; v++) {
+        vec peak = splat(-FLT_MAX), total = splat(0);  // finite, so that a hidden chunk weighs nothing
+        for (int key = 0; key < count; key++) peak = vmax(peak, scores[key][v]);
+        for (int key = 0; key < count; key++) total += scores[key][v] = vexp(scores[key][v] - peak);
+        out[PEAK][v] = peak, out[TOTAL][v] = total;
+    }
+
+    for (int d = 0; d < size; d += step) {
+        vec sums[HEAD_STEP][2] = {0};
+        for (int key = 0; key < count; key++) {
+            const float *value = values[key] + d;
+            UNROLL for (int i = 0; i < step; i++)
+                UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = vfma(splat(value[i]), scores[key][v], sums[i][v]);
+        }
+        UNROLL for (int i = 0; i < step; i++)
+            UNROLL for (int v = 0; v < vectors; v++) out[MIXED + d + i][v] = sums[i][v];
+    }
+}
+
+static void attend_chunk(const Attention *a, Block block, int64_t chunk, vec queries[][2], Partial *out) {
+    if (block.vectors == 1) attend_fixed(a, block, chunk * KEY_CHUNK, queries, out, 1);
+    else attend_fixed(a, block, chunk * KEY_CHUNK, queries, out, 2);
+}
+
+static void merge(const Attention *a, Block block, Partial *into, Partial *next) {
+    for (int v = 0; v < block.vectors; v++) {
+        vec peak = vmax(into[PEAK][v], next[PEAK][v]);
+        vec ours = vexp(into[PEAK][v] - peak), theirs = vexp(next[PEAK][v] - peak);
+        into[PEAK][v] = peak;
+        for (int i = TOTAL; i < MIXED + a->head_size; i++) into[i][v] = vfma(next[i][v], theirs, into[i][v] * ours);
+    }
+}
+
+static void write_block(const Attention *a, Block block, Partial *result) {
+    for (int v = 0; v < block.vectors; v++)
+        for (int d = 0; d < a->head_size; d++) result[MIXED + d][v] /= result[TOTAL][v];
+    for (int lane = 0; lane < block.count; lane++) {
+        float *out = query_row(a, a->out, block, lane);
+        for (int d = 0; d < a->head_size; d++) out[d] = ((float *)result[MIXED + d])[lane];
+    }
+}
+
+// `split` is a buffer of split_bytes(a).
+static void attention(Worker *worker, const Attention *a, Partial *split) {
+    int64_t blocks = a->key_heads * blocks_per_head(a), chunks = chunk_count(a), size = MIXED + a->head_size;
+    vec queries[MAX_HEAD][2];
+    if (!split_bytes(a)) {
+        Partial result[MIXED + MAX_HEAD], next[MIXED + MAX_HEAD];
+        for (int64_t index; claim(worker, blocks, &index);) {
+            Block block = block_at(a, index);
+            transpose_queries(a, block, queries);
+            attend_chunk(a, block, 0, queries, result);
+            for (int64_t chunk = 1; chunk * KEY_CHUNK < block.keys; chunk++) {
+                attend_chunk(a, block, chunk, queries, next);
+                merge(a, block, result, next);
+            }
+            write_block(a, block, result);
+        }
+        return;
+    }
+    for (int64_t task, transposed = -1; claim(worker, blocks * chunks, &task);) {
+        Block block = block_at(a, task / chunks);
+        if (task % chunks * KEY_CHUNK >= block.keys) continue;
+        if (transposed != task / chunks) transpose_queries(a, block, queries), transposed = task / chunks;
+        attend_chunk(a, block, task % chunks, queries, split + task * size);
+    }
+    barrier(worker);
+    for (int64_t index; claim(worker, blocks, &index);) {
+        Block block = block_at(a, index);
+        Partial *result = split + index * chunks * size;
+        for (int64_t chunk = 1; chunk * KEY_CHUNK < block.keys; chunk++) merge(a, block, result, result + chunk * size);
+        write_block(a, block, result);
+    }
+}

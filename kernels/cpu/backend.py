@@ -1,0 +1,170 @@
+"""Tensors in, tensors out. The C side trusts its arguments, so they are checked here."""
+
+import contextlib
+import ctypes
+import mmap
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from parallelvlm.kernels.cpu import library
+
+FORMATS = (torch.bfloat16, torch.float16, torch.float32)  # numbered as in pack.h
+STORE, GELU_TANH = 0, 2  # as in linear.h
+HUGE_PAGE = 2 << 20
+ARENA_BYTES = 64 * HUGE_PAGE
+
+
+def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:
+    if tensor is None:
+        return None
+    if tensor.dtype != dtype or not tensor.is_cpu or not tensor.is_contiguous():
+        raise TypeError(f"a CPU kernel needs a contiguous {dtype} tensor, not {tensor.dtype} on {tensor.device}")
+    return tensor.data_ptr()
+
+
+class CpuBackend:
+    """One build of the kernels, and the memory of the weights packed for it. Raises OSError if none loads."""
+
+    def __init__(self, instruction_set: str | None = None) -> None:
+        runnable = library.instruction_sets()
+        if not runnable or (instruction_set and instruction_set not in runnable):
+            raise OSError(f"this CPU does not have {instruction_set or 'AVX2, AVX-512 or NEON'}")
+        self.instruction_set = instruction_set or runnable[0]
+        self.library = library.load(self.instruction_set)
+        self.lanes: int = self.library.pvlm_lanes()
+        self._arena = torch.empty(0, dtype=torch.uint8)
+
+    @staticmethod
+    def fits_head(head_size: int) -> bool:
+        return head_size % 8 == 0 and head_size <= 256
+
+    def allocate(self, size: int) -> Tensor:
+        """Bytes from a run of huge pages: a step reads every weight, and would miss the TLB every 4 KB."""
+        size += -size % 128
+        if size > len(self._arena):
+            pages = mmap.mmap(-1, max(size, ARENA_BYTES) + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with contextlib.suppress(AttributeError, OSError):  # Linux only, and only if it is built in
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            arena = torch.frombuffer(pages, dtype=torch.uint8)
+            self._arena = arena[-arena.data_ptr() % HUGE_PAGE :]
+        block, self._arena = self._arena[:size], self._arena[size:]
+        return block
+
+    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """Unmasked attention. [heads, rows, size] in, with any head and row strides; [rows, heads, size] out."""
+        (heads, rows, size), (key_heads, context, key_size) = queries.shape, keys.shape
+        if not (self.fits_head(size) and size == key_size and values.shape == keys.shape and heads % key_heads == 0):
+            raise ValueError(f"cannot attend from {tuple(queries.shape)} to {tuple(keys.shape)}")
+        out = torch.empty(rows, heads, size, dtype=torch.float32)
+        tensors = (queries, keys, values, out.transpose(0, 1))
+        strided = (library.Heads(_address(tensor[0, 0]), *tensor.stride()[:2]) for tensor in tensors)
+        job = library.Attention(*strided, rows, heads, key_heads, size, context, 0, None, None, scale)
+        self.library.pvlm_attention(job, torch.get_num_threads())
+        return out
+
+
+class PackedMatrix:
+    """Weights [outputs, inputs], stacked, in the narrowest format that changes none of their values.
+
+    With `gated`, the two weights are a gate and an up projection, and the product is their SwiGLU.
+    """
+
+    def __init__(
+        self, backend: CpuBackend, weights: Sequence[Tensor], biases: Sequence[Tensor | None], gated: bool = False
+    ) -> None:
+        self._library = backend.library
+        weights = [weight.detach().float().contiguous() for weight in weights]
+        exact = 0b111
+        for weight in weights:
+            exact &= self._library.pvlm_exact_formats(_address(weight), weight.numel())
+        number = next(number for number in range(len(FORMATS)) if exact >> number & 1)
+        self.dtype = FORMATS[number]
+        self.inputs = weights[0].shape[1]
+        self.outputs = len(weights[0]) if gated else sum(map(len, weights))
+
+        def in_panel_order(parts: list[Tensor]) -> Tensor:
+            def pad(part: Tensor, multiple: int) -> Tensor:
+                return torch.nn.functional.pad(part, (0, -len(part) % multiple))
+
+            if gated:
+                return torch.stack([pad(part, backend.lanes).view(-1, backend.lanes) for part in parts], 1).flatten()
+            return pad(torch.cat(parts), 2 * backend.lanes)
+
+        self._bias = None
+        if any(bias is not None for bias in biases):
+            pairs = zip(weights, biases, strict=True)
+            self._bias = in_panel_order([w.new_zeros(len(w)) if b is None else b.detach().float() for w, b in pairs])
+        self.struct = library.Matrix(None, _address(self._bias), self.outputs, self.inputs, number, gated)
+        self._panels = backend.allocate(self._library.pvlm_packed_bytes(self.struct))
+        self.struct.panels = self._panels.data_ptr()
+        rows = in_panel_order([w.data_ptr() + 4 * self.inputs * torch.arange(len(w)) for w in weights])
+        self._library.pvlm_pack(self.struct, _address(rows, torch.int64), torch.get_num_threads())
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._panels)
+
+    def __call__(self, x: Tensor, gelu_tanh: bool = False) -> Tensor:
+        if x.shape[-1] != self.inputs:
+            raise ValueError(f"expected rows of {self.inputs} inputs, not {tuple(x.shape)}")
+        x = x.contiguous()
+        out = x.new_empty(*x.shape[:-1], self.outputs)
+        if rows := x.numel() // self.inputs:
+            finish = GELU_TANH if gelu_tanh else STORE
+            self._library.pvlm_linear(self.struct, _address(x), _address(out), rows, finish, torch.get_num_threads())
+        return out
+
+
+class FusedLayer:
+    """A Llama-style decoder layer. `matrices` and `norms` are in the order of `Layer` in layer.h."""
+
+    def __init__(
+        self,
+        backend: CpuBackend,
+        matrices: Sequence[PackedMatrix],
+        norms: Sequence[Tensor | None],
+        *,
+        head_size: int,
+        epsilon: float,
+        scale: float,
+    ) -> None:
+        self._library = backend.library
+        self.matrices = matrices
+        self._norms = [None if norm is None else norm.detach().float().clone() for norm in norms]
+        qkv, output = matrices[:2]
+        heads = output.inputs // head_size
+        self._struct = library.Layer(
+            *(ctypes.pointer(matrix.struct) for matrix in matrices),
+            *map(_address, self._norms),
+            *(heads, (qkv.outputs // head_size - heads) // 2, head_size, epsilon, scale),
+        )
+
+    def __call__(
+        self,
+        hidden: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        cache: Tensor,
+        start: int,
+        slots: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> None:
+        """Updates `hidden` in place, and writes its keys and values to `cache` from slot `start` on."""
+        layer, rows, capacity = self._struct, len(hidden), cache.shape[2]
+        tail = rows if mask is None else mask.shape[1]
+        context = (start + rows if slots is None else len(slots)) - tail
+        if not (
+            hidden.shape == (rows, self.matrices[0].inputs)
+            and cos.shape == sin.shape == (rows, layer.head_size)
+            and cache.shape == (2, layer.key_heads, capacity, layer.head_size)
+            and 0 <= context <= start < start + rows <= capacity
+            and (mask is None or len(mask) == rows <= tail)
+        ):
+            raise ValueError(f"{tuple(hidden.shape)} rows at slot {start} do not fit a cache of {tuple(cache.shape)}")
+        job = library.Rows(
+            *(_address(hidden), _address(cos), _address(sin), rows, start, context, tail),
+            *(_address(mask, torch.bool), _address(slots, torch.int64)),
+        )
+        self._library.pvlm_decoder_layer(layer, job, _address(cache), capacity, torch.get_num_threads())

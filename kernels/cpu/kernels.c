@@ -1,0 +1,42 @@
+// What library.py calls. This file is built once for each instruction set. Functions that return
+// bool give false when memory ran out.
+#include "layer.h"
+
+int pvlm_lanes(void) { return LANES; }
+
+void pvlm_use_openmp(void *parallel, void *thread_id, void *thread_count) {
+    openmp.parallel = parallel, openmp.thread_id = thread_id, openmp.thread_count = thread_count;
+}
+
+int pvlm_exact_formats(const float *values, int64_t count) { return exact_formats(values, count); }
+
+int64_t pvlm_packed_bytes(const Matrix *matrix) { return panel_count(matrix) * panel_bytes(matrix); }
+
+bool pvlm_pack(const Matrix *matrix, const float *const *rows, int threads) {
+    return run(pack, &(Packing){matrix, rows}, threads, 0);
+}
+
+bool pvlm_linear(const Matrix *matrix, const float *x, float *out, int64_t rows, int finish, int threads) {
+    return run(linear, &(Linear){matrix, x, out, rows, finish, NULL, 0}, threads, linear_scratch(matrix, rows));
+}
+
+typedef struct {
+    const Attention *attention;
+    Partial *split;
+} AttentionJob;
+
+static void attention_alone(Worker *worker, const void *arguments) {
+    const AttentionJob *job = arguments;
+    attention(worker, job->attention, job->split);
+}
+
+bool pvlm_attention(const Attention *a, int threads) {
+    AttentionJob job = {a, allocate(split_bytes(a))};
+    bool done = job.split && run(attention_alone, &job, threads, 0);
+    free(job.split);
+    return done;
+}
+
+bool pvlm_decoder_layer(const Layer *layer, const Rows *rows, float *cache, int64_t capacity, int threads) {
+    return decoder_layer(layer, rows, cache, capacity, threads);
+}
