@@ -1,0 +1,1 @@
+"""Benchmarks, with stock transformers as the baseline."""

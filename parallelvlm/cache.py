@@ -1,0 +1,48 @@
+"""The preallocated key-value cache. Rolling back is setting `length`: stale rows get overwritten."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class KVCache:
+    layers: list[Tensor]  # [2, key heads, capacity, head size] each: keys, then values
+    length: int = 0  # the slot that the next row is written to; not its rotary position
+    seen: Tensor | None = None  # if set, rows attend to these slots and to those from `base` on
+    base: int = 0
+
+    @property
+    def capacity(self) -> int:
+        return self.layers[0].shape[2]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.nbytes for layer in self.layers)
+
+    def reserve(self, capacity: int) -> None:
+        """Grows a layer at a time, so that two whole caches never exist at once."""
+        for index, old in enumerate(self.layers):
+            if capacity > old.shape[2]:
+                self.layers[index] = old.new_empty(2, old.shape[1], capacity, old.shape[3])
+                self.layers[index][:, :, : self.length] = old[:, :, : self.length]
+
+    def keep_path(self, start: int, rows: Sequence[int]) -> None:
+        """Of the rows written from slot `start` on, keeps `rows` (ascending) and closes the gaps."""
+        self.length = start + len(rows)
+        if rows[-1] != len(rows) - 1:
+            slots = torch.tensor(rows) + start
+            for layer in self.layers:
+                layer[:, :, start : self.length] = layer.index_select(2, slots.to(layer.device))
+
+    def view(self, seen: Tensor, base: int) -> "KVCache":
+        """The same memory, for a reader that attends only to `seen` and writes its own rows from `base` on."""
+        return KVCache(self.layers, base, seen, base)
+
+    def slots(self, rows: int) -> Tensor | None:
+        """The slots that the next `rows` rows attend to, their own included. None means all up to theirs."""
+        if self.seen is None:
+            return None
+        return torch.cat([self.seen, torch.arange(self.base, self.length + rows, device=self.seen.device)])

@@ -1,0 +1,78 @@
+"""Answers go to stdout. Progress, figures and warnings go to stderr."""
+
+import json
+import sys
+from typing import TYPE_CHECKING, Any
+
+from parallelvlm.stats import Answer, Progress
+
+if TYPE_CHECKING:
+    from parallelvlm import Stream
+
+STAGES = {"vision": ("encoding frames", "frame"), "prefill": ("reading the prompt", "layer")}
+
+
+def note(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def quiet_loading() -> None:
+    """Keeps the bars for downloads, and drops the one for weights that are on disk, which takes a moment."""
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, enable_progress_bars
+    from transformers.utils.logging import disable_progress_bar
+
+    if not are_progress_bars_disabled():
+        disable_progress_bar()
+        enable_progress_bars()
+
+
+class Bars:
+    """An `on_progress` callback: a bar for each stage on a terminal, and a line for each frame in a log."""
+
+    def __init__(self) -> None:
+        self._stage = ""
+        self._bar: Any = None
+
+    def __call__(self, progress: Progress) -> None:
+        from tqdm import tqdm
+
+        if progress.stage != self._stage:
+            self.close()
+            self._stage = progress.stage
+            if sys.stderr.isatty() and progress.stage in STAGES:
+                label, unit = STAGES[progress.stage]
+                self._bar = tqdm(desc=label, total=progress.total, unit=unit, leave=False)
+        if self._bar is not None:
+            self._bar.update(progress.done - self._bar.n)
+        elif progress.stage == "vision" and progress.done:
+            note(f"encoding frames: {progress.done}/{progress.total}")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._stage, self._bar = "", None
+
+
+def figures(answer: Answer) -> str:
+    stats = answer.stats
+    parts = [f"{stats.new_tokens} token{'s' * (stats.new_tokens != 1)}"]
+    parts[0] += " (cut at the limit)" * (answer.finish_reason == "length")
+    parts += [f"first after {stats.first_token_seconds:.1f} s"]
+    if stats.target_passes:
+        parts += [f"{stats.tokens_per_second:.1f} tokens/s", f"{stats.tokens_per_pass:.2f} tokens/pass"]
+    parts += [f"{stats.total_seconds:.1f} s in all", f"drafter {stats.drafter}", f"kernels {stats.backend}"]
+    return " | ".join(parts + [f"seed {stats.seed}"] * (stats.seed is not None))
+
+
+def show(stream: "Stream", as_json: bool) -> None:
+    begun = False
+    with stream:
+        for piece in stream:
+            if not as_json and (piece := piece if begun else piece.lstrip()):
+                begun = True
+                encoding = sys.stdout.encoding or "utf-8"
+                print(piece.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    answer = stream.answer
+    record = {"text": answer.text, "token_ids": answer.token_ids, "finish_reason": answer.finish_reason}
+    print(json.dumps(record | {"stats": answer.stats.to_dict()}) if as_json else "", flush=True)
+    note(figures(answer))

@@ -1,0 +1,198 @@
+"""`VideoSpecDecoder`: checks what the caller asks for, and hands it to the engine."""
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, overload
+
+import torch
+
+from parallelvlm.chat import Chat, History, read_history
+from parallelvlm.engine import Engine
+from parallelvlm.errors import OptionError
+from parallelvlm.models import Vlm
+from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype, open_small
+from parallelvlm.options import (
+    DEFAULT_MODEL,
+    DraftOptions,
+    FrameOptions,
+    GenerationOptions,
+    check_number,
+    check_text,
+)
+from parallelvlm.scene import Shelf
+from parallelvlm.stats import Answer, Monitor, OnProgress
+from parallelvlm.stream import Deliver, Pieces, Stream, drain
+from parallelvlm.subject import Subject
+from parallelvlm.video import Video, VideoSource
+
+PREFILL_CACHE_MB = 2048
+Device = str | torch.device
+
+
+class VideoSpecDecoder:
+    """Answers questions about videos as the model's own `generate` would, only faster. docs/api.md is the reference.
+
+    It can be used from several threads. A model that is passed in is left as it is.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        processor: Any,
+        drafter: str = "auto",
+        draft_model: Any = None,
+        keep_ratio: float = 0.1,
+        *,
+        selector: str = "uv",
+        draft_size: int | None = None,
+        schedule: str = "auto",
+        draft_device: Device | None = None,
+        prefill_cache_mb: float = PREFILL_CACHE_MB,
+    ) -> None:
+        options = DraftOptions(drafter, keep_ratio, selector, draft_size, schedule)
+        self._shelf = _shelf(prefill_cache_mb)
+        target = Vlm(model, processor)
+        load_small = open_small(Checkpoint.of(target), options.drafter, draft_model, draft_device)
+        self._engine = Engine(target, load_small(target), options)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        drafter: str = "auto",
+        draft_model: Any = None,
+        keep_ratio: float = 0.1,
+        device: Device = "auto",
+        dtype: str | torch.dtype = "auto",
+        *,
+        selector: str = "uv",
+        draft_size: int | None = None,
+        schedule: str = "auto",
+        draft_device: Device | None = None,
+        prefill_cache_mb: float = PREFILL_CACHE_MB,
+    ) -> "VideoSpecDecoder":
+        """Loads `model`, a hub id or a folder."""
+        options = DraftOptions(drafter, keep_ratio, selector, draft_size, schedule)
+        decoder = cls.__new__(cls)
+        decoder._shelf, place = _shelf(prefill_cache_mb), choose_device(device)
+        checkpoint = Checkpoint.open(model)
+        load_small = open_small(checkpoint, options.drafter, draft_model, draft_device)
+        target = checkpoint.load(place, choose_dtype(dtype, place, checkpoint.family.config))
+        decoder._engine = Engine(target, load_small(target), options)
+        return decoder
+
+    def with_drafter(
+        self, drafter: str, draft_model: Any = None, *, draft_device: Device | None = None, **options: Any
+    ) -> "VideoSpecDecoder":
+        """Another decoder on the same weights. `keep_ratio`, `selector`, `draft_size` and `schedule` carry over."""
+        engine = self._engine
+        try:
+            changed = replace(engine.options, drafter=drafter, **options)
+        except TypeError as error:
+            raise OptionError(f"with_drafter does not take {' and '.join(options)}") from error
+        small = engine.small
+        if draft_model is not None or small is None:
+            small = open_small(Checkpoint.of(engine.target), drafter, draft_model, draft_device)(engine.target)
+        other = copy.copy(self)
+        other._engine, other._shelf = Engine(engine.target, small, changed), Shelf(self._shelf.limit)
+        return other
+
+    @property
+    def processor(self) -> Any:
+        return self._engine.target.processor
+
+    @overload
+    def generate(self, video: VideoSource | Video, question: str, **options: Any) -> Answer: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, video: VideoSource | Video, question: Sequence[str], **options: Any) -> list[Answer]: ...
+
+    def generate(
+        self, video: VideoSource | Video, question: str | Sequence[str], **options: Any
+    ) -> Answer | list[Answer]:
+        """Takes the options of `stream`. A list of questions gets a list of independent answers from one prefill."""
+        if not isinstance(question, list | tuple):
+            return drain(self.stream(video, question, **options))  # type: ignore[arg-type]
+        for each in question:
+            check_text("question", each)
+        on_progress = options.pop("on_progress", None)
+        about = {name: options.pop(name, None) for name in ("num_frames", "fps", "start", "end", "system")}
+        checked, subject = GenerationOptions.named(options), self._subject(video, **about)
+        subject.load()
+        for each in question:  # one that is too long is refused before any is answered
+            subject.ask(each, checked, Monitor())
+        try:
+            return [drain(Stream(subject.ask(each, checked, Monitor(on_progress)))) for each in question]
+        finally:
+            subject.release()
+
+    def stream(
+        self,
+        video: VideoSource | Video,
+        question: str,
+        *,
+        num_frames: int | None = None,
+        fps: float | None = None,
+        start: float | None = None,
+        end: float | None = None,
+        system: str | None = None,
+        on_progress: OnProgress | None = None,
+        **options: Any,
+    ) -> Stream:
+        """The answer in pieces. `options` are transformers' generation options, and `seed`."""
+        check_text("question", question)
+        checked, monitor = GenerationOptions.named(options), Monitor(on_progress)
+        with monitor.span("target", "read"):
+            subject = self._subject(video, num_frames, fps, start, end, system)
+        work = subject.ask(question, checked, monitor)
+
+        def write(deliver: Deliver) -> Pieces:
+            try:
+                yield from work(deliver)
+            finally:
+                subject.release()
+
+        return Stream(write)
+
+    def chat(
+        self,
+        video: VideoSource | Video,
+        *,
+        num_frames: int | None = None,
+        fps: float | None = None,
+        start: float | None = None,
+        end: float | None = None,
+        system: str | None = None,
+        history: History | None = None,
+    ) -> Chat:
+        """Starts a conversation, or resumes the one in `history`."""
+        turns, subject = read_history(history or ()), self._subject(video, num_frames, fps, start, end, system)
+        subject.load()
+        return Chat(subject, self._engine.target.template, turns)
+
+    def generate_from_inputs(
+        self, inputs: Mapping[str, Any], *, on_progress: OnProgress | None = None, **options: Any
+    ) -> Answer:
+        """Stands in for `model.generate(**inputs)` on one prompt. Nothing is reused from other calls."""
+        engine, checked, monitor = self._engine, GenerationOptions.named(options), Monitor(on_progress)
+        footage = engine.target.footage_from_inputs(inputs)
+        ids = footage.ids.tolist()
+        return drain(Stream(partial(engine.answer, engine.scene(footage), ids, engine.sampler(ids, checked), monitor)))
+
+    def _subject(
+        self,
+        video: VideoSource | Video,
+        num_frames: int | None,
+        fps: float | None,
+        start: float | None,
+        end: float | None,
+        system: str | None,
+    ) -> Subject:
+        return Subject(self._engine, self._shelf, video, FrameOptions(num_frames, fps, start, end), system)
+
+
+def _shelf(megabytes: float) -> Shelf:
+    check_number("prefill_cache_mb", megabytes, zero=True)
+    return Shelf(megabytes * 2**20)

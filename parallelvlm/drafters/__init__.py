@@ -1,0 +1,5 @@
+"""Ways to guess the target's next tokens. A drafter can change the speed, and never the answer."""
+
+from parallelvlm.drafters.protocol import Brief, Draft, Drafter
+
+__all__ = ["Brief", "Draft", "Drafter"]

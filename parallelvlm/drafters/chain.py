@@ -1,0 +1,131 @@
+"""Drafting a token at a time, in turn with the target or alongside it.
+
+Both schedules keep one list, `guess`: what the drafter thinks follows the committed tokens. A
+commit that agrees with it shortens it, and any other empties it. That is the whole rollback.
+
+    sequential   write the guess up to the draft size, then have it verified
+    overlapped   have the guess verified as it stands, and meanwhile write a window beyond it
+
+With an empty guess the overlapped target takes a plain step, which judges the window's first token.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Protocol
+
+import torch
+
+from parallelvlm.drafters.protocol import Brief, Draft
+from parallelvlm.errors import Cancelled
+from parallelvlm.prompt import shared_prefix
+
+
+class Writer(Protocol):
+    """A model that continues an answer. It lives as long as its video's prefill, and serves one thread at a time."""
+
+    name: str
+    device: torch.device
+    reads_target_cache: bool  # then it cannot write before the target's prefill ends
+
+    def prepare(self, brief: Brief, checkpoint: Callable[[], None]) -> None:
+        """Gets ready for an answer. `checkpoint` raises if the work is no longer wanted."""
+
+    def write(self, answer: list[int], committed: int) -> Iterator[int]:
+        """The tokens after `answer`, of which the target has emitted the first `committed`."""
+
+
+class ChainDrafter:
+    def __init__(self, writer: Writer, first_window: int = 1) -> None:
+        self.name, self._writer, self._first_window = writer.name, writer, first_window
+        self.overlapped = False  # the schedule of the next round
+        self.judged = (0, False)  # at the last commit: how many guesses were right, and whether one was wrong
+        self.step_seconds: float | None = None  # per token, in the last window
+        self._answer: list[int] = []
+        self._guess: list[int] = []
+        self._news: Sequence[int] = ()  # tokens emitted while the thread is still writing
+        self._closed = False
+        self._thread: ThreadPoolExecutor | None = None
+        self._job: Future[None] | None = None
+        self._stream = torch.cuda.Stream(writer.device) if writer.device.type == "cuda" else None
+
+    def start(self, brief: Brief) -> None:
+        self._brief = brief
+        if self._writer.reads_target_cache:
+            self._writer.prepare(brief, self._checkpoint)
+        else:
+            self._in_background(self._prefill)
+
+    def _prefill(self) -> None:
+        if self._writer.device.type == "cpu" and sys.platform == "linux":
+            with suppress(OSError):  # take only the cycles that the target's prefill leaves idle
+                os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+        with self._brief.monitor.span("drafter", "prefill"):
+            self._writer.prepare(self._brief, self._checkpoint)
+        self._write(self._first_window + 1)  # the first of them is the target's first token
+
+    def propose(self, size: int) -> Draft:
+        if not self.overlapped:
+            self._write(size)
+            return Draft.chain(self._guess[:size])
+        pending = self._guess[:size]
+        self._in_background(lambda: self._write(len(pending) + size))
+        return Draft.chain(pending)
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        self._news = tokens
+        if self._job:
+            job, self._job = self._job, None
+            job.result()  # an error on the drafter's thread is raised here
+            if not self._answer:
+                self._end_thread()  # the prefill's, whose priority cannot be raised again
+        right = shared_prefix(self._guess, tokens)
+        self.judged = (right, self._refuted())
+        self._guess = self._guess[right:] if right == len(tokens) else []
+        self._answer += tokens
+        self._news = ()
+
+    def close(self) -> None:
+        """Stops the work in flight, and returns once its thread has ended."""
+        self._closed = True
+        self._end_thread()
+
+    def _write(self, goal: int) -> None:
+        """Extends the guess to `goal` tokens, or to the end of the answer, or until it is known to be wrong."""
+        monitor, sampler = self._brief.monitor, self._brief.sampler
+        answer = self._answer + self._guess
+        tokens, written, began = self._writer.write(list(answer), len(self._answer)), 0, monitor.now()
+        with monitor.span("drafter", "draft"):
+            while len(self._guess) < goal and not self._refuted() and not (answer and sampler.finish_reason(answer)):
+                self._checkpoint()
+                answer.append(next(tokens))
+                self._guess.append(answer[-1])
+                written += 1
+        self.step_seconds = (monitor.now() - began) / written if written and self._answer else None
+
+    def _refuted(self) -> bool:
+        return shared_prefix(self._guess, self._news) < min(len(self._guess), len(self._news))
+
+    def _checkpoint(self) -> None:
+        if self._closed:
+            raise Cancelled("the answer has ended")
+
+    def _in_background(self, work: Callable[[], None]) -> None:
+        def on_own_stream() -> None:
+            with torch.cuda.stream(self._stream):
+                work()
+            if self._stream:
+                self._stream.synchronize()
+
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream(self._writer.device))
+        self._thread = self._thread or ThreadPoolExecutor(1, "parallelvlm-drafter")
+        self._job = self._thread.submit(on_own_stream if self._stream else work)
+
+    def _end_thread(self) -> None:
+        if self._thread:
+            self._thread.shutdown()
+            self._thread = None

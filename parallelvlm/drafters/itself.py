@@ -1,0 +1,39 @@
+"""The `self` drafter: the target, attending only to the kept rows of its own cache.
+
+It shares the weights and the cache and needs no prefill. It gains where reading a long cache is a
+large part of a step.
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+
+from parallelvlm.drafters.protocol import Brief
+from parallelvlm.options import MAX_DRAFT_SIZE
+from parallelvlm.stack import TextStack
+
+# Its own rows go at the far end of the cache, clear of those that the target may be writing.
+SCRATCH_ROWS = 2 * MAX_DRAFT_SIZE + 1
+
+
+class SelfWriter:
+    name = "self"
+    reads_target_cache = True
+
+    def __init__(self, stack: TextStack) -> None:
+        self._stack, self.device = stack, stack.device
+
+    def prepare(self, brief: Brief, checkpoint: Callable[[], None]) -> None:
+        self._brief = brief
+
+    def write(self, answer: list[int], committed: int) -> Iterator[int]:
+        brief, end = self._brief, self._brief.footage.end
+        verified = len(brief.ids) + committed - 1  # the target has rows for all but the anchor
+        seen = torch.cat([brief.keep()[:end].nonzero()[:, 0], torch.arange(end, verified)])
+        view = brief.cache.view(seen.to(self.device), brief.cache.capacity - SCRATCH_ROWS)
+        fresh = answer[committed - 1 :]
+        while True:
+            logits = self._stack.extend(fresh, verified + view.length - view.base + brief.footage.shift, view)
+            fresh = [brief.sampler.pick(logits[0], answer)[0]]
+            answer += fresh
+            yield fresh[0]

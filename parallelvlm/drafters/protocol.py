@@ -1,0 +1,103 @@
+"""What a drafter is told, and what it gives back."""
+
+import heapq
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from parallelvlm.cache import KVCache
+from parallelvlm.models import Footage
+from parallelvlm.sampling import Sampler
+from parallelvlm.stats import Monitor
+
+State = TypeVar("State")
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A tree of guesses under the anchor, the newest emitted token. An empty one is a plain step.
+
+    The target verifies it as rows: the anchor is row 0, and `tokens[i]` is row i + 1.
+    """
+
+    tokens: Sequence[int] = ()
+    parents: Sequence[int] = ()  # the row that each token follows, always an earlier one
+    chances: Sequence[float] = ()  # that each token is accepted, highest first, if the drafter can tell
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @classmethod
+    def chain(cls, tokens: Sequence[int]) -> "Draft":
+        return cls(tokens, range(len(tokens)))
+
+    @classmethod
+    def grow(cls, root: State, branches: Callable[[State], Iterable[tuple[int, float, State]]], size: int) -> "Draft":
+        """The `size` likeliest paths, best first. `branches` gives each next token, its chance, and its state."""
+        tokens: list[int] = []
+        parents: list[int] = []
+        chances: list[float] = []
+        frontier: list[tuple[float, int, int, State]] = []
+        state, chance = root, 1.0
+        while len(tokens) < size:
+            for token, odds, after in branches(state):
+                heapq.heappush(frontier, (-chance * odds, len(tokens), token, after))
+            if not frontier:
+                break
+            negated, parent, token, state = heapq.heappop(frontier)
+            chance = -negated
+            tokens.append(token)
+            parents.append(parent)
+            chances.append(chance)
+        return cls(tokens, parents, chances)
+
+    def first(self, size: int) -> "Draft":
+        return Draft(self.tokens[:size], self.parents[:size], self.chances[:size])
+
+    def child(self, row: int, token: int) -> int | None:
+        pairs = enumerate(zip(self.parents, self.tokens, strict=True), 1)
+        return next((child for child, pair in pairs if pair == (row, token)), None)
+
+    def depths(self) -> list[int]:
+        """For each row, how far past the anchor it stands."""
+        depths = [0]
+        for parent in self.parents:
+            depths.append(depths[parent] + 1)
+        return depths
+
+    def mask(self) -> Tensor | None:
+        """[rows, rows]: each row sees itself and its ancestors. None for a chain, where that is the causal mask."""
+        if all(parent == row for row, parent in enumerate(self.parents)):
+            return None
+        seen = torch.eye(len(self) + 1, dtype=torch.bool).numpy()
+        for row, parent in enumerate(self.parents, 1):
+            seen[row] |= seen[parent]
+        return torch.from_numpy(seen)
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What there is to know at the start of an answer."""
+
+    ids: list[int]  # the conversation so far
+    sampler: Sampler  # a drafter that scores tokens picks with this, and so shares the target's noise
+    footage: Footage
+    keep: Callable[[], Tensor]  # prunes, once for a video: [footage rows], True for text and for kept visual rows
+    cache: KVCache  # the target's
+    monitor: Monitor
+
+
+class Drafter(Protocol):
+    name: str
+
+    def start(self, brief: Brief) -> None:
+        """Begins an answer. It is called during the target's prefill, so slow work belongs on another thread."""
+
+    def propose(self, size: int) -> Draft:
+        """At most `size` guesses at what follows the committed tokens."""
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        """The target has emitted these, whoever drafted them."""

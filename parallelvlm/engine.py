@@ -1,0 +1,122 @@
+"""One answer from start to end: prefill, the loop, text, and figures."""
+
+import warnings
+from contextlib import closing
+from dataclasses import replace
+
+from parallelvlm.control import Pilot
+from parallelvlm.drafters import Brief
+from parallelvlm.drafters.itself import SCRATCH_ROWS
+from parallelvlm.errors import ParallelVLMError
+from parallelvlm.models import Footage, Vlm
+from parallelvlm.options import MAX_DRAFT_SIZE, DraftOptions, GenerationOptions
+from parallelvlm.prefill import prefill
+from parallelvlm.roster import Roster
+from parallelvlm.sampling import Sampler
+from parallelvlm.scene import Scene
+from parallelvlm.speculate import Verdict, speculate
+from parallelvlm.stats import Answer, Monitor, Stats
+from parallelvlm.stream import Deliver, Detokenizer, Pieces
+
+
+class Engine:
+    def __init__(self, target: Vlm, small: Vlm | None, options: DraftOptions) -> None:
+        self.target, self.small, self.options = target, small, options
+        self._roster = Roster(target, small, options)
+
+    def scene(self, footage: Footage) -> Scene:
+        return Scene(footage, self.target.stack.new_cache(0), self.options.keep_ratio)
+
+    def sampler(self, ids: list[int], options: GenerationOptions) -> Sampler:
+        """Checks a request. An answer ends where the model's context does."""
+        target = self.target
+        room = target.context_length - len(ids)
+        if room < 1:
+            raise ParallelVLMError(
+                f"the prompt has {len(ids)} tokens and the model's context holds {target.context_length}; "
+                "use fewer frames or less text"
+            )
+        if options.max_new_tokens > room:
+            warnings.warn(f"the model's context leaves room for only {room} new tokens", stacklevel=2)
+            at_least = options.min_new_tokens and min(options.min_new_tokens, room)
+            options = replace(options, max_new_tokens=room, min_new_tokens=at_least)
+        return Sampler(target.model.generation_config, options, ids, target.tokenizer, target.stack.vocabulary)
+
+    def answer(self, scene: Scene, ids: list[int], sampler: Sampler, monitor: Monitor, deliver: Deliver) -> Pieces:
+        """Yields the text, and delivers the answer once it ends or is cancelled."""
+        scene.cache.reserve(len(ids) + sampler.max_new_tokens + MAX_DRAFT_SIZE + SCRATCH_ROWS)
+        brief = Brief(ids, sampler, scene.footage, scene.keep, scene.cache, monitor)
+        transcript = Transcript(self.target, scene, brief)
+        with closing(self._roster.pilot()) as pilot:
+
+            def start_drafters(hidden_seconds: float) -> None:
+                self._roster.start(pilot, brief, scene, hidden_seconds)
+
+            logits, reused = prefill(self.target, scene, ids, self._roster.selector, start_drafters, monitor)
+            rounds = speculate(self.target.stack, scene.cache, logits, scene.footage.shift, sampler, pilot, monitor)
+            try:
+                for verdict in rounds:
+                    piece = transcript.add(verdict)
+                    monitor.report("decode", len(transcript.tokens), sampler.max_new_tokens)
+                    if piece:
+                        paused = monitor.now()
+                        yield piece
+                        transcript.reader_seconds += monitor.now() - paused
+            finally:
+                scene.held = (ids + transcript.tokens)[: len(ids) + max(len(transcript.tokens) - 1, 0)]
+                if transcript.tokens:
+                    deliver(transcript.answer(pilot, reused))
+
+
+class Transcript:
+    """Gathers verdicts into an answer."""
+
+    def __init__(self, target: Vlm, scene: Scene, brief: Brief) -> None:
+        self._backend, self._scene, self._brief = target.stack.backend, scene, brief
+        self._text = Detokenizer(target.tokenizer)
+        self._verdicts: list[Verdict] = []
+        self._first = self._last = 0.0
+        self.tokens: list[int] = []
+        self.reader_seconds = 0.0  # spent by whoever reads the stream: no part of decoding
+
+    def add(self, verdict: Verdict) -> str:
+        self._verdicts.append(verdict)
+        self.tokens += verdict.tokens
+        self._last = self._brief.monitor.now() - self.reader_seconds
+        self._first = self._first or self._last
+        return self._text.piece(self.tokens, final=verdict.finish_reason is not None)
+
+    def answer(self, pilot: Pilot, reused: int) -> Answer:
+        brief, monitor, verdicts = self._brief, self._brief.monitor, self._verdicts
+        drafter, schedule = pilot.choice
+        saw_video = drafter not in ("none", "lookup") and brief.footage.visual_tokens
+        stats = Stats(
+            drafter=drafter,
+            schedule=schedule,
+            backend=self._backend,
+            seed=brief.sampler.seed,
+            prompt_tokens=len(brief.ids),
+            reused_tokens=reused,
+            visual_tokens=brief.footage.visual_tokens,
+            kept_visual_tokens=brief.footage.visual_tokens - int((~brief.keep()).sum()) if saw_video else 0,
+            new_tokens=len(self.tokens),
+            target_passes=len(verdicts) - 1,
+            drafted_tokens=sum(verdict.drafted for verdict in verdicts),
+            accepted_tokens=sum(verdict.accepted for verdict in verdicts),
+            read_seconds=monitor.seconds("read"),
+            vision_seconds=monitor.seconds("vision"),
+            prefill_seconds=monitor.seconds("prefill"),
+            first_token_seconds=self._first,
+            decode_seconds=self._last - self._first,
+            total_seconds=self._last,
+        )
+        return Answer(
+            text=self._text.text,
+            token_ids=self.tokens,
+            finish_reason=verdicts[-1].finish_reason or "cancelled",
+            stats=stats,
+            drafted=[index < verdict.accepted for verdict in verdicts for index in range(len(verdict.tokens))],
+            gaps=[gap for verdict in verdicts for gap in verdict.gaps],
+            kept=self._scene.kept_patches().tolist() if saw_video else None,
+            timeline=sorted(monitor.timeline, key=lambda span: span.start),
+        )

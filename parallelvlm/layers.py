@@ -1,0 +1,103 @@
+"""One decoder layer, twice: through the model's own submodules, and as one call of the CPU kernel."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from parallelvlm import ops
+from parallelvlm.kernels.cpu import FusedLayer
+from parallelvlm.packing import Packer, is_plain, is_plain_linear
+
+FUSED_ROWS = 1024  # a longer prompt goes through the kernel in parts, which bounds its scratch memory
+
+
+class Rows(NamedTuple):
+    """Where the rows of a pass stand. The same for every layer."""
+
+    cos: Tensor  # [rows, head size]
+    sin: Tensor
+    start: int  # the cache slot of the first
+    slots: Tensor | None  # the slots attended to; None for all up to the last row's
+    mask: Tensor | None  # [rows, tail]: which of the last slots each row sees; None for causal
+
+
+class ModuleLayer:
+    """The reference. It calls each projection as a module, so it serves any device and any kind of linear layer."""
+
+    def __init__(self, module: Any) -> None:
+        self._module, self._attention = module, module.self_attn
+        self.scale: float = self._attention.scaling
+        self.nbytes = sum(parameter.nbytes for parameter in module.parameters())
+
+    def _heads(self, projected: Tensor, norm_name: str = "") -> Tensor:
+        heads = projected.unflatten(-1, (-1, self._attention.head_dim))
+        if norm := getattr(self._attention, norm_name, None):  # Qwen3 normalises each query and key head
+            heads = norm(heads)
+        return heads.transpose(0, 1)
+
+    def _project_queries(self, normed: Tensor) -> Tensor:
+        return self._attention.q_proj(normed)  # type: ignore[no-any-return]
+
+    def queries(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """[heads, rows, head size], for the attention-guided selector."""
+        return ops.rope(self._heads(self._project_queries(self._module.input_layernorm(hidden)), "q_norm"), cos, sin)
+
+    def __call__(self, hidden: Tensor, rows: Rows, cache: Tensor) -> Tensor:
+        module, attention, end = self._module, self._attention, rows.start + len(hidden)
+        normed = module.input_layernorm(hidden)
+        queries = ops.rope(self._heads(attention.q_proj(normed), "q_norm"), rows.cos, rows.sin)
+        cache[0, :, rows.start : end] = ops.rope(self._heads(attention.k_proj(normed), "k_norm"), rows.cos, rows.sin)
+        cache[1, :, rows.start : end] = self._heads(attention.v_proj(normed))
+        keys, values = cache[:, :, :end] if rows.slots is None else cache.index_select(2, rows.slots)
+        mixed = ops.attention(queries, keys, values, self.scale, rows.mask)
+        hidden = hidden + attention.o_proj(mixed.transpose(0, 1).flatten(1))
+        return torch.add(hidden, module.mlp(module.post_attention_layernorm(hidden)))
+
+
+class PackedLayer(ModuleLayer):
+    """The same arithmetic over packed weights. It overwrites `hidden`."""
+
+    def __init__(self, module: Any, packer: Packer) -> None:
+        super().__init__(module)
+        attention, mlp = module.self_attn, module.mlp
+        self._query_width = attention.q_proj.out_features
+        matrices = [
+            packer.pack(attention.q_proj, attention.k_proj, attention.v_proj),
+            packer.pack(attention.o_proj),
+            packer.pack(mlp.gate_proj, mlp.up_proj, gated=True),
+            packer.pack(mlp.down_proj),
+        ]
+        norms = [module.input_layernorm, module.post_attention_layernorm]
+        norms += [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
+        self._fused = FusedLayer(
+            packer.backend,
+            matrices,
+            [norm and norm.weight for norm in norms],
+            head_size=attention.head_dim,
+            epsilon=attention.config.rms_norm_eps,
+            scale=self.scale,
+        )
+        self.nbytes = sum(matrix.nbytes for matrix in matrices)
+
+    @staticmethod
+    def fits(module: Any, packer: Packer) -> bool:
+        children = (*module.self_attn.named_children(), *module.mlp.named_children())
+        return (
+            module.self_attn.config.hidden_act == "silu"
+            and packer.backend.fits_head(module.self_attn.head_dim)
+            and all(is_plain_linear(child) for name, child in children if name.endswith("_proj"))
+            and is_plain(module.mlp)
+        )
+
+    def _project_queries(self, normed: Tensor) -> Tensor:
+        return self._fused.matrices[0](normed)[:, : self._query_width]
+
+    def __call__(self, hidden: Tensor, rows: Rows, cache: Tensor) -> Tensor:
+        if len(hidden) <= FUSED_ROWS or rows.slots is not None or rows.mask is not None:
+            self._fused(hidden, rows.cos, rows.sin, cache, rows.start, rows.slots, rows.mask)
+        else:
+            for first in range(0, len(hidden), FUSED_ROWS):
+                part = slice(first, first + FUSED_ROWS)
+                self._fused(hidden[part], rows.cos[part], rows.sin[part], cache, rows.start + first)
+        return hidden

@@ -1,0 +1,162 @@
+"""What differs between the supported model families: how a video is cut into frames, and how rows are placed."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import BaseVideoProcessor
+from transformers.image_utils import SizeDict
+
+from parallelvlm.errors import ParallelVLMError
+
+Inputs = Mapping[str, Any]  # a processor's output, or the visual part of one
+
+
+class Family:
+    """The defaults suit a family whose frames are encoded one by one, at one size, with one rotary axis."""
+
+    name: str
+    pixel_names: tuple[str, ...]  # the inputs that hold a video, each [1, frames, ...]
+    axes = 1
+    pictures_per_frame = 1
+    closing_rows = 0  # placeholders after the last frame that show no picture
+    size_shapes_prompt = False
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+        self.video_id: int = getattr(config, "video_token_id", None) or config.image_token_id
+        self.placeholder_ids = sorted({self.video_id, config.image_token_id})
+
+    @property
+    def geometry(self) -> tuple[int, ...]:
+        """Two models of a family can share preprocessed frames if this is equal."""
+        return self.config.vision_config.image_size, self.config.vision_config.patch_size
+
+    def grid(self, inputs: Inputs) -> tuple[int, int, int] | None:
+        """Frames, and tokens down and across each; None unless the inputs hold exactly one video."""
+        raise NotImplementedError
+
+    def slice(self, inputs: Inputs, frames: list[int]) -> Inputs:
+        return {name: inputs[name][:, frames] for name in self.pixel_names if name in inputs}
+
+    def preprocess(self, processor: Any, pictures: Tensor, whole: Inputs) -> Inputs:
+        """Some pictures [count, 3, height, width] as the processor makes them within the `whole` video."""
+        return dict(processor.video_processor(videos=[pictures], do_sample_frames=False, return_tensors="pt"))
+
+    def token_types(self, ids: Tensor) -> Inputs:
+        return {}
+
+    def positions(self, model: Any, ids: Tensor, inputs: Inputs) -> Tensor:
+        return torch.arange(len(ids))[None]
+
+
+class SmolVlm(Family):
+    name = "SmolVLM2"
+    pixel_names = ("pixel_values", "pixel_attention_mask")
+
+    @property
+    def geometry(self) -> tuple[int, ...]:
+        return *super().geometry, self.config.scale_factor
+
+    def grid(self, inputs: Inputs) -> tuple[int, int, int] | None:
+        if "pixel_values" not in inputs:
+            return None
+        size, patch, scale = self.geometry
+        return inputs["pixel_values"].shape[1], size // patch // scale, size // patch // scale
+
+
+class LlavaOneVision(Family):
+    name = "LLaVA-OneVision"
+    pixel_names = ("pixel_values_videos",)
+    closing_rows = 1  # a learnt newline
+
+    def grid(self, inputs: Inputs) -> tuple[int, int, int] | None:
+        if "pixel_values" in inputs or len(inputs.get("pixel_values_videos", ())) != 1:
+            return None
+        size, patch = self.geometry
+        side = math.ceil(size // patch / 2)
+        return inputs["pixel_values_videos"].shape[1], side, side
+
+
+class Qwen(Family):
+    """A frame here is a pair of pictures, and its size depends on the video's size and length."""
+
+    axes = 3
+    size_shapes_prompt = True
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.pictures_per_frame = config.vision_config.temporal_patch_size
+
+    @property
+    def geometry(self) -> tuple[int, ...]:
+        vision = self.config.vision_config
+        return vision.patch_size, vision.spatial_merge_size, vision.temporal_patch_size
+
+    def grid(self, inputs: Inputs) -> tuple[int, int, int] | None:
+        if "pixel_values" in inputs or len(inputs.get("video_grid_thw", ())) != 1:
+            return None
+        frames, down, across = inputs["video_grid_thw"][0].tolist()
+        return frames, down // self.geometry[1], across // self.geometry[1]
+
+    def slice(self, inputs: Inputs, frames: list[int]) -> Inputs:
+        total, down, across = inputs["video_grid_thw"][0].tolist()
+        patches = inputs["pixel_values_videos"].unflatten(0, (total, -1))[frames].flatten(0, 1)
+        return {"pixel_values_videos": patches, "video_grid_thw": torch.tensor([[len(frames), down, across]])}
+
+    def preprocess(self, processor: Any, pictures: Tensor, whole: Inputs) -> Inputs:
+        videos = processor.video_processor
+        height, width = (whole["video_grid_thw"][0, 1:] * videos.patch_size).tolist()
+        if videos.do_resize:
+            pictures = BaseVideoProcessor.resize(videos, pictures, SizeDict(height, width), resample=videos.resample)
+        pictures = torch.cat([pictures, *[pictures[-1:]] * (-len(pictures) % self.pictures_per_frame)])
+        return dict(videos(videos=[pictures], do_resize=False, do_sample_frames=False, return_tensors="pt"))
+
+    def token_types(self, ids: Tensor) -> Inputs:
+        return {"mm_token_type_ids": 2 * (ids == self.video_id).long()[None]}
+
+    def positions(self, model: Any, ids: Tensor, inputs: Inputs) -> Tensor:
+        names = ("mm_token_type_ids", "image_grid_thw", "video_grid_thw", "second_per_grid_ts")
+        given = {name: inputs[name] for name in names if name in inputs}
+        if "image_grid_thw" in given or "video_grid_thw" in given:
+            if "mm_token_type_ids" in given:
+                return torch.as_tensor(model.get_rope_index(ids[None], **given)[0][:, 0])
+            warnings.warn("the inputs lack mm_token_type_ids, so frames get the positions of text", stacklevel=2)
+        return super().positions(model, ids, inputs)
+
+
+class Qwen25Vl(Qwen):
+    name = "Qwen2.5-VL"
+
+
+class Qwen3Vl(Qwen):
+    name = "Qwen3-VL"
+
+
+FAMILIES: dict[str, type[Family]] = {
+    "llava_onevision": LlavaOneVision,
+    "qwen2_5_vl": Qwen25Vl,
+    "qwen3_vl": Qwen3Vl,
+    "smolvlm": SmolVlm,
+}
+
+
+def unsupported(architecture: object) -> ParallelVLMError:
+    names = ", ".join(family.name for family in FAMILIES.values())
+    return ParallelVLMError(f"the architecture {architecture} is not supported; these are: {names}")
+
+
+def family_of(config: Any) -> Family:
+    if config.model_type not in FAMILIES:
+        raise unsupported(config.model_type)
+    text = config.get_text_config()
+    if text.model_type not in ("llama", "qwen2", "qwen2_5_vl_text", "qwen3_vl_text"):
+        raise unsupported(f"{config.model_type} on {text.model_type}")
+    if "sliding_attention" in (getattr(text, "layer_types", None) or ()):
+        raise ParallelVLMError("use_sliding_window is not supported")
+    if (rope := text.rope_parameters["rope_type"]) in ("dynamic", "longrope"):
+        raise ParallelVLMError(f"rope_type={rope} is not supported: its angles depend on how many rows run at once")
+    return FAMILIES[config.model_type](config)

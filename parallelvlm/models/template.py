@@ -1,0 +1,116 @@
+"""Conversations as token ids. What a user wrote is always text, even where it spells a control token."""
+
+import re
+import threading
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from transformers.video_utils import VideoMetadata
+
+from parallelvlm.errors import ParallelVLMError, VideoError, first_line
+from parallelvlm.models.families import Family, Inputs
+from parallelvlm.video import Video, VideoFile
+from parallelvlm.video.frames import mean_gap
+
+TICKS = 1_000_000  # processors take frame numbers and a rate; at this rate, any time is a frame number
+LITERAL = re.compile(r"PVLMLITERAL(\d+)X")  # stands for a user's control token while the processor runs
+ANSWER = "PVLMANSWER"
+
+
+def video_metadata(timestamps: Sequence[float], duration: float) -> VideoMetadata:
+    """Tells a processor the true times. Qwen2.5-VL takes its frame spacing from the total."""
+    total = max(1, round(len(timestamps) * mean_gap(timestamps) * TICKS))
+    return VideoMetadata(total, TICKS, duration=duration, frames_indices=[round(time * TICKS) for time in timestamps])
+
+
+def _message(role: str, text: str, video: bool = False) -> dict[str, Any]:
+    return {"role": role, "content": [*([{"type": "video"}] if video else []), {"type": "text", "text": text}]}
+
+
+class Template:
+    def __init__(self, processor: Any, family: Family) -> None:
+        self._processor, self._tokenizer, self._family = processor, processor.tokenizer, family
+        self._lock = threading.Lock()  # calling a tokenizer can change its settings
+        added = self._tokenizer.added_tokens_decoder
+        self._added_ids = set(added)
+        controls = {token.content for token in added.values() if token.special}
+        controls |= {processor.image_token, processor.video_token, "PVLM"}  # the last makes our own marks safe
+        self._controls = sorted(map(str, controls), key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, self._controls)))
+
+    def _escape(self, text: str) -> str:
+        return self._control.sub(lambda match: f"PVLMLITERAL{self._controls.index(match[0])}X", text)
+
+    def _unescape(self, ids: list[int]) -> list[int]:
+        """A tokenizer works on the runs between added tokens one by one, so a run can be redone alone."""
+        restored = []
+        for _, group in groupby(ids, self._added_ids.__contains__):
+            run = list(group)
+            escaped = self._tokenizer.decode(run, clean_up_tokenization_spaces=False)
+            text, count = LITERAL.subn(lambda match: self._controls[int(match[1])], escaped)
+            restored += self._plain_ids(text) if count else run
+        return restored
+
+    def _plain_ids(self, text: str) -> list[int]:
+        backend = self._tokenizer.backend_tokenizer
+        text = backend.normalizer.normalize_str(text) if backend.normalizer else text
+        words = backend.pre_tokenizer.pre_tokenize_str(text)
+        return [token.id for word, _ in words for token in backend.model.tokenize(word)]
+
+    def _encode(self, text: str) -> list[int]:
+        with self._lock:
+            ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False)
+            return self._unescape(ids) if LITERAL.search(text) else ids
+
+    def _render(self, *messages: dict[str, Any]) -> str:
+        try:
+            return str(self._processor.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False))
+        except ValueError as error:
+            raise ParallelVLMError(f"the model's chat template failed: {first_line(error)}") from error
+
+    def opening(self, video: Video | VideoFile, question: str, system: str | None) -> tuple[list[int], Inputs]:
+        """The first turn's ids, and the processor's other outputs with shapes in place of pixels."""
+        messages = [_message("system", self._escape(system))] if system else []
+        text = self._render(*messages, _message("user", self._escape(question), video=True))
+        timestamps = video.timestamps
+        if len(timestamps) == 1:  # Qwen3-VL refuses less than a pair
+            timestamps = timestamps * self._family.pictures_per_frame
+        size = video.frames.shape[1:3] if isinstance(video, Video) else video.size
+        # On the meta device the processor works out the prompt without touching a pixel. So a prompt that is
+        # too long is refused at once, and frames can be read and preprocessed while others are encoded.
+        shapes = torch.empty(len(timestamps), 3, *size, dtype=torch.uint8, device="meta")
+        bos = self._tokenizer.bos_token
+        with self._lock:
+            try:
+                inputs = self._processor(
+                    text=[text],
+                    videos=[shapes],
+                    video_metadata=[video_metadata(timestamps, video.duration)],
+                    do_sample_frames=False,
+                    add_special_tokens=not (bos and text.startswith(bos)),
+                    return_tensors="pt",
+                    **({} if self._family.size_shapes_prompt else {"do_resize": False}),
+                )
+            except ValueError as error:
+                raise VideoError(f"the model cannot take these frames: {first_line(error)}") from error
+            ids = inputs.pop("input_ids")[0].tolist()
+            ids = self._unescape(ids) if LITERAL.search(text) else ids
+        return ids, {**inputs, **self._family.token_types(torch.tensor(ids))}
+
+    def _around_answer(self, question: str) -> tuple[str, str]:
+        """What the template puts between the generation prompt and an answer, and after it to ask `question`."""
+        first = _message("user", "?", video=True)
+        text = self._render(first, _message("assistant", ANSWER), _message("user", self._escape(question)))
+        (before, _, after), prompt = text.partition(ANSWER), self._render(first)
+        return before.removeprefix(prompt) if before.startswith(prompt) else "", after
+
+    def follow_up(self, answer: Sequence[int] | str, question: str) -> list[int]:
+        """The ids from an answer up to the next. Generated ids stay as they are: their text might tokenise otherwise."""
+        lead, after = self._around_answer(question)
+        if isinstance(answer, str):
+            answer = self._encode(lead + self._escape(answer.removeprefix(lead)))
+        turn = self._encode(after)
+        closed = len(answer) > 0 and answer[-1] == turn[0] and turn[0] in self._added_ids
+        return [*answer, *turn[closed:]]

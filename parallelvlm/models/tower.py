@@ -1,0 +1,95 @@
+"""Runs a model's own vision tower and merging code, up to the door of its language model.
+
+This works on a shadow of the model: new module objects around the same weights. Stopping the call
+and swapping in faster kernels therefore leave the caller's model as it was, even in another thread.
+"""
+
+import copy
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from parallelvlm.models.families import Inputs
+from parallelvlm.packing import PackedLinear, Packer, is_plain_linear
+
+GELU_TANH_MLPS = {"fc1": "activation_fn", "linear_fc1": "act_fn"}  # a projection, and the activation after it
+
+
+class _Captured(Exception):
+    pass
+
+
+def _capture(**arguments: Any) -> NoReturn:
+    raise _Captured(arguments)
+
+
+def _shadow(module: Any) -> Any:
+    shadow = copy.copy(module)
+    vars(shadow).update({name: value.copy() for name, value in vars(module).items() if isinstance(value, dict)})
+    vars(shadow).pop("forward", None)  # accelerate's wrapper, which would call the original
+    return shadow
+
+
+def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+    backend = module.cpu_backend
+    dense = all(tensor.stride(-1) == 1 for tensor in (query, key, value))
+    if attention_mask is not None or not dense or not backend.fits_head(query.shape[-1]):
+        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
+    mixed = [backend.attention(*frame, options["scaling"]) for frame in zip(query, key, value, strict=True)]
+    return torch.stack(mixed) if len(mixed) > 1 else mixed[0][None], None
+
+
+AttentionInterface.register("parallelvlm", _attention)
+
+
+def _on_kernels(module: Any, packer: Packer) -> nn.Module:
+    if is_plain_linear(module):
+        return PackedLinear(packer.pack(module))
+    if "forward" in vars(module) or not type(module).__module__.startswith(("transformers.", "torch.nn.modules.cont")):
+        return module  # type: ignore[no-any-return]  # foreign code may reach for its layers' weights
+    shadow = _shadow(module)
+    for name, child in module.named_children():
+        setattr(shadow, name, _on_kernels(child, packer))
+    for projection, activation in GELU_TANH_MLPS.items():
+        packed = getattr(shadow, projection, None)
+        if isinstance(packed, PackedLinear) and type(getattr(shadow, activation, None)).__name__ == "GELUTanh":
+            packed.gelu_tanh = True
+            setattr(shadow, activation, nn.Identity())
+    if getattr(module, "is_causal", None) is False and hasattr(module, "config"):
+        shadow.config, shadow.cpu_backend = copy.deepcopy(module.config), packer.backend
+        shadow.config._attn_implementation = "parallelvlm"
+    return shadow  # type: ignore[no-any-return]
+
+
+class Tower:
+    def __init__(self, model: Any, packer: Packer | None) -> None:
+        self.model = _shadow(model.base_model)
+        self.parameters = 0
+        for name, child in model.base_model.named_children():
+            if child is model.get_decoder():
+                child = _shadow(child)
+                child.forward = _capture
+            else:
+                self.parameters += sum(parameter.numel() for parameter in child.parameters())
+                child = _on_kernels(child, packer) if packer else child
+            setattr(self.model, name, child)
+
+    @torch.no_grad()
+    def __call__(self, ids: Tensor, pixels: Inputs) -> tuple[Tensor, list[Tensor]]:
+        """The embeddings of `ids` with the pixels merged in, and Qwen3-VL's deepstack features."""
+        like = self.model.get_input_embeddings().weight
+        inputs = {
+            name: value.to(like.device, like.dtype if value.is_floating_point() else None)
+            if isinstance(value, Tensor)
+            else value
+            for name, value in {**pixels, "input_ids": ids[None]}.items()
+        }
+        unused = torch.zeros(3, 1, len(ids), dtype=torch.long)  # given, so that Qwen works out none
+        try:
+            self.model(**inputs, position_ids=unused, use_cache=False)
+        except _Captured as captured:
+            arguments = captured.args[0]
+            return arguments["inputs_embeds"][0], list(arguments.get("deepstack_visual_embeds") or ())
+        raise AssertionError("the model never called its language model")

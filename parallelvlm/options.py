@@ -1,0 +1,130 @@
+"""What a caller can set, checked once at the edge. This module imports nothing slow."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from numbers import Integral, Real
+from typing import Any
+
+from parallelvlm.errors import OptionError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+DRAFTERS = ("auto", "none", "lookup", "small", "self")
+SELECTORS = ("uv", "attention", "even")
+SCHEDULES = ("auto", "sequential", "overlapped")
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+MAX_DRAFT_SIZE = 63  # with the anchor, 64 rows
+
+
+def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise OptionError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+
+
+def check_integer(name: str, value: object, low: int, high: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise OptionError(f"{name} must be a whole number {bounds}; got {value!r}")
+
+
+def check_number(name: str, value: object, high: float = math.inf, *, zero: bool = False) -> None:
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not (math.isfinite(number) and 0 <= number <= high and (zero or number > 0)):
+        bounds = ("of at least 0" if zero else "above 0") + ("" if high == math.inf else f" and at most {high}")
+        raise OptionError(f"{name} must be a number {bounds}; got {value!r}")
+
+
+def check_text(name: str, value: object) -> None:
+    if not isinstance(value, str) or not value.strip():
+        raise OptionError(f"{name} must be a string with some text in it; got {value!r:.60}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise OptionError(f"{name} is not valid Unicode; is the terminal's encoding UTF-8?") from None
+
+
+@dataclass(frozen=True)
+class FrameOptions:
+    """Which frames of a video to read: `num_frames` in all or `fps` a second, from `start` to `end` seconds."""
+
+    num_frames: int | None = None
+    fps: float | None = None
+    start: float | None = None
+    end: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.num_frames is not None:
+            check_integer("num_frames", self.num_frames, 1)
+        for name in ("fps", "start", "end"):
+            if (value := getattr(self, name)) is not None:
+                check_number(name, value, zero=name == "start")
+        if self.num_frames is not None and self.fps is not None:
+            raise OptionError("give num_frames or fps, not both")
+        if self.start is not None and self.end is not None and self.start >= self.end:
+            raise OptionError(f"start ({self.start}) must come before end ({self.end})")
+
+
+@dataclass(frozen=True)
+class GenerationOptions:
+    """transformers' options of the same names, and `seed`. None leaves one to the checkpoint."""
+
+    max_new_tokens: int = 256
+    min_new_tokens: int | None = None
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    repetition_penalty: float | None = None
+    stop_strings: str | Sequence[str] | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        check_integer("max_new_tokens", self.max_new_tokens, 1)
+        if self.min_new_tokens is not None:
+            check_integer("min_new_tokens", self.min_new_tokens, 0, self.max_new_tokens)
+        if self.do_sample is not None and not isinstance(self.do_sample, bool):
+            raise OptionError(f"do_sample must be True or False; got {self.do_sample!r}")
+        if self.temperature is not None:
+            check_number("temperature", self.temperature, zero=not self.do_sample)
+        if self.top_k is not None:
+            check_integer("top_k", self.top_k, 0)
+        if self.top_p is not None:
+            check_number("top_p", self.top_p, 1)
+        if self.repetition_penalty is not None:
+            check_number("repetition_penalty", self.repetition_penalty)
+        if self.seed is not None:
+            check_integer("seed", self.seed, 0, 2**64 - 1)
+        if (stops := self.stop_strings) is not None:
+            stops = stops if isinstance(stops, list | tuple) else [stops]
+            if not all(isinstance(stop, str) and stop for stop in stops):
+                raise OptionError(f"stop_strings must be one or more non-empty strings; got {self.stop_strings!r}")
+
+    @classmethod
+    def named(cls, options: Mapping[str, Any]) -> "GenerationOptions":
+        known = [field.name for field in fields(cls)]
+        for name in options:
+            if name not in known:
+                close = get_close_matches(name, known, 1, 0.75)
+                hint = f"did you mean {close[0]}?" if close else f"the generation options are {', '.join(known)}"
+                raise OptionError(f"{name} is not supported; {hint}")
+        return cls(**options)
+
+
+@dataclass(frozen=True)
+class DraftOptions:
+    """How to draft. These change the speed and never the answer."""
+
+    drafter: str = "auto"
+    keep_ratio: float = 0.1
+    selector: str = "uv"
+    draft_size: int | None = None
+    schedule: str = "auto"
+
+    def __post_init__(self) -> None:
+        check_choice("drafter", self.drafter, DRAFTERS)
+        check_number("keep_ratio", self.keep_ratio, 1, zero=True)
+        check_choice("selector", self.selector, SELECTORS)
+        check_choice("schedule", self.schedule, SCHEDULES)
+        if self.draft_size is not None:
+            check_integer("draft_size", self.draft_size, 1, MAX_DRAFT_SIZE)

@@ -1,0 +1,60 @@
+"""Moves a model's linear layers onto the CPU kernels."""
+
+import ctypes
+import mmap
+import sys
+from collections import Counter
+
+from torch import Tensor, nn
+
+from parallelvlm.kernels.cpu import CpuBackend, PackedMatrix
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Nothing has hooked into this module or replaced its `forward`, so its weights say all that it does."""
+    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def is_plain_linear(module: object) -> bool:
+    """False for quantised, sharded, offloaded and adapted layers, which have to run as themselves."""
+    return (
+        type(module) is nn.Linear and type(module.weight.data) is Tensor and module.weight.is_cpu and is_plain(module)
+    )
+
+
+class Packer:
+    """Packs the layers of one model. If the model is `ours`, each weight is freed as soon as it is packed."""
+
+    def __init__(self, backend: CpuBackend, model: nn.Module, ours: bool) -> None:
+        self.backend = backend
+        parameters = model.named_parameters(remove_duplicate=False)
+        uses = Counter(parameter.data_ptr() for _, parameter in parameters)
+        self._disposable = {address for address, count in uses.items() if ours and count == 1}
+
+    def pack(self, *linears: nn.Linear, gated: bool = False) -> PackedMatrix:
+        weights = [linear.weight for linear in linears]
+        packed = PackedMatrix(self.backend, weights, [linear.bias for linear in linears], gated)
+        for weight in weights:
+            if weight.data_ptr() in self._disposable:
+                _drop_pages(weight)
+                weight.data = weight.new_empty(0)
+        return packed
+
+
+def _drop_pages(tensor: Tensor) -> None:
+    """A loaded weight is a window on the checkpoint's file, whose pages stay resident while any window is open."""
+    start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
+    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if sys.platform == "linux" and size > 0 and tensor.is_contiguous():
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
+class PackedLinear(nn.Module):
+    """Stands in for an `nn.Linear`, and for the tanh GELU after it if asked to."""
+
+    def __init__(self, matrix: PackedMatrix, gelu_tanh: bool = False) -> None:
+        super().__init__()
+        self.matrix, self.gelu_tanh = matrix, gelu_tanh
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.matrix(x, self.gelu_tanh)

@@ -1,0 +1,65 @@
+"""The target's prefill, which lets the drafters start at the guide layer and carries on."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from parallelvlm import ops
+from parallelvlm.models import Vlm
+from parallelvlm.prompt import shared_prefix
+from parallelvlm.pruning import Scout
+from parallelvlm.scene import Scene
+from parallelvlm.stats import Monitor
+
+
+def prefill(
+    model: Vlm,
+    scene: Scene,
+    ids: list[int],
+    selector: str | None,
+    start_drafters: Callable[[float], None],
+    monitor: Monitor,
+) -> tuple[Tensor, int]:
+    """Brings the scene's cache up to `ids`. Returns the logits after them, and how many rows were there already.
+
+    `start_drafters` is called once, as early as can be, with the seconds of prefill still to come.
+    """
+    stack, footage, cache = model.stack, scene.footage, scene.cache
+    layers = len(stack.layers)
+    reused = shared_prefix(scene.held, ids[:-1])
+    if reused < footage.end:
+        reused = 0
+    del scene.held[reused:]
+    cache.length = reused
+
+    def report(layer: int, hidden: Tensor) -> None:
+        monitor.report("prefill", layer + 1, layers)
+
+    if reused or not footage.end:  # only text is left
+        start_drafters(0.0)
+        with monitor.span("target", "prefill"):
+            logits = stack.extend(ids[reused:], reused + footage.shift, cache, report)
+            ops.synchronize(stack.device)
+        scene.held = list(ids)
+        return logits, reused
+
+    prompt = model.encode(footage, monitor, lambda done, total: monitor.report("vision", done, total))
+    scout = Scout(stack, prompt, cache, selector) if selector else None
+    scene.vision_seconds, began = monitor.seconds("vision"), monitor.now()
+
+    def hand_over(layer: int, hidden: Tensor) -> None:
+        if scout and (guide := scout(layer, hidden)):
+            elapsed = monitor.now() - began
+            scene.guide, scene.prefill_seconds = guide, elapsed * layers / (layer + 1)
+            start_drafters(scene.prefill_seconds - elapsed)
+        report(layer, hidden)
+
+    if not scout:
+        start_drafters(0.0)
+    with monitor.span("target", "prefill"):
+        logits = stack.prefill(prompt, cache, hand_over)
+        if len(ids) > cache.length:  # a resumed conversation goes on past its first question
+            logits = stack.extend(ids[cache.length :], cache.length + footage.shift, cache)
+        ops.synchronize(stack.device)
+    scene.held = list(ids)
+    return logits, 0

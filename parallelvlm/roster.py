@@ -1,0 +1,61 @@
+"""The drafters at hand, and what each is expected to cost on a given video."""
+
+from parallelvlm.control import Chain, Pilot, Tree
+from parallelvlm.costs import PassCosts, Tally, time_passes
+from parallelvlm.drafters import Brief
+from parallelvlm.drafters.itself import SelfWriter
+from parallelvlm.drafters.lookup import LookupDrafter
+from parallelvlm.drafters.small import SmallWriter
+from parallelvlm.models import Vlm
+from parallelvlm.options import DraftOptions
+from parallelvlm.pruning import frames_to_keep
+from parallelvlm.scene import Scene
+
+# Priors, which measurements replace within a few rounds.
+AGREEMENT = {"small": 0.75, "self": 0.85}
+CROWDING = {"apart": 1.0, "same accelerator": 1.4, "same cpu": 2.0}
+
+
+class Roster:
+    """Lives as long as its decoder, so that what one answer showed serves the next."""
+
+    def __init__(self, target: Vlm, small: Vlm | None, options: DraftOptions) -> None:
+        self._target, self._small, self._options = target, small, options
+        at_hand = {"lookup", "self", *(["small"] if small else [])}
+        self._names = at_hand if options.drafter == "auto" else at_hand & {options.drafter}
+        self._agreement = {name: Tally(prior) for name, prior in AGREEMENT.items()}
+        self._trust = Tally(1.0)
+        self._costs = PassCosts(time_passes(target.stack)) if self._names else None
+        if small and self._costs and "small" in self._names:
+            self._small_step = time_passes(small.stack, (1,))[1] / self._costs.step_seconds
+        self.selector = options.selector if self._names - {"lookup"} else None  # None if no drafter sees the video
+
+    def pilot(self) -> Pilot:
+        return Pilot(self._options, self._costs)
+
+    def start(self, pilot: Pilot, brief: Brief, scene: Scene, hidden_seconds: float) -> None:
+        """`hidden_seconds` is how long the target's prefill will still run."""
+        stack, chains, ratio = self._target.stack, [], self._options.keep_ratio
+        kept_rows = len(brief.ids) - (1 - ratio) * scene.footage.visual_tokens
+        # A step is bound by the bytes that it reads: the weights, and the cache rows that it attends to.
+        row_bytes = scene.cache.nbytes / scene.cache.capacity
+        pruned_share = (stack.nbytes + kept_rows * row_bytes) / (stack.nbytes + len(brief.ids) * row_bytes)
+        shared = CROWDING["same cpu" if stack.device.type == "cpu" else "same accelerator"]
+
+        if "self" in self._names:
+            chains.append(Chain(SelfWriter(stack), self._agreement["self"], pruned_share, shared))
+        # It needs some text to go on from.
+        if self._small and self._costs and "small" in self._names and len(brief.ids) > scene.footage.end:
+            small, frames = self._small, max(scene.footage.frame_count, 1)
+            scene.small = scene.small or SmallWriter(small)
+            apart, seconds = small.stack.device != stack.device, 0.0
+            if scene.small.cache is None:
+                tower_share = small.tower.parameters / self._target.tower.parameters
+                seconds = scene.vision_seconds * tower_share * frames_to_keep(frames, ratio) / frames
+                seconds += scene.prefill_seconds * small.stack.nbytes / stack.nbytes * kept_rows / len(brief.ids)
+            startup = max(0.0, seconds - apart * hidden_seconds) / self._costs.step_seconds
+            crowding = CROWDING["apart"] if apart else shared
+            step = self._small_step * pruned_share
+            chains.append(Chain(scene.small, self._agreement["small"], step, crowding, startup))
+        lookup = Tree(LookupDrafter(self._target.family.placeholder_ids), self._trust)
+        pilot.start(brief, lookup if "lookup" in self._names else None, chains)

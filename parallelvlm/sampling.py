@@ -1,0 +1,143 @@
+"""From logits to a token: the checkpoint's generation config, with noise that depends only on the seed."""
+
+import math
+import secrets
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+import transformers as hf
+from numpy.typing import NDArray
+from torch import Tensor
+
+from parallelvlm.errors import OptionError, ParallelVLMError, first_line
+from parallelvlm.options import GenerationOptions
+
+# Settings that change generate's tokens and are not implemented here, with the values that turn them off.
+UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "num_beams": (1,),
+    "num_beam_groups": (1,),
+    "num_return_sequences": (1,),
+    "penalty_alpha": (0,),
+    "guidance_scale": (1,),
+    "encoder_repetition_penalty": (1,),
+    "encoder_no_repeat_ngram_size": (0,),
+    "token_healing": (False,),
+    "cache_implementation": ("dynamic", "static", "hybrid", "offloaded", "offloaded_static"),
+    **dict.fromkeys(("constraints", "force_words_ids", "dola_layers", "watermarking_config", "max_time"), ()),
+    **dict.fromkeys(("forced_bos_token_id", "exponential_decay_length_penalty", "top_h"), ()),
+}
+
+
+def _mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function."""
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return state ^ (state >> np.uint64(31))
+
+
+def gumbel(seed: int, position: int, tokens: Tensor) -> Tensor:
+    """Noise for these token ids. Each value is a hash of its three keys, whatever else is asked for."""
+    state = np.zeros(1, np.uint64)
+    for key in ([seed], [position], tokens.numpy()):
+        state = _mix(state + (np.asarray(key, np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15))
+    uniform = ((state >> np.uint64(12)) + 0.5) / 2**52
+    return torch.from_numpy(-np.log(-np.log(uniform))).float()
+
+
+class Sampler:
+    """The rules of one answer. It holds no state: `answer` is always the new tokens so far, or a guess at them."""
+
+    def __init__(
+        self,
+        config: hf.GenerationConfig,
+        options: GenerationOptions,
+        prompt: Sequence[int],
+        tokenizer: Any,
+        vocabulary: int,
+    ) -> None:
+        given = {name: value for name, value in asdict(options).items() if value is not None}
+        settings = {"top_k": 50} | {name: value for name, value in config.to_dict().items() if value is not None}
+        settings |= given
+        for name, harmless in UNSUPPORTED.items():
+            if name in settings and settings[name] not in harmless:
+                raise ParallelVLMError(f"the model's generation_config sets {name}={settings[name]}: not supported")
+        if options.temperature == 0:
+            settings["do_sample"] = False
+        elif not settings.get("do_sample") and (idle := given.keys() & {"temperature", "top_k", "top_p"}):
+            warnings.warn(f"{' and '.join(sorted(idle))} will have no effect without do_sample=True", stacklevel=2)
+
+        self.max_new_tokens = int(options.max_new_tokens)
+        self.vocabulary = vocabulary
+        self.seed = int(settings.get("seed", secrets.randbits(32))) if settings.get("do_sample") else None
+        self._prompt = torch.tensor(prompt)
+        self._eos: list[int] = np.ravel(settings.get("eos_token_id", [])).tolist()
+        try:
+            self._processors = _processors(settings, len(prompt), self._eos)
+            stops = settings.get("stop_strings")
+            self._stops = hf.StopStringCriteria(tokenizer, stops) if stops else None
+        except ValueError as error:
+            raise OptionError(first_line(error)) from error
+
+    def _ids(self, answer: Sequence[int]) -> Any:
+        return torch.cat([self._prompt, torch.tensor(answer, dtype=torch.long)])[None]
+
+    def scores(self, logits: Tensor, answer: Sequence[int]) -> Tensor:
+        """[vocabulary]: the next token is the highest. A drafter's logits may be narrower or wider."""
+        scores = logits[: self.vocabulary].to("cpu", torch.float32, copy=True)
+        if len(scores) < self.vocabulary:
+            scores = torch.nn.functional.pad(scores, (0, self.vocabulary - len(scores)), value=-math.inf)
+        if self._processors:
+            ids, batch = self._ids(answer), scores[None]
+            for processor in self._processors:
+                batch = processor(ids, batch)
+            scores = batch[0]
+        if self.seed is not None:
+            allowed = (scores > -math.inf).nonzero()[:, 0]
+            scores[allowed] += gumbel(self.seed, len(self._prompt) + len(answer), allowed)
+        return scores
+
+    def pick(self, logits: Tensor, answer: Sequence[int]) -> tuple[int, float]:
+        """The next token, and how far ahead of the runner-up it is."""
+        scores = self.scores(logits, answer).numpy()  # NumPy's argmax is several times quicker
+        token = int(scores.argmax())
+        best, scores[token] = float(scores[token]), -math.inf
+        return token, best - float(scores.max())
+
+    def finish_reason(self, answer: Sequence[int]) -> str | None:
+        if answer[-1] in self._eos or (self._stops and self._stops(self._ids(answer), None).item()):
+            return "stop"
+        return "length" if len(answer) >= self.max_new_tokens else None
+
+
+def _processors(settings: dict[str, Any], prompt_length: int, eos: list[int]) -> list[Callable[..., Tensor]]:
+    """transformers' own logits processors, in the order in which generate applies them."""
+    if "min_new_tokens" in settings:
+        settings = settings | {"min_length": settings["min_new_tokens"] and prompt_length + settings["min_new_tokens"]}
+    last = prompt_length + settings["max_new_tokens"]
+    # The setting, the value at which it does nothing, and its processor.
+    table: list[tuple[str, object, Callable[[Any], Callable[..., Tensor]]]] = [
+        ("sequence_bias", None, hf.SequenceBiasLogitsProcessor),
+        ("repetition_penalty", 1, lambda penalty: hf.RepetitionPenaltyLogitsProcessor(float(penalty))),
+        ("no_repeat_ngram_size", 0, hf.NoRepeatNGramLogitsProcessor),
+        ("bad_words_ids", None, lambda words: hf.NoBadWordsLogitsProcessor(words, eos or None)),
+        *([("min_length", 0, lambda length: hf.MinLengthLogitsProcessor(int(length), eos))] if eos else []),
+        ("forced_eos_token_id", None, lambda token: hf.ForcedEOSTokenLogitsProcessor(last, token)),
+        ("remove_invalid_values", False, lambda _: hf.InfNanRemoveLogitsProcessor()),
+        ("suppress_tokens", None, hf.SuppressTokensLogitsProcessor),
+        ("begin_suppress_tokens", None, lambda tokens: hf.SuppressTokensAtBeginLogitsProcessor(tokens, prompt_length)),
+    ]
+    if settings.get("do_sample"):
+        table += [
+            ("temperature", 1, lambda temperature: hf.TemperatureLogitsWarper(float(temperature))),
+            ("top_k", 0, lambda count: hf.TopKLogitsWarper(int(count))),
+            ("top_p", 1, hf.TopPLogitsWarper),
+            ("min_p", None, hf.MinPLogitsWarper),
+            ("typical_p", 1, hf.TypicalLogitsWarper),
+            ("epsilon_cutoff", 0, hf.EpsilonLogitsWarper),
+            ("eta_cutoff", 0, hf.EtaLogitsWarper),
+        ]
+    return [make(settings[name]) for name, off, make in table if settings.get(name, off) != off]

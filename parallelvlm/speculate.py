@@ -1,0 +1,69 @@
+"""The one draft-verify-commit loop, and the one rule for what is emitted."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from parallelvlm.cache import KVCache
+from parallelvlm.control import Pilot
+from parallelvlm.drafters import Draft
+from parallelvlm.sampling import Sampler
+from parallelvlm.stack import TextStack
+from parallelvlm.stats import Monitor
+
+
+class Verdict(NamedTuple):
+    tokens: list[int]  # to emit
+    gaps: list[float]  # each one's lead over the runner-up
+    rows: list[int]  # the row that each was picked from: the anchor's, then a path of the draft
+    drafted: int  # the size of the draft
+    accepted: int  # how many of `tokens` were in it: all but the last, or all if the answer ends on one
+    finish_reason: str | None
+
+
+def accept(draft: Draft, logits: Tensor, answer: list[int], sampler: Sampler) -> Verdict:
+    """Picks the target's token at the anchor, and follows the draft for as long as it holds that same token.
+
+    Every emitted token is the target's own pick, so no draft can change the answer, greedy or sampled.
+    """
+    tokens: list[int] = []
+    gaps: list[float] = []
+    rows = [0]
+    while True:
+        token, gap = sampler.pick(logits[rows[-1]], answer + tokens)
+        tokens.append(token)
+        gaps.append(gap)
+        child, finish_reason = draft.child(rows[-1], token), sampler.finish_reason(answer + tokens)
+        if child is None or finish_reason:
+            return Verdict(tokens, gaps, rows, len(draft), len(tokens) - (child is None), finish_reason)
+        rows.append(child)
+
+
+def verify(stack: TextStack, cache: KVCache, anchor: int, position: int, draft: Draft) -> Tensor:
+    """One pass of the target: logits for the anchor and for each drafted token."""
+    positions = position + torch.tensor([draft.depths()])
+    return stack.logits(stack.forward(stack.embed([anchor, *draft.tokens]), positions, cache, mask=draft.mask()))
+
+
+def speculate(
+    stack: TextStack, cache: KVCache, logits: Tensor, shift: int, sampler: Sampler, pilot: Pilot, monitor: Monitor
+) -> Iterator[Verdict]:
+    """Decodes on from the prefill's `logits`. A row's position is its cache slot plus `shift`.
+
+    Each verdict is yielded before any drafter hears of it, so no token waits for one. The cache then
+    holds every token but the newest.
+    """
+    verdict = accept(Draft(), logits, [], sampler)
+    answer, rows, seconds = list(verdict.tokens), 0, 0.0
+    yield verdict
+    while not verdict.finish_reason:
+        pilot.commit(verdict.tokens, rows, seconds)
+        draft = pilot.propose(room=sampler.max_new_tokens - len(answer) - 1)
+        start, began = cache.length, monitor.now()
+        with monitor.span("target", "verify"):
+            verdict = accept(draft, verify(stack, cache, answer[-1], start + shift, draft), answer, sampler)
+            cache.keep_path(start, verdict.rows)
+        answer, rows, seconds = answer + verdict.tokens, len(draft) + 1, monitor.now() - began
+        yield verdict

@@ -1,0 +1,94 @@
+"""The language model's layer loop. It keeps no state: the caller owns the cache."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parallelvlm.cache import KVCache
+from parallelvlm.layers import ModuleLayer, PackedLayer, Rows
+from parallelvlm.packing import Packer, is_plain_linear
+from parallelvlm.prompt import Prompt, text_positions
+
+# Called with a layer's index and its output [rows, width]. The next layer may overwrite that: copy what you keep.
+Tap = Callable[[int, Tensor], None]
+
+
+class TextStack:
+    def __init__(self, decoder: Any, head: Any, axes: int, packer: Packer | None = None) -> None:
+        self._embedding, self._rotary, self._norm = decoder.get_input_embeddings(), decoder.rotary_emb, decoder.norm
+        self._axes = axes
+        self._key_heads, self._head_size = decoder.config.num_key_value_heads, decoder.layers[0].self_attn.head_dim
+        self.vocabulary: int = head.out_features
+        self.layers = [
+            PackedLayer(layer, packer) if packer and PackedLayer.fits(layer, packer) else ModuleLayer(layer)
+            for layer in decoder.layers
+        ]
+        self._head: Callable[[Tensor], Tensor] = head
+        head_bytes = sum(parameter.nbytes for parameter in head.parameters())
+        if packer and is_plain_linear(head):
+            self._head = packer.pack(head)
+            head_bytes = self._head.nbytes
+        self.nbytes: int = head_bytes + sum(layer.nbytes for layer in self.layers)  # read at every step
+        packed = any(isinstance(layer, PackedLayer) for layer in self.layers)
+        self.backend = packer.backend.instruction_set if packer and packed else "pytorch"
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self._embedding.weight.device)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._embedding.weight.dtype  # type: ignore[no-any-return]
+
+    def new_cache(self, capacity: int) -> KVCache:
+        shape = (2, self._key_heads, capacity, self._head_size)
+        return KVCache([self._embedding.weight.new_empty(shape) for _ in self.layers])
+
+    @torch.no_grad()
+    def embed(self, ids: Sequence[int] | Tensor) -> Tensor:
+        # A larger model of the family may emit a padding id that this one has no row for.
+        rows = torch.as_tensor(ids, device=self.device).clamp(max=self._embedding.num_embeddings - 1)
+        return self._embedding(rows)  # type: ignore[no-any-return]
+
+    @torch.no_grad()
+    def rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """cos and sin, [rows, head size] each, for positions [axes or 1, rows]."""
+        positions = positions.to(self.device)
+        batched = positions.expand(3, -1)[:, None] if self._axes == 3 else positions
+        cos, sin = self._rotary(self._embedding.weight, batched)  # the weight only gives the type and device
+        return cos[0].contiguous(), sin[0].contiguous()
+
+    @torch.no_grad()
+    def forward(
+        self, embeddings: Tensor, positions: Tensor, cache: KVCache, tap: Tap | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        """Appends the rows to `cache`, and returns the last layer's output. `mask` is as in `Rows`."""
+        rows = Rows(*self.rotation(positions), cache.length, cache.slots(len(embeddings)), mask)
+        hidden = embeddings.clone()
+        for index, (layer, layer_cache) in enumerate(zip(self.layers, cache.layers, strict=True)):
+            hidden = layer(hidden, rows, layer_cache)
+            if tap:
+                tap(index, hidden)
+        cache.length += len(embeddings)
+        return hidden
+
+    @torch.no_grad()
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(self._norm(hidden))
+
+    def prefill(self, prompt: Prompt, cache: KVCache, tap: Tap | None = None) -> Tensor:
+        """The logits after the prompt, [1, vocabulary]."""
+
+        def after_layer(index: int, hidden: Tensor) -> None:
+            if index < len(prompt.deepstack):
+                hidden[prompt.visual] += prompt.deepstack[index]
+            if tap:
+                tap(index, hidden)
+
+        return self.logits(self.forward(prompt.embeddings, prompt.positions, cache, after_layer)[-1:])
+
+    def extend(self, ids: Sequence[int], position: int, cache: KVCache, tap: Tap | None = None) -> Tensor:
+        """The logits after more text, [1, vocabulary]."""
+        return self.logits(self.forward(self.embed(ids), text_positions(position, len(ids)), cache, tap)[-1:])

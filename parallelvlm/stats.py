@@ -1,0 +1,109 @@
+"""What comes back: the answer, its figures, and reports on the way."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+from parallelvlm.errors import Cancelled
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The figures of one answer. docs/api.md defines each."""
+
+    drafter: str
+    schedule: str
+    backend: str
+    seed: int | None
+    prompt_tokens: int
+    reused_tokens: int
+    visual_tokens: int
+    kept_visual_tokens: int
+    new_tokens: int
+    target_passes: int
+    drafted_tokens: int
+    accepted_tokens: int
+    read_seconds: float
+    vision_seconds: float
+    prefill_seconds: float
+    first_token_seconds: float
+    decode_seconds: float
+    total_seconds: float
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return (self.new_tokens - 1) / self.target_passes if self.target_passes else 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        return (self.new_tokens - 1) / self.decode_seconds if self.target_passes else 0.0
+
+    @property
+    def draft_size(self) -> float:
+        return self.drafted_tokens / self.target_passes if self.target_passes else 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        derived = ("tokens_per_pass", "tokens_per_second", "draft_size")
+        return asdict(self) | {name: getattr(self, name) for name in derived}
+
+
+class Span(NamedTuple):
+    """A stretch of work, in seconds from the start of the call."""
+
+    lane: str  # "reader", "target" or "drafter"
+    name: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    token_ids: list[int]  # the new tokens, EOS included
+    finish_reason: str  # "stop", "length" or "cancelled"
+    stats: Stats
+    drafted: list[bool] = field(repr=False)  # for each token: a drafter proposed it
+    gaps: list[float] = field(repr=False)  # for each token: its score less the runner-up's
+    kept: list[list[list[bool]]] | None = field(repr=False)  # [frame][row][column]: a drafter saw this patch
+    timeline: list[Span] = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Progress(NamedTuple):
+    stage: str  # "vision" counts frames, "prefill" layers, and "decode" tokens up to max_new_tokens
+    done: int
+    total: int
+
+
+OnProgress = Callable[[Progress], object]
+
+
+class Monitor:
+    """Times one call, and reports its progress."""
+
+    def __init__(self, on_progress: OnProgress | None = None, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._on_progress, self._clock, self._origin = on_progress, clock, clock()
+        self.timeline: list[Span] = []
+
+    def now(self) -> float:
+        return self._clock() - self._origin
+
+    @contextmanager
+    def span(self, lane: str, name: str) -> Iterator[None]:
+        start = self.now()
+        try:
+            yield
+        finally:
+            self.timeline.append(Span(lane, name, start, self.now()))
+
+    def seconds(self, name: str) -> float:
+        """How long the target spent on this."""
+        return sum((span.end - span.start for span in self.timeline if span[:2] == ("target", name)), 0.0)
+
+    def report(self, stage: str, done: int, total: int) -> None:
+        if self._on_progress and self._on_progress(Progress(stage, done, total)) is False:
+            raise Cancelled(f"cancelled during {stage}")

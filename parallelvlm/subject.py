@@ -1,0 +1,83 @@
+"""A video that is being asked about: finds its prefill on the shelf, or makes one."""
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from parallelvlm.engine import Engine
+from parallelvlm.options import FrameOptions, GenerationOptions, check_text
+from parallelvlm.scene import Scene, Shelf
+from parallelvlm.stats import Monitor
+from parallelvlm.stream import Deliver, Pieces
+from parallelvlm.video import Reindexed, Video, VideoFile, VideoSource
+from parallelvlm.video.frames import fingerprint, subsample
+
+DEFAULT_FRAMES = {"cpu": 8, "other": 32}
+
+
+class Subject:
+    def __init__(
+        self, engine: Engine, shelf: Shelf, source: VideoSource | Video, frames: FrameOptions, system: str | None
+    ) -> None:
+        if system is not None and system != "":
+            check_text("system", system)
+        self._engine, self._shelf, self._system = engine, shelf, system
+        self._scene: Scene | None = None
+        self._video: Video | VideoFile
+        if isinstance(source, Video):
+            self._video = subsample(source, frames)
+        else:
+            if frames.num_frames is None and frames.fps is None:
+                on_cpu = engine.target.stack.device.type == "cpu"
+                frames = replace(frames, num_frames=DEFAULT_FRAMES["cpu" if on_cpu else "other"])
+            self._video = VideoFile(source, frames)
+        self._key: Hashable = None
+        if isinstance(source, str | os.PathLike):
+            with suppress(OSError):
+                status = Path(source).expanduser().stat()
+                self._key = (
+                    status.st_dev,
+                    status.st_ino,
+                    status.st_size,
+                    status.st_mtime_ns,
+                    status.st_ctime_ns,
+                    frames,
+                )
+        self._key = (self._key or fingerprint(self.load()), system)
+
+    def load(self) -> Video:
+        """Decodes the frames now, after which the file may go away."""
+        if isinstance(self._video, VideoFile):
+            self._video = self._video.load()
+        return self._video
+
+    def ask(
+        self, question: str, options: GenerationOptions, monitor: Monitor, later_turns: Sequence[int] = ()
+    ) -> Callable[[Deliver], Pieces]:
+        """Checks the request now, and returns the work. `question` is the first of the conversation."""
+        engine = self._engine
+        with monitor.span("target", "read"):
+            footage = engine.target.footage(self._video, question, self._system)
+        ids = [*footage.ids.tolist(), *later_turns]
+        sampler = engine.sampler(ids, options)
+
+        def write(deliver: Deliver) -> Pieces:
+            scene = self._scene or self._shelf.take(self._key)
+            if not (scene and scene.prefilled and scene.held[: footage.end] == ids[: footage.end]):
+                scene = engine.scene(footage)
+            self._scene = scene
+            try:
+                yield from engine.answer(scene, ids, sampler, monitor, deliver)
+            except Reindexed:  # a damaged file had other frames than it promised; no text has been given out yet
+                self.load()
+                yield from self.ask(question, options, monitor, later_turns)(deliver)
+
+        return write
+
+    def release(self) -> None:
+        """Leaves the prefill on the shelf for the next question about this video."""
+        scene, self._scene = self._scene, None
+        if scene:
+            self._shelf.put(self._key, scene)
