@@ -28,7 +28,10 @@ class ModuleLayer:
     def __init__(self, module: Any) -> None:
         self._module, self._attention = module, module.self_attn
         self.scale: float = self._attention.scaling
-        self.nbytes = sum(parameter.nbytes for parameter in module.parameters())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self._module.parameters())
 
     def _heads(self, projected: Tensor, norm_name: str = "") -> Tensor:
         heads = projected.unflatten(-1, (-1, self._attention.head_dim))
@@ -78,7 +81,10 @@ class PackedLayer(ModuleLayer):
             epsilon=attention.config.rms_norm_eps,
             scale=self.scale,
         )
-        self.nbytes = sum(matrix.nbytes for matrix in matrices)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(matrix.nbytes for matrix in self._fused.matrices)
 
     @staticmethod
     def fits(module: Any, packer: Packer) -> bool:
@@ -94,7 +100,7 @@ class PackedLayer(ModuleLayer):
         return self._fused.matrices[0](normed)[:, : self._query_width]
 
     def __call__(self, hidden: Tensor, rows: Rows, cache: Tensor) -> Tensor:
-        if len(hidden) <= FUSED_ROWS or rows.slots is not None or rows.mask is not None:
+        if hidden.shape[0] <= FUSED_ROWS or rows.slots is not None or rows.mask is not None:
             self._fused(hidden, rows.cos, rows.sin, cache, rows.start, rows.slots, rows.mask)
         else:
             for first in range(0, len(hidden), FUSED_ROWS):

@@ -1,12 +1,14 @@
 """The language model's layer loop. It keeps no state: the caller owns the cache."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from parallelvlm.cache import KVCache
+from parallelvlm.kernels.cpu import PackedMatrix
 from parallelvlm.layers import ModuleLayer, PackedLayer, Rows
 from parallelvlm.packing import Packer, is_plain_linear
 from parallelvlm.prompt import Prompt, text_positions
@@ -25,14 +27,15 @@ class TextStack:
             PackedLayer(layer, packer) if packer and PackedLayer.fits(layer, packer) else ModuleLayer(layer)
             for layer in decoder.layers
         ]
-        self._head: Callable[[Tensor], Tensor] = head
-        head_bytes = sum(parameter.nbytes for parameter in head.parameters())
-        if packer and is_plain_linear(head):
-            self._head = packer.pack(head)
-            head_bytes = self._head.nbytes
-        self.nbytes: int = head_bytes + sum(layer.nbytes for layer in self.layers)  # read at every step
+        self._head = packer.pack(head) if packer and is_plain_linear(head) else head
         packed = any(isinstance(layer, PackedLayer) for layer in self.layers)
         self.backend = packer.backend.instruction_set if packer and packed else "pytorch"
+
+    @cached_property
+    def nbytes(self) -> int:
+        """Of the weights that every step reads."""
+        head = [self._head] if isinstance(self._head, PackedMatrix) else self._head.parameters()
+        return sum(part.nbytes for part in (*self.layers, *head))
 
     @property
     def device(self) -> torch.device:

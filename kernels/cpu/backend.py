@@ -58,6 +58,7 @@ class CpuBackend:
         if not (self.fits_head(size) and size == key_size and values.shape == keys.shape and heads % key_heads == 0):
             raise ValueError(f"cannot attend from {tuple(queries.shape)} to {tuple(keys.shape)}")
         out = torch.empty(rows, heads, size, dtype=torch.float32)
+        keys, values = keys.contiguous(), values.contiguous()  # rows far apart would evict one another from L1
         tensors = (queries, keys, values, out.transpose(0, 1))
         strided = (library.Heads(_address(tensor[0, 0]), *tensor.stride()[:2]) for tensor in tensors)
         job = library.Attention(*strided, rows, heads, key_heads, size, context, 0, None, None, scale)
@@ -152,7 +153,7 @@ class FusedLayer:
         mask: Tensor | None = None,
     ) -> None:
         """Updates `hidden` in place, and writes its keys and values to `cache` from slot `start` on."""
-        layer, rows, capacity = self._struct, len(hidden), cache.shape[2]
+        layer, rows, capacity = self._struct, hidden.shape[0], cache.shape[2]
         tail = rows if mask is None else mask.shape[1]
         context = (start + rows if slots is None else len(slots)) - tail
         if not (

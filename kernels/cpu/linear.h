@@ -9,7 +9,9 @@ enum {
     TILE_ROWS = REGISTERS == 32 ? 12 : 6,  // two accumulators a row fill the register file
     BLOCK_BYTES = 192 << 10,               // the rows that share a pass over the weights stay in L2
     MIN_BLOCK_TILES = 4,
-    PREFETCH_BYTES = 4096,
+    // Up to this many rows a product waits on memory, and does best with a short prefetch into L1.
+    // With more, loads are too far apart to keep memory busy, and a long one into L2 does.
+    STREAMING_ROWS = 3, NEAR_BYTES = 512, FAR_BYTES = 4096,
 };
 enum { STORE, ADD, GELU_TANH };  // a gated matrix always finishes with SwiGLU
 
@@ -62,8 +64,10 @@ INLINE void multiply_fixed(Tile *tile, const int rows, const int format) {
         _Pragma("GCC unroll 2") for (int k = 0; k < DEPTH_STEP; k++, x++) {
             vec first, second;
             load_weights(format, weights, &first, &second);
-            __builtin_prefetch(ahead, 0, 2);
-            if (step_bytes(format) > 64) __builtin_prefetch(ahead + 64, 0, 2);
+            for (int line = 0; line < step_bytes(format); line += 64) {
+                if (rows <= STREAMING_ROWS) __builtin_prefetch(weights + NEAR_BYTES + line, 0, 3);
+                else __builtin_prefetch(ahead + line, 0, 2);
+            }
             weights += step_bytes(format), ahead += tile->ahead_step;
             UNROLL for (int row = 0; row < rows; row++) {
                 vec input = splat(x[row * DEPTH_STEP]);
@@ -125,7 +129,7 @@ static void linear(Worker *worker, const void *arguments) {
             if (gathered != start) gather_tile(job, start + first, count, x);
             // A lone tile streams. Several reread the panel from cache, and each fetches its part of
             // the next one, so that memory stays busy for as long as the arithmetic does.
-            tile.ahead = tile.weights + (tiles == 1 ? PREFETCH_BYTES : panel_bytes(m) * (tiles + i) / tiles);
+            tile.ahead = tile.weights + (tiles == 1 ? FAR_BYTES : panel_bytes(m) * (tiles + i) / tiles);
             tile.x = x;
             multiply(&tile, count, m->format);
             finish_tile(job, &tile, start + first, count, panel);

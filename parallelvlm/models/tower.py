@@ -57,6 +57,10 @@ def _on_kernels(module: Any, packer: Packer) -> nn.Module:
         if isinstance(packed, PackedLinear) and type(getattr(shadow, activation, None)).__name__ == "GELUTanh":
             packed.gelu_tanh = True
             setattr(shadow, activation, nn.Identity())
+    if isinstance(getattr(module, "patch_embedding", None), nn.Conv2d):
+        # Its output is transposed into rows, and every later add and norm would inherit that slow layout.
+        shadow.patch_embedding = _shadow(module.patch_embedding)
+        shadow.patch_embedding.register_forward_hook(lambda _, __, out: out.contiguous(memory_format=torch.channels_last))
     if getattr(module, "is_causal", None) is False and hasattr(module, "config"):
         shadow.config, shadow.cpu_backend = copy.deepcopy(module.config), packer.backend
         shadow.config._attn_implementation = "parallelvlm"
