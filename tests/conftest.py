@@ -1,0 +1,65 @@
+import functools
+import threading
+
+import pytest
+import tiny
+from hypothesis import HealthCheck, settings
+
+from parallelvlm import VideoSpecDecoder, load_video
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """checkpoint(family, **changes) is the folder of a tiny model."""
+
+    @functools.cache
+    def make(family, **changes):
+        return tiny.save_checkpoint(family, tmp_path_factory.mktemp(family), **changes)
+
+    return make
+
+
+@pytest.fixture(scope="session", params=tiny.FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def stock(checkpoint, family):
+    return tiny.load_stock(checkpoint(family))
+
+
+@pytest.fixture(scope="session")
+def decoder(stock):
+    """Has no drafter, and reuses no prefill."""
+    return VideoSpecDecoder.from_pretrained(stock.folder, drafter="none", device="cpu", prefill_cache_mb=0)
+
+
+@pytest.fixture(scope="session")
+def smol(checkpoint):
+    """The folder of one family's model, for what does not depend on the family."""
+    return checkpoint("smolvlm")
+
+
+@pytest.fixture(scope="session")
+def clip(tmp_path_factory):
+    return tiny.save_clip(tmp_path_factory.mktemp("clips") / "a.mp4", seed=1)
+
+
+@pytest.fixture(scope="session")
+def other_clip(tmp_path_factory):
+    return tiny.save_clip(tmp_path_factory.mktemp("clips") / "b.mp4", seed=2, count=9, rate=3, size=(64, 96))
+
+
+@pytest.fixture(scope="session")
+def video(clip):
+    return load_video(clip, num_frames=8)
+
+
+@pytest.fixture(autouse=True)
+def no_thread_is_left():
+    yield
+    assert not [thread.name for thread in threading.enumerate() if thread.name.startswith("parallelvlm")]
