@@ -3,18 +3,23 @@
 A rate is in tokens per plain step, so plain decoding has rate 1.
 """
 
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
 from parallelvlm.costs import PassCosts, Recent, Tally
-from parallelvlm.drafters import Brief, Draft, Drafter
+from parallelvlm.drafters import Brief, Draft, Drafter, Listener
 from parallelvlm.drafters.chain import ChainDrafter, Writer
 from parallelvlm.options import DraftOptions
 
-LARGEST_TUNED_SIZE = 15
+LONGEST_CHAIN = 15
+DEAREST_PASS = 2.0  # a tree may grow until its pass costs this many plain steps: a few nodes on a CPU, dozens on a GPU
+SMALLEST_BUDGET = 3
+GAIN_PER_COST = 3  # a tree drafter is benched if it foresees fewer tokens than this for each step that it costs
 WORTH_DRAFTING = 1.03  # a smaller promised gain is within the error of the estimates
 WAGER = 0.02  # the share of the decode time that may be staked on starting an unproven drafter
 PROVEN_TRIALS = 16
@@ -54,81 +59,91 @@ class Chain:
         self.drag = Recent(self.crowding)
 
 
-class Tree(NamedTuple):
-    """A drafter that proposes a whole tree at once, with a chance for each node."""
+@dataclass
+class TreeRecord:
+    """How a drafter that proposes a whole tree at once, with a chance for each node, has been doing."""
 
-    drafter: Drafter
-    trust: Tally  # tokens accepted over tokens promised
+    trust: Tally = field(default_factory=lambda: Tally(1.0))  # tokens foreseen over tokens promised
+    gain: Tally = field(default_factory=lambda: Tally(1.0))  # tokens foreseen in a round
+    cost: Recent = field(default_factory=lambda: Recent(0.0))  # of proposing, in plain steps
+
+    def score(self, tree: Draft, tokens: Sequence[int]) -> None:
+        """The tree need not have been verified: the emitted tokens show what it foresaw."""
+        row, foreseen, promised = 0, 0, 0.0
+        for token in tokens:
+            promised += sum(odds for _, odds in tree.children(row))
+            if (child := tree.child(row, token)) is None:
+                break
+            row, foreseen = child, foreseen + 1
+        self.trust.add(foreseen, promised)
+        self.gain.add(foreseen, bool(tree))
 
 
 class Pilot:
     """Stands between the loop and the drafters of one answer. A drafter that was asked for by name always drafts."""
 
-    def __init__(self, options: DraftOptions, costs: PassCosts | None) -> None:
+    def __init__(self, options: DraftOptions, costs: PassCosts, listener: Listener | None = None) -> None:
         self._options, self._costs, self._forced = options, costs, options.drafter != "auto"
-        self._tree: Tree | None = None
+        self.listener = listener
+        self._trees: Mapping[Drafter, TreeRecord] = {}
         self._chains: dict[ChainDrafter, Chain] = {}
-        self._offer = Draft()  # the whole tree of this round, before any cut
+        self._offers: dict[Drafter, Draft] = {}  # this round's whole trees, before they are joined and cut
         self._driving: ChainDrafter | None = None
         self._rounds: Counter[tuple[str, str]] = Counter()
 
-    def start(self, brief: Brief, tree: Tree | None, chains: Sequence[Chain]) -> None:
-        self._tree = tree
-        if tree:
-            tree.drafter.start(brief)
+    def start(self, brief: Brief, trees: Mapping[Drafter, TreeRecord], chains: Sequence[Chain]) -> None:
+        self._trees, self._now = trees, brief.monitor.now
         steps = brief.sampler.max_new_tokens - 1
         for chain in chains:
-            plan = self._plan(chain, max(steps, 1))
+            plan = self._plan(chain, max(steps, 1), self._costs.curve())
             stake = steps * (1 - 1 / plan.rate)  # at most what it would save
             if chain.agreement.trials < PROVEN_TRIALS:
                 stake = min(stake, steps * WAGER)
             if steps and (self._forced or chain.startup == 0 or chain.startup < stake):
-                drafter = ChainDrafter(chain.writer, plan.size)
-                self._chains[drafter] = chain
-                drafter.start(brief)
+                self._chains[ChainDrafter(chain.writer, plan.size)] = chain
+        for drafter in (*self._trees, *self._chains):
+            drafter.start(brief)
 
     def propose(self, room: int) -> Draft:
         """A draft of at most `room` tokens."""
-        self._offer, self._driving = Draft(), None
-        if not room:
+        self._offers, self._driving = {}, None
+        if not (room and (self._trees or self._chains)):
             return Draft()
-        best, draft, name = Plan(0 if self._forced else WORTH_DRAFTING, 0), Draft(), "none"
-        if self._tree:
-            self._offer = self._tree.drafter.propose(min(room, self._options.draft_size or LARGEST_TUNED_SIZE))
-            if self._offer and (plan := self._cut(self._offer, self._tree.trust.value)).rate > best.rate:
-                best, draft, name = plan, self._offer.first(plan.size), self._tree.drafter.name
+        passes = self._costs.curve()
+        draft, rate = self._best_tree(room, passes)
+        best = Plan(0 if self._forced else max(rate, WORTH_DRAFTING), 0)
         for drafter, chain in self._chains.items():
-            if (plan := self._plan(chain, room)).rate > best.rate:
+            if (plan := self._plan(chain, room, passes)).rate > best.rate:
                 best, self._driving = plan, drafter
         if self._driving:
             self._driving.overlapped = best.overlapped
-            draft, name = self._driving.propose(best.size), self._driving.name
-        if name != "none":
-            self._rounds[name, "overlapped" if best.overlapped else "sequential"] += 1
+            self._rounds[self._driving.name, "overlapped" if best.overlapped else "sequential"] += 1
+            return self._driving.propose(best.size)
+        if draft:
+            self._rounds[next(drafter.name for drafter, offer in self._offers.items() if offer), "sequential"] += 1
         return draft
 
     def commit(self, tokens: Sequence[int], rows: int = 0, seconds: float = 0.0) -> None:
         """The target emitted `tokens`, from a pass of `rows` rows that took `seconds`, or from its prefill."""
-        if self._tree:
-            self._tree.trust.add(*_score(self._offer, tokens))
-            self._tree.drafter.commit(tokens)
+        for tree, record in self._trees.items():
+            record.score(self._offers.get(tree, Draft()), tokens)
+            tree.commit(tokens)
         for drafter, chain in self._chains.items():
             drafter.commit(tokens)
             right, wrong = drafter.judged
             chain.agreement.add(right, right + wrong)
-        if not (rows and self._costs):
-            return
         driving, step = self._driving, self._costs.step_seconds
         if driving and driving.step_seconds:
             self._chains[driving].steps[driving.overlapped].add(driving.step_seconds / step)
         if driving and driving.overlapped:
             self._chains[driving].drag.add(seconds / step / self._costs.curve()[rows])
-        else:
+        elif rows:
             self._costs.record(rows, seconds)
 
     def close(self) -> None:
-        for drafter in self._chains:
-            drafter.close()
+        with ExitStack() as closing:  # one that raises does not keep the others open
+            for drafter in (*self._trees, *self._chains):
+                closing.callback(drafter.close)
 
     @property
     def choice(self) -> tuple[str, str]:
@@ -136,37 +151,34 @@ class Pilot:
         idle = (self._options.drafter if self._forced else "none", "sequential")
         return max(self._rounds, key=self._rounds.__getitem__, default=idle)
 
-    def _sizes(self, room: int) -> range:
-        largest = min(room, self._options.draft_size or LARGEST_TUNED_SIZE)
-        return range(largest if self._options.draft_size else 1, largest + 1)
+    def _sizes(self, largest: int) -> range:
+        fixed = self._options.draft_size
+        return range(min(fixed, largest), min(fixed, largest) + 1) if fixed else range(1, largest + 1)
 
-    def _cut(self, tree: Draft, trust: float) -> Plan:
-        assert self._costs
-        passes = self._costs.curve()
-        tokens = list(accumulate((min(1.0, trust * chance) for chance in tree.chances), initial=1.0))
-        return max(Plan(tokens[size] / passes[size + 1], size) for size in self._sizes(len(tree)))
+    def _best_tree(self, room: int, passes: Sequence[float]) -> tuple[Draft, float]:
+        """Joins the trees of the drafters that earn their cost, and cuts where a node stops paying for its row."""
+        affordable = max(SMALLEST_BUDGET, bisect_right(passes, DEAREST_PASS) - 2)
+        budget, spent = min(room, self._options.draft_size or affordable), 0.0
+        for drafter, record in self._trees.items():
+            if self._forced or record.gain.value > GAIN_PER_COST * record.cost.value:
+                began = self._now()
+                self._offers[drafter] = drafter.propose(budget)
+                record.cost.add((self._now() - began) / self._costs.step_seconds)
+                spent += record.cost.value
+        tree = Draft.union(
+            [(offer, self._trees[drafter].trust.value) for drafter, offer in self._offers.items()], budget
+        )
+        tokens = list(accumulate(tree.chances, initial=1.0))
+        sizes = [*self._sizes(len(tree)), *([] if self._forced and tree else [0])]
+        rate, size = max((tokens[size] / (passes[size + 1] + spent), size) for size in sizes)
+        return tree.first(size), rate
 
-    def _plan(self, chain: Chain, room: int) -> Plan:
-        assert self._costs
-        passes, agreement, plans = self._costs.curve(), chain.agreement.value, []
+    def _plan(self, chain: Chain, room: int, passes: Sequence[float]) -> Plan:
+        agreement, plans = chain.agreement.value, []
+        sizes = self._sizes(min(room, self._options.draft_size or LONGEST_CHAIN))
         if self._options.schedule != "overlapped":
-            step = chain.steps[False].value
-            plans += [Plan(sequential_rate(agreement, size, step, passes), size) for size in self._sizes(room)]
+            plans += [Plan(sequential_rate(agreement, size, chain.steps[False].value, passes), size) for size in sizes]
         if self._options.schedule != "sequential":
             step, passes = chain.steps[True].value, [cost * chain.drag.value for cost in passes]
-            plans += [Plan(overlapped_rate(agreement, size, step, passes), size, True) for size in self._sizes(room)]
+            plans += [Plan(overlapped_rate(agreement, size, step, passes), size, True) for size in sizes]
         return max(plans)
-
-
-def _score(tree: Draft, tokens: Sequence[int]) -> tuple[float, float]:
-    """How many of the emitted tokens a tree foresaw, and how many it promised to. It need not have been verified."""
-    row, foreseen, promised = 0, 0, 0.0
-    for token in tokens:
-        reach = tree.chances[row - 1] if row else 1.0
-        promised += (
-            sum(chance for chance, parent in zip(tree.chances, tree.parents, strict=True) if parent == row) / reach
-        )
-        if (child := tree.child(row, token)) is None:
-            break
-        row, foreseen = child, foreseen + 1
-    return foreseen, promised

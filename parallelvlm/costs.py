@@ -11,7 +11,7 @@ from parallelvlm.options import MAX_DRAFT_SIZE
 from parallelvlm.prompt import text_positions
 from parallelvlm.stack import TextStack
 
-TIMED_ROWS = (1, 2, 4, 8, 16)
+TIMED_ROWS = {"cpu": (1, 2, 4, 8, 16), "other": (1, 2, 4, 8, 16, 32, 64)}
 FRESH_PASSES = 8  # a plain step this recent is a fair yardstick for another pass
 
 
@@ -72,8 +72,9 @@ class PassCosts:
             self._step.add(seconds / self._costs[rows].value)
 
 
-def time_passes(stack: TextStack, counts: tuple[int, ...] = TIMED_ROWS) -> dict[int, float]:
+def time_passes(stack: TextStack, counts: tuple[int, ...] = ()) -> dict[int, float]:
     """Seconds for a pass of each row count over an empty cache: the best of two, as the first also warms up."""
+    counts = counts or TIMED_ROWS["cpu" if stack.device.type == "cpu" else "other"]
     cache, best = stack.new_cache(max(counts)), dict.fromkeys(counts, float("inf"))
     for rows in (*counts, *counts):
         cache.length, began = 0, time.perf_counter()

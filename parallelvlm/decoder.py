@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, overload
@@ -10,10 +10,11 @@ from typing import Any, overload
 import torch
 
 from parallelvlm.chat import Chat, History, read_history
+from parallelvlm.draft_models import DraftModels, open_draft_models
 from parallelvlm.engine import Engine
 from parallelvlm.errors import OptionError
 from parallelvlm.models import Vlm
-from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype, open_small
+from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype
 from parallelvlm.options import (
     DEFAULT_MODEL,
     DraftOptions,
@@ -55,8 +56,8 @@ class VideoSpecDecoder:
         options = DraftOptions(drafter, keep_ratio, selector, draft_size, schedule)
         self._shelf = _shelf(prefill_cache_mb)
         target = Vlm(model, processor)
-        load_small = open_small(Checkpoint.of(target), options.drafter, draft_model, draft_device)
-        self._engine = Engine(target, load_small(target), options)
+        load = open_draft_models(Checkpoint.of(target), drafter, draft_model, draft_device, DraftModels())
+        self._engine = Engine(target, load(target), options)
 
     @classmethod
     def from_pretrained(
@@ -79,9 +80,9 @@ class VideoSpecDecoder:
         decoder = cls.__new__(cls)
         decoder._shelf, place = _shelf(prefill_cache_mb), choose_device(device)
         checkpoint = Checkpoint.open(model)
-        load_small = open_small(checkpoint, options.drafter, draft_model, draft_device)
+        load = open_draft_models(checkpoint, drafter, draft_model, draft_device, DraftModels())
         target = checkpoint.load(place, choose_dtype(dtype, place, checkpoint.family.config))
-        decoder._engine = Engine(target, load_small(target), options)
+        decoder._engine = Engine(target, load(target), options)
         return decoder
 
     def with_drafter(
@@ -93,11 +94,9 @@ class VideoSpecDecoder:
             changed = replace(engine.options, drafter=drafter, **options)
         except TypeError as error:
             raise OptionError(f"with_drafter does not take {' and '.join(options)}") from error
-        small = engine.small
-        if draft_model is not None or small is None:
-            small = open_small(Checkpoint.of(engine.target), drafter, draft_model, draft_device)(engine.target)
+        load = open_draft_models(Checkpoint.of(engine.target), drafter, draft_model, draft_device, engine.models)
         other = copy.copy(self)
-        other._engine, other._shelf = Engine(engine.target, small, changed), Shelf(self._shelf.limit)
+        other._engine, other._shelf = Engine(engine.target, load(engine.target), changed), Shelf(self._shelf.limit)
         return other
 
     @property
@@ -105,16 +104,18 @@ class VideoSpecDecoder:
         return self._engine.target.processor
 
     @overload
-    def generate(self, video: VideoSource | Video, question: str, **options: Any) -> Answer: ...  # type: ignore[overload-overlap]
+    def generate(self, video: VideoSource | Video, question: str, **options: Any) -> Answer: ...
     @overload
-    def generate(self, video: VideoSource | Video, question: Sequence[str], **options: Any) -> list[Answer]: ...
+    def generate(
+        self, video: VideoSource | Video, question: list[str] | tuple[str, ...], **options: Any
+    ) -> list[Answer]: ...
 
     def generate(
-        self, video: VideoSource | Video, question: str | Sequence[str], **options: Any
+        self, video: VideoSource | Video, question: str | list[str] | tuple[str, ...], **options: Any
     ) -> Answer | list[Answer]:
         """Takes the options of `stream`. A list of questions gets a list of independent answers from one prefill."""
         if not isinstance(question, list | tuple):
-            return drain(self.stream(video, question, **options))  # type: ignore[arg-type]
+            return drain(self.stream(video, question, **options))
         for each in question:
             check_text("question", each)
         on_progress = options.pop("on_progress", None)

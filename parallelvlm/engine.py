@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from parallelvlm.control import Pilot
+from parallelvlm.draft_models import DraftModels
 from parallelvlm.drafters import Brief
 from parallelvlm.drafters.itself import SCRATCH_ROWS
 from parallelvlm.errors import ParallelVLMError
@@ -20,12 +21,12 @@ from parallelvlm.stream import Deliver, Detokenizer, Pieces
 
 
 class Engine:
-    def __init__(self, target: Vlm, small: Vlm | None, options: DraftOptions) -> None:
-        self.target, self.small, self.options = target, small, options
-        self._roster = Roster(target, small, options)
+    def __init__(self, target: Vlm, models: DraftModels, options: DraftOptions) -> None:
+        self.target, self.models, self.options = target, models, options
+        self._roster = Roster(target, models, options)
 
     def scene(self, footage: Footage) -> Scene:
-        return Scene(footage, self.target.stack.new_cache(0), self.options.keep_ratio)
+        return self._roster.scene(footage)
 
     def sampler(self, ids: list[int], options: GenerationOptions) -> Sampler:
         """Checks a request. An answer ends where the model's context does."""
@@ -47,7 +48,7 @@ class Engine:
         scene.cache.reserve(len(ids) + sampler.max_new_tokens + MAX_DRAFT_SIZE + SCRATCH_ROWS)
         brief = Brief(ids, sampler, scene.footage, scene.keep, scene.cache, monitor)
         transcript = Transcript(self.target, scene, brief)
-        with closing(self._roster.pilot()) as pilot:
+        with closing(self._roster.pilot(scene)) as pilot:
 
             def start_drafters(hidden_seconds: float) -> None:
                 self._roster.start(pilot, brief, scene, hidden_seconds)

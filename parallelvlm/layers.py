@@ -34,7 +34,7 @@ class ModuleLayer:
         return sum(parameter.nbytes for parameter in self._module.parameters())
 
     def _heads(self, projected: Tensor, norm_name: str = "") -> Tensor:
-        heads = projected.unflatten(-1, (-1, self._attention.head_dim))
+        heads: Tensor = projected.unflatten(-1, (-1, self._attention.head_dim))
         if norm := getattr(self._attention, norm_name, None):  # Qwen3 normalises each query and key head
             heads = norm(heads)
         return heads.transpose(0, 1)

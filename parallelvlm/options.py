@@ -10,7 +10,7 @@ from typing import Any
 from parallelvlm.errors import OptionError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
-DRAFTERS = ("auto", "none", "lookup", "small", "self")
+DRAFTERS = ("auto", "none", "lookup", "small", "self", "block")
 SELECTORS = ("uv", "attention", "even")
 SCHEDULES = ("auto", "sequential", "overlapped")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -95,8 +95,8 @@ class GenerationOptions:
             check_number("repetition_penalty", self.repetition_penalty)
         if self.seed is not None:
             check_integer("seed", self.seed, 0, 2**64 - 1)
-        if (stops := self.stop_strings) is not None:
-            stops = stops if isinstance(stops, list | tuple) else [stops]
+        if self.stop_strings is not None:
+            stops = self.stop_strings if isinstance(self.stop_strings, list | tuple) else [self.stop_strings]
             if not all(isinstance(stop, str) and stop for stop in stops):
                 raise OptionError(f"stop_strings must be one or more non-empty strings; got {self.stop_strings!r}")
 

@@ -32,7 +32,14 @@ def prefill(
     del scene.held[reused:]
     cache.length = reused
 
+    if scene.block:
+        scene.block.rewind(reused)
+
+    listen = scene.block.tap if scene.block else None
+
     def report(layer: int, hidden: Tensor) -> None:
+        if listen:
+            listen(layer, hidden)
         monitor.report("prefill", layer + 1, layers)
 
     if reused or not footage.end:  # only text is left
@@ -59,7 +66,7 @@ def prefill(
     with monitor.span("target", "prefill"):
         logits = stack.prefill(prompt, cache, hand_over)
         if len(ids) > cache.length:  # a resumed conversation goes on past its first question
-            logits = stack.extend(ids[cache.length :], cache.length + footage.shift, cache)
+            logits = stack.extend(ids[cache.length :], cache.length + footage.shift, cache, listen)
         ops.synchronize(stack.device)
     scene.held = list(ids)
     return logits, 0

@@ -1,12 +1,14 @@
 """The drafters at hand, and what each is expected to cost on a given video."""
 
-from parallelvlm.control import Chain, Pilot, Tree
+from parallelvlm.control import Chain, Pilot, TreeRecord
 from parallelvlm.costs import PassCosts, Tally, time_passes
-from parallelvlm.drafters import Brief
+from parallelvlm.draft_models import DraftModels
+from parallelvlm.drafters import Brief, Drafter
+from parallelvlm.drafters.block.drafter import BlockDrafter
 from parallelvlm.drafters.itself import SelfWriter
 from parallelvlm.drafters.lookup import LookupDrafter
 from parallelvlm.drafters.small import SmallWriter
-from parallelvlm.models import Vlm
+from parallelvlm.models import Footage, Vlm
 from parallelvlm.options import DraftOptions
 from parallelvlm.pruning import frames_to_keep
 from parallelvlm.scene import Scene
@@ -19,19 +21,27 @@ CROWDING = {"apart": 1.0, "same accelerator": 1.4, "same cpu": 2.0}
 class Roster:
     """Lives as long as its decoder, so that what one answer showed serves the next."""
 
-    def __init__(self, target: Vlm, small: Vlm | None, options: DraftOptions) -> None:
+    def __init__(self, target: Vlm, models: DraftModels, options: DraftOptions) -> None:
+        small, self._block = models
         self._target, self._small, self._options = target, small, options
-        at_hand = {"lookup", "self", *(["small"] if small else [])}
+        at_hand = {"lookup", "self", *(name for name, model in models._asdict().items() if model)}
         self._names = at_hand if options.drafter == "auto" else at_hand & {options.drafter}
         self._agreement = {name: Tally(prior) for name, prior in AGREEMENT.items()}
-        self._trust = Tally(1.0)
-        self._costs = PassCosts(time_passes(target.stack)) if self._names else None
-        if small and self._costs and "small" in self._names:
+        self._records = {name: TreeRecord() for name in ("block", "lookup")}
+        self._costs = PassCosts(
+            time_passes(target.stack) if self._names else {1: 1.0}
+        )  # plain decoding chooses nothing
+        if small and "small" in self._names:
             self._small_step = time_passes(small.stack, (1,))[1] / self._costs.step_seconds
         self.selector = options.selector if self._names - {"lookup"} else None  # None if no drafter sees the video
 
-    def pilot(self) -> Pilot:
-        return Pilot(self._options, self._costs)
+    def scene(self, footage: Footage) -> Scene:
+        scene = Scene(footage, self._target.stack.new_cache(0), self._options.keep_ratio)
+        scene.block = BlockDrafter(self._block) if self._block and "block" in self._names else None
+        return scene
+
+    def pilot(self, scene: Scene) -> Pilot:
+        return Pilot(self._options, self._costs, scene.block)
 
     def start(self, pilot: Pilot, brief: Brief, scene: Scene, hidden_seconds: float) -> None:
         """`hidden_seconds` is how long the target's prefill will still run."""
@@ -45,7 +55,7 @@ class Roster:
         if "self" in self._names:
             chains.append(Chain(SelfWriter(stack), self._agreement["self"], pruned_share, shared))
         # It needs some text to go on from.
-        if self._small and self._costs and "small" in self._names and len(brief.ids) > scene.footage.end:
+        if self._small and "small" in self._names and len(brief.ids) > scene.footage.end:
             small, frames = self._small, max(scene.footage.frame_count, 1)
             scene.small = scene.small or SmallWriter(small)
             apart, seconds = small.stack.device != stack.device, 0.0
@@ -57,5 +67,6 @@ class Roster:
             crowding = CROWDING["apart"] if apart else shared
             step = self._small_step * pruned_share
             chains.append(Chain(scene.small, self._agreement["small"], step, crowding, startup))
-        lookup = Tree(LookupDrafter(self._target.family.placeholder_ids), self._trust)
-        pilot.start(brief, lookup if "lookup" in self._names else None, chains)
+        trees: list[Drafter] = [scene.block] if scene.block else []
+        trees += [LookupDrafter(self._target.family.placeholder_ids)] if "lookup" in self._names else []
+        pilot.start(brief, {drafter: self._records[drafter.name] for drafter in trees}, chains)

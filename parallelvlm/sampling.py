@@ -60,7 +60,8 @@ class Sampler:
         vocabulary: int,
     ) -> None:
         given = {name: value for name, value in asdict(options).items() if value is not None}
-        settings = {"top_k": 50} | {name: value for name, value in config.to_dict().items() if value is not None}
+        settings: dict[str, Any] = {"top_k": 50}
+        settings |= {name: value for name, value in config.to_dict().items() if value is not None}
         settings |= given
         for name, harmless in UNSUPPORTED.items():
             if name in settings and settings[name] not in harmless:
@@ -73,6 +74,7 @@ class Sampler:
         self.max_new_tokens = int(options.max_new_tokens)
         self.vocabulary = vocabulary
         self.seed = int(settings.get("seed", secrets.randbits(32))) if settings.get("do_sample") else None
+        self.temperature = float(settings.get("temperature", 1))
         self._prompt = torch.tensor(prompt)
         self._eos: list[int] = np.ravel(settings.get("eos_token_id", [])).tolist()
         try:
@@ -97,8 +99,13 @@ class Sampler:
             scores = batch[0]
         if self.seed is not None:
             allowed = (scores > -math.inf).nonzero()[:, 0]
-            scores[allowed] += gumbel(self.seed, len(self._prompt) + len(answer), allowed)
+            scores[allowed] += self.noise(len(answer), allowed)
         return scores
+
+    def noise(self, written: int, tokens: Tensor) -> Tensor:
+        """What sampling adds to these tokens' scores once the answer has `written` tokens."""
+        assert self.seed is not None
+        return gumbel(self.seed, len(self._prompt) + written, tokens)
 
     def pick(self, logits: Tensor, answer: Sequence[int]) -> tuple[int, float]:
         """The next token, and how far ahead of the runner-up it is."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from parallelvlm.cache import KVCache
+from parallelvlm.drafters.block.drafter import BlockDrafter
 from parallelvlm.drafters.small import SmallWriter
 from parallelvlm.models import Footage
 from parallelvlm.prompt import TEXT
@@ -22,6 +23,7 @@ class Scene:
         self.held: list[int] = []  # the ids whose rows the cache holds
         self.guide: Guide | None = None
         self.small: SmallWriter | None = None
+        self.block: BlockDrafter | None = None
         self.vision_seconds = self.prefill_seconds = 0.0  # the target's: a drafter's start-up is judged from these
         self._keep_ratio = keep_ratio
         self._keep: Tensor | None = None
@@ -32,8 +34,8 @@ class Scene:
 
     @property
     def nbytes(self) -> int:
-        drafter = self.small.cache.nbytes if self.small and self.small.cache else 0
-        return self.cache.nbytes + drafter + self.footage.nbytes
+        parts = (self.cache, self.footage, self.small and self.small.cache, self.block)
+        return sum(part.nbytes for part in parts if part)
 
     def keep(self) -> Tensor:
         """[footage rows]: what a drafter sees. The first question about a video decides it for the later ones."""

@@ -10,7 +10,7 @@ from parallelvlm.cache import KVCache
 from parallelvlm.control import Pilot
 from parallelvlm.drafters import Draft
 from parallelvlm.sampling import Sampler
-from parallelvlm.stack import TextStack
+from parallelvlm.stack import Tap, TextStack
 from parallelvlm.stats import Monitor
 
 
@@ -41,10 +41,10 @@ def accept(draft: Draft, logits: Tensor, answer: list[int], sampler: Sampler) ->
         rows.append(child)
 
 
-def verify(stack: TextStack, cache: KVCache, anchor: int, position: int, draft: Draft) -> Tensor:
+def verify(stack: TextStack, cache: KVCache, anchor: int, position: int, draft: Draft, tap: Tap | None) -> Tensor:
     """One pass of the target: logits for the anchor and for each drafted token."""
     positions = position + torch.tensor([draft.depths()])
-    return stack.logits(stack.forward(stack.embed([anchor, *draft.tokens]), positions, cache, mask=draft.mask()))
+    return stack.logits(stack.forward(stack.embed([anchor, *draft.tokens]), positions, cache, tap, draft.mask()))
 
 
 def speculate(
@@ -55,7 +55,7 @@ def speculate(
     Each verdict is yielded before any drafter hears of it, so no token waits for one. The cache then
     holds every token but the newest.
     """
-    verdict = accept(Draft(), logits, [], sampler)
+    verdict, listener = accept(Draft(), logits, [], sampler), pilot.listener
     answer, rows, seconds = list(verdict.tokens), 0, 0.0
     yield verdict
     while not verdict.finish_reason:
@@ -63,7 +63,10 @@ def speculate(
         draft = pilot.propose(room=sampler.max_new_tokens - len(answer) - 1)
         start, began = cache.length, monitor.now()
         with monitor.span("target", "verify"):
-            verdict = accept(draft, verify(stack, cache, answer[-1], start + shift, draft), answer, sampler)
+            logits = verify(stack, cache, answer[-1], start + shift, draft, listener.tap if listener else None)
+            verdict = accept(draft, logits, answer, sampler)
             cache.keep_path(start, verdict.rows)
+            if listener:
+                listener.verified(draft, verdict.rows)
         answer, rows, seconds = answer + verdict.tokens, len(draft) + 1, monitor.now() - began
         yield verdict

@@ -17,6 +17,22 @@ from parallelvlm.prompt import Prompt, text_positions
 Tap = Callable[[int, Tensor], None]
 
 
+class Recorder:
+    """A tap that keeps the outputs of some layers."""
+
+    def __init__(self, layers: Sequence[int]) -> None:
+        self._layers = layers
+        self._outputs: dict[int, Tensor] = {}
+
+    def __call__(self, layer: int, hidden: Tensor) -> None:
+        if layer in self._layers:
+            self._outputs[layer] = hidden.clone()
+
+    def states(self) -> Tensor:
+        """[rows, layers * width], from the last pass."""
+        return torch.cat([self._outputs[layer] for layer in self._layers], 1)
+
+
 class TextStack:
     def __init__(self, decoder: Any, head: Any, axes: int, packer: Packer | None = None) -> None:
         self._embedding, self._rotary, self._norm = decoder.get_input_embeddings(), decoder.rotary_emb, decoder.norm
@@ -27,14 +43,14 @@ class TextStack:
             PackedLayer(layer, packer) if packer and PackedLayer.fits(layer, packer) else ModuleLayer(layer)
             for layer in decoder.layers
         ]
-        self._head = packer.pack(head) if packer and is_plain_linear(head) else head
+        self.head = packer.pack(head) if packer and is_plain_linear(head) else head
         packed = any(isinstance(layer, PackedLayer) for layer in self.layers)
         self.backend = packer.backend.instruction_set if packer and packed else "pytorch"
 
     @cached_property
     def nbytes(self) -> int:
         """Of the weights that every step reads."""
-        head = [self._head] if isinstance(self._head, PackedMatrix) else self._head.parameters()
+        head = [self.head] if isinstance(self.head, PackedMatrix) else self.head.parameters()
         return sum(part.nbytes for part in (*self.layers, *head))
 
     @property
@@ -79,7 +95,11 @@ class TextStack:
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(self._norm(hidden))
+        return self.head(self._norm(hidden))
+
+    def head_rows(self, ids: Tensor) -> Tensor:
+        """The head's weights for some tokens, [ids, width]."""
+        return self.head.rows(ids) if isinstance(self.head, PackedMatrix) else self.head.weight.data[ids]
 
     def prefill(self, prompt: Prompt, cache: KVCache, tap: Tap | None = None) -> Tensor:
         """The logits after the prompt, [1, vocabulary]."""

@@ -7,7 +7,9 @@ from hypothesis import HealthCheck, settings
 
 from parallelvlm import VideoSpecDecoder, load_video
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 

@@ -28,7 +28,9 @@ def encodings(monkeypatch):
 
 
 @pytest.mark.parametrize("drafter", ["auto", "small", "self"])
-def test_each_answer_is_stock_generate_on_the_conversations_ids(decoder, stock, family, clip, video, drafter, encodings):
+def test_each_answer_is_stock_generate_on_the_conversations_ids(
+    decoder, stock, family, clip, video, drafter, encodings
+):
     drafting = decoder.with_drafter(drafter, stock.folder if drafter == "small" else None, keep_ratio=1)
     chat, inputs = drafting.chat(clip), stock.inputs(video, QUESTIONS[0])
     for turn, question in enumerate(QUESTIONS):
@@ -145,4 +147,8 @@ def test_the_prefill_cache_keeps_to_its_bound(smol, video):
     for each in videos:
         decoder.generate(each, "Why?", max_new_tokens=2)
         assert 0 < sum(scene.nbytes for scene in decoder._shelf._scenes.values()) <= 1.2 * 2**20
-    assert [decoder.generate(videos[i], "Why?", max_new_tokens=2).stats.reused_tokens > 0 for i in (3, 2, 0)] == [1, 1, 0]
+    assert [decoder.generate(videos[i], "Why?", max_new_tokens=2).stats.reused_tokens > 0 for i in (3, 2, 0)] == [
+        1,
+        1,
+        0,
+    ]

@@ -59,7 +59,9 @@ def test_a_drafter_that_is_always_right(always_right, clip, expected):
 
 @pytest.mark.parametrize("schedule", ["sequential", "overlapped"])
 def test_self_is_always_right_when_it_sees_everything(decoder, clip, expected, schedule):
-    answer = decoder.with_drafter("self", keep_ratio=1, draft_size=4, schedule=schedule).generate(clip, QUESTION, **LONG)
+    answer = decoder.with_drafter("self", keep_ratio=1, draft_size=4, schedule=schedule).generate(
+        clip, QUESTION, **LONG
+    )
     assert answer.token_ids == expected
     assert answer.stats.accepted_tokens == answer.stats.drafted_tokens > 24
 
@@ -67,7 +69,9 @@ def test_self_is_always_right_when_it_sees_everything(decoder, clip, expected, s
 def test_a_drafter_that_is_never_right(decoder, stock, clip, expected):
     contrary = copy.deepcopy(stock.model)
     contrary.lm_head.weight = torch.nn.Parameter(-contrary.lm_head.weight)
-    answer = decoder.with_drafter("small", contrary, keep_ratio=1, draft_size=3, schedule="sequential").generate(clip, QUESTION, **LONG)
+    answer = decoder.with_drafter("small", contrary, keep_ratio=1, draft_size=3, schedule="sequential").generate(
+        clip, QUESTION, **LONG
+    )
     assert answer.token_ids == expected
     assert (answer.stats.accepted_tokens, answer.stats.target_passes) == (0, 39)
     assert answer.stats.drafted_tokens > 100
@@ -213,7 +217,9 @@ def test_a_model_that_was_passed_in_is_left_alone(stock, video, expected):
 
 
 def test_a_model_that_we_loaded_is_not_held_twice(decoder):
-    linears = [module for module in decoder._engine.target.model.base_model.modules() if type(module) is torch.nn.Linear]
+    linears = [
+        module for module in decoder._engine.target.model.base_model.modules() if type(module) is torch.nn.Linear
+    ]
     assert linears
     assert not any(linear.weight.numel() for linear in linears)
 
@@ -232,7 +238,9 @@ def test_bfloat16_runs_on_the_reference_path(stock, video):
     inputs = stock.inputs(video, QUESTION).to(torch.bfloat16)
     answer = decoder.generate_from_inputs(inputs, **LONG)
     wanted = half.generate(**inputs, **LONG)[0, -40:].tolist()
-    differences = [gap for gap, ours, theirs in zip(answer.gaps, answer.token_ids, wanted, strict=True) if ours != theirs]
+    differences = [
+        gap for gap, ours, theirs in zip(answer.gaps, answer.token_ids, wanted, strict=True) if ours != theirs
+    ]
     assert answer.stats.backend == "pytorch"
     assert not differences or differences[0] < 0.3, "only a near tie may flip"
 

@@ -78,7 +78,9 @@ def test_activations_survive_extreme_inputs(backend):
 @given(st.integers(1, 200), st.integers(1, 300), st.sampled_from([8, 64, 72, 80, 128]), st.sampled_from([1, 3]))
 def test_unmasked_attention(backend, rows, keys, size, group):
     torch.manual_seed(0)
-    q, k, v = (torch.randn(count, heads, size).transpose(0, 1) for count, heads in [(rows, 2 * group), *[(keys, 2)] * 2])
+    q, k, v = (
+        torch.randn(count, heads, size).transpose(0, 1) for count, heads in [(rows, 2 * group), *[(keys, 2)] * 2]
+    )
     wanted = scaled_dot_product_attention(q, k, v, scale=0.4, enable_gqa=True).transpose(0, 1)
     torch.testing.assert_close(backend.attention(q, k, v, 0.4), wanted, atol=2e-5, rtol=1e-4)
 
@@ -128,7 +130,9 @@ def test_a_row_does_not_depend_on_its_company_or_the_threads(backend, threads, m
     def in_passes_of(rows, thread_count):
         threads(thread_count)
         cache = stack.new_cache(300)
-        return torch.cat([stack.forward(part, text_positions(cache.length, len(part)), cache) for part in x.split(rows)])
+        return torch.cat(
+            [stack.forward(part, text_positions(cache.length, len(part)), cache) for part in x.split(rows)]
+        )
 
     whole = in_passes_of(300, 2)
     monkeypatch.setattr(layers, "FUSED_ROWS", 70)
@@ -159,7 +163,9 @@ def test_without_the_kernels_the_reference_runs_and_says_so_once(smol, video, mo
     monkeypatch.setattr(library, "load", library.load.__wrapped__)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        answer = VideoSpecDecoder.from_pretrained(smol, "small", smol, device="cpu").generate(video, "Why?", max_new_tokens=8)
+        answer = VideoSpecDecoder.from_pretrained(smol, "small", smol, device="cpu").generate(
+            video, "Why?", max_new_tokens=8
+        )
     assert (answer.token_ids, answer.stats.backend) == (wanted.token_ids, "pytorch")
     assert sum("not compiled" in str(warning.message) for warning in caught) == 1
 
@@ -185,5 +191,7 @@ def test_on_the_oldest_cpu_of_a_kind_under_emulation(compiler, flags, emulator, 
     if not (shutil.which(compiler) and shutil.which(emulator[0])):
         pytest.skip(f"needs {compiler} and {emulator[0]}")
     sources = [ROOT / "tests/kernel_check.c", f"-I{ROOT}/kernels/cpu"]
-    subprocess.run([compiler, "-O2", "-ffp-contract=off", "-static", *flags, *sources, "-lm", "-o", tmp_path / "check"], check=True)
+    subprocess.run(
+        [compiler, "-O2", "-ffp-contract=off", "-static", *flags, *sources, "-lm", "-o", tmp_path / "check"], check=True
+    )
     assert subprocess.run([*emulator, tmp_path / "check"], capture_output=True, text=True).stdout == "ok\n"

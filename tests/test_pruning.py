@@ -71,12 +71,18 @@ def test_repeated_pictures_count_as_duplicates(decoder, video):
 
 
 @pytest.mark.parametrize("selector", SELECTORS)
-def test_the_drafter_encodes_only_the_frames_that_the_answer_shows(decoder, stock, family, video, selector, monkeypatch):
+def test_the_drafter_encodes_only_the_frames_that_the_answer_shows(
+    decoder, stock, family, video, selector, monkeypatch
+):
     drafting, calls, encode = decoder.with_drafter("small", stock.folder, selector=selector), [], Tower.__call__
     monkeypatch.setattr(Tower, "__call__", lambda tower, *rest: calls.append(tower) or encode(tower, *rest))
     answer = drafting.generate(video, "Why?", min_new_tokens=4, max_new_tokens=4)
     kept, pictures_each = np.array(answer.kept), 2 if family.startswith("qwen") else 1
     assert len(kept) == 8
     assert kept.size == answer.stats.visual_tokens * pictures_each
-    assert kept.sum() == answer.stats.kept_visual_tokens * pictures_each == round(kept.size / pictures_each / 10) * pictures_each
-    assert calls.count(drafting._engine.small.tower) * pictures_each == kept.any((1, 2)).sum() <= 4
+    assert (
+        kept.sum()
+        == answer.stats.kept_visual_tokens * pictures_each
+        == round(kept.size / pictures_each / 10) * pictures_each
+    )
+    assert calls.count(drafting._engine.models.small.tower) * pictures_each == kept.any((1, 2)).sum() <= 4

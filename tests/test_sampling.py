@@ -50,7 +50,9 @@ def test_answers_follow_the_targets_distribution(stock, video):
 
 
 def sampler(seed, vocabulary, **options):
-    return Sampler(hf.GenerationConfig(), GenerationOptions(do_sample=True, seed=seed, **options), [1], None, vocabulary)
+    return Sampler(
+        hf.GenerationConfig(), GenerationOptions(do_sample=True, seed=seed, **options), [1], None, vocabulary
+    )
 
 
 @pytest.mark.parametrize("vary", ["seed", "position"])

@@ -27,7 +27,9 @@ def with_small(decoder, stock):
 
 @pytest.fixture(scope="module")
 def plain(decoder, video):
-    return {sample: decoder.generate(video, "Why?", do_sample=sample, seed=3, **LONG).token_ids for sample in (False, True)}
+    return {
+        sample: decoder.generate(video, "Why?", do_sample=sample, seed=3, **LONG).token_ids for sample in (False, True)
+    }
 
 
 @settings(max_examples=25)
@@ -53,7 +55,9 @@ def test_any_tree_gives_the_plain_tokens(decoder, video, plain, seed, sample, si
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(LookupDrafter, "start", start)
         patch.setattr(LookupDrafter, "propose", propose)
-        answer = decoder.with_drafter("lookup", draft_size=size).generate(video, "Why?", do_sample=sample, seed=3, **LONG)
+        answer = decoder.with_drafter("lookup", draft_size=size).generate(
+            video, "Why?", do_sample=sample, seed=3, **LONG
+        )
     assert answer.token_ids == wanted
     assert size < 4 or (any(branched) and answer.stats.accepted_tokens)
 
@@ -83,12 +87,16 @@ def test_any_schedule_gives_the_plain_tokens(
 
         return tokens
 
-    drafting = with_small.with_drafter(drafter, keep_ratio=keep_ratio, selector=selector, draft_size=size, schedule=schedule)
+    drafting = with_small.with_drafter(
+        drafter, keep_ratio=keep_ratio, selector=selector, draft_size=size, schedule=schedule
+    )
     stack = drafting._engine.target.stack
     with pytest.MonkeyPatch.context() as patch:
         for writer in WRITERS.values():
             patch.setattr(writer, "write", scripted(writer.write))
-        patch.setattr(stack, "logits", lambda rows, logits=stack.logits: time.sleep(delays[1] * chance.random()) or logits(rows))
+        patch.setattr(
+            stack, "logits", lambda rows, logits=stack.logits: time.sleep(delays[1] * chance.random()) or logits(rows)
+        )
         answer = drafting.generate(video, "Why?", do_sample=sample, seed=3, **LONG)
     assert answer.token_ids == wanted
     assert answer.stats.new_tokens == 1 + answer.stats.target_passes + answer.stats.accepted_tokens
@@ -111,8 +119,12 @@ def test_the_drafters_prefill_begins_before_the_targets_ends(with_small, video, 
 
 def test_the_first_token_does_not_wait_for_the_drafter(with_small, video, plain, monkeypatch):
     first_token, prepare, waited = threading.Event(), SmallWriter.prepare, []
-    monkeypatch.setattr(SmallWriter, "prepare", lambda *arguments: waited.append(first_token.wait(30)) or prepare(*arguments))
-    answer = with_small.generate(video, "Why?", on_progress=lambda now: now.stage == "decode" and first_token.set() or None, **LONG)
+    monkeypatch.setattr(
+        SmallWriter, "prepare", lambda *arguments: waited.append(first_token.wait(30)) or prepare(*arguments)
+    )
+    answer = with_small.generate(
+        video, "Why?", on_progress=lambda now: (now.stage == "decode" and first_token.set()) or None, **LONG
+    )
     assert (waited, answer.token_ids) == ([True], plain[False])
 
 
@@ -148,7 +160,9 @@ def test_drafting_and_verifying_run_at_once(with_small, video, plain, drafter, m
         yield from write(self, answer, committed)
 
     monkeypatch.setattr(WRITERS[drafter], "write", tokens)
-    monkeypatch.setattr(speculate, "verify", lambda *arguments, verify=speculate.verify: meet("target") or verify(*arguments))
+    monkeypatch.setattr(
+        speculate, "verify", lambda *arguments, verify=speculate.verify: meet("target") or verify(*arguments)
+    )
     answer = drafting.generate(video, "Why?", **LONG)
     assert (answer.token_ids, answer.stats.schedule, len(met)) == (plain[False], "overlapped", 2)
 
@@ -158,7 +172,10 @@ def test_drafting_and_verifying_run_at_once(with_small, video, plain, drafter, m
 @pytest.mark.parametrize("call", [1, 2, 6])
 def test_an_error_on_either_side_ends_both(smol, video, schedule, side, call):
     decoder = VideoSpecDecoder.from_pretrained(smol, "small", smol, 0.8, "cpu", schedule=schedule, draft_size=2)
-    stack, calls = (decoder._engine.small if side == "drafter" else decoder._engine.target).stack, iter(range(1, 999))
+    stack, calls = (
+        (decoder._engine.models.small if side == "drafter" else decoder._engine.target).stack,
+        iter(range(1, 999)),
+    )
 
     def failing(hidden, logits=stack.logits):
         if next(calls) == call:

@@ -38,7 +38,9 @@ QWEN_TEMPLATE = turns("'<|im_start|>' + m.role + '\\n'", *QWEN_MEDIA, "", "<|im_
 TEMPLATES = {
     "smolvlm": "<|im_start|>"
     + turns("(m.role | capitalize) + ': '", "<video>", "<image>", "", "<end_of_utterance>\\n", "Assistant:"),
-    "llava": turns("'<|im_start|>' + m.role + ' '", "<video>", "<image>", "\\n", "<|im_end|>", "<|im_start|>assistant\\n"),
+    "llava": turns(
+        "'<|im_start|>' + m.role + ' '", "<video>", "<image>", "\\n", "<|im_end|>", "<|im_start|>assistant\\n"
+    ),
     "qwen2_5": QWEN_TEMPLATE,
     "qwen3": QWEN_TEMPLATE,
 }
@@ -50,7 +52,9 @@ def make_tokenizer(family, corpus):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    backend.train_from_iterator([corpus], trainers.BpeTrainer(vocab_size=340, initial_alphabet=alphabet, show_progress=False))
+    backend.train_from_iterator(
+        [corpus], trainers.BpeTrainer(vocab_size=340, initial_alphabet=alphabet, show_progress=False)
+    )
     backend.add_special_tokens(SPECIAL[family])
     eos = "<end_of_utterance>" if family == "smolvlm" else "<|im_end|>"
     return hf.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=eos, pad_token="<|endoftext|>")
@@ -70,7 +74,13 @@ def make_parts(family, tokenizer, padding, layers):
         "eos_token_id": tokenizer.eos_token_id,
         "pad_token_id": None,
     }
-    vit = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8}
+    vit = {
+        "hidden_size": 32,
+        "intermediate_size": 40,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "patch_size": 8,
+    }
     shared = {"tokenizer": tokenizer, "chat_template": TEMPLATES[family]}
     if family == "smolvlm":
         size = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 64}}
@@ -101,7 +111,14 @@ def make_parts(family, tokenizer, padding, layers):
     ids = {f"{kind}_token_id": token(f"<|{kind}_pad|>") for kind in ("image", "video")}
     ids |= {f"vision_{edge}_token_id": token(f"<|vision_{edge}|>") for edge in ("start", "end")}
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
-    vit = {"hidden_size": 32, "intermediate_size": 40, "depth": 2, "num_heads": 2, "patch_size": 8, "out_hidden_size": 48}
+    vit = {
+        "hidden_size": 32,
+        "intermediate_size": 40,
+        "depth": 2,
+        "num_heads": 2,
+        "patch_size": 8,
+        "out_hidden_size": 48,
+    }
     images = hf.Qwen2VLImageProcessor(patch_size=8, size={"shortest_edge": 256, "longest_edge": 6000})
     if family == "qwen2_5":
         videos = hf.Qwen2VLVideoProcessor(patch_size=8, size={"shortest_edge": 256, "longest_edge": 6000})

@@ -128,8 +128,20 @@ INLINE void attend_fixed(const Attention *a, Block block, int64_t first, vec que
     }
 }
 
+// When several answers share a pass, most chunks belong to the others.
+static bool all_hidden(const Attention *a, Block block, int64_t first) {
+    if (!a->mask || first < a->context) return false;
+    for (int64_t row = block.first / group_of(a); row * group_of(a) < block.first + block.count; row++)
+        if (__builtin_memchr(a->mask + row * a->tail + first - a->context, 1, MIN(KEY_CHUNK, block.keys - first)))
+            return false;
+    return true;
+}
+
 static void attend_chunk(const Attention *a, Block block, int64_t chunk, vec queries[][2], Partial *out) {
-    if (block.vectors == 1) attend_fixed(a, block, chunk * KEY_CHUNK, queries, out, 1);
+    if (all_hidden(a, block, chunk * KEY_CHUNK)) {
+        __builtin_memset(out, 0, (MIXED + a->head_size) * sizeof(Partial));
+        out[PEAK][0] = out[PEAK][1] = splat(-FLT_MAX);
+    } else if (block.vectors == 1) attend_fixed(a, block, chunk * KEY_CHUNK, queries, out, 1);
     else attend_fixed(a, block, chunk * KEY_CHUNK, queries, out, 2);
 }
 

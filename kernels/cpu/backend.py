@@ -107,6 +107,15 @@ class PackedMatrix:
     def nbytes(self) -> int:
         return len(self._panels)
 
+    def rows(self, outputs: Tensor) -> Tensor:
+        """The weights of these outputs, [outputs, inputs], read back from an ungated matrix."""
+        lanes = self._library.pvlm_lanes()
+        panels = self._panels.view(self.dtype)[: self._library.pvlm_packed_bytes(self.struct) // self.dtype.itemsize]
+        panel, column = outputs // (2 * lanes), outputs % (2 * lanes)
+        if self.dtype == torch.bfloat16:
+            column = column % lanes * 2 + column // lanes
+        return panels.view(-(-self.outputs // (2 * lanes)), -1, 2 * lanes)[panel, : self.inputs, column].float()
+
     def __call__(self, x: Tensor, gelu_tanh: bool = False) -> Tensor:
         if x.shape[-1] != self.inputs:
             raise ValueError(f"expected rows of {self.inputs} inputs, not {tuple(x.shape)}")

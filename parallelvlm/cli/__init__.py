@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Sequence
 
 from parallelvlm import __version__
-from parallelvlm.cli import ask, chat
+from parallelvlm.cli import ask, chat, export, train
 from parallelvlm.cli.arguments import Parser
 from parallelvlm.cli.terminal import note
 from parallelvlm.errors import ParallelVLMError
 from parallelvlm.eval import bench
 
-COMMANDS = {"ask": ask, "chat": chat, "bench": bench}
+COMMANDS = {"ask": ask, "chat": chat, "bench": bench, "train": train, "export": export}
 
 
 def parser() -> argparse.ArgumentParser:

@@ -17,11 +17,14 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}\n")
 
 
-def add_model_options(parser: argparse.ArgumentParser, drafter: bool = True) -> None:
+def add_model_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     group.add_argument("--model", default=options.DEFAULT_MODEL, help="hub id or folder (default: %(default)s)")
     group.add_argument("--device", default="auto", help="such as cpu or cuda:1 (default: auto)")
     group.add_argument("--dtype", default="auto", choices=options.DTYPES, help="auto is float32 on a CPU")
+
+
+def add_draft_options(parser: argparse.ArgumentParser, drafter: bool = True) -> None:
     group = parser.add_argument_group("drafting, which changes the speed and never the answer")
     if drafter:
         group.add_argument("--drafter", default="auto", choices=options.DRAFTERS, help="(default: auto)")

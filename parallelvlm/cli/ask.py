@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_frame_options(parser)
     shared.add_generation_options(parser)
     shared.add_model_options(parser)
+    shared.add_draft_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_frame_options(parser)
     shared.add_generation_options(parser)
     shared.add_model_options(parser)
+    shared.add_draft_options(parser)
 
 
 def _questions() -> Iterator[str]:

@@ -1,5 +1,5 @@
 """Ways to guess the target's next tokens. A drafter can change the speed, and never the answer."""
 
-from parallelvlm.drafters.protocol import Brief, Draft, Drafter
+from parallelvlm.drafters.protocol import Brief, Draft, Drafter, Listener
 
-__all__ = ["Brief", "Draft", "Drafter"]
+__all__ = ["Brief", "Draft", "Drafter", "Listener"]

@@ -17,7 +17,7 @@ class LookupDrafter:
 
     def __init__(self, placeholder_ids: Iterable[int]) -> None:
         self._placeholders = set(placeholder_ids)
-        self._text: list[int] = []
+        self._text = [GAP]
         self._places: dict[int, list[int]] = defaultdict(list)
 
     def start(self, brief: Brief) -> None:
@@ -36,6 +36,9 @@ class LookupDrafter:
         earlier = self._places[self._text[-1]][-OCCURRENCES - 1 : -1]
         return Draft.grow([(place + 1, self._match_length(place)) for place in earlier], self._branches, size)
 
+    def close(self) -> None:
+        pass
+
     def _match_length(self, place: int) -> int:
         length = 1
         while length < len(CHANCES) - 1 and GAP != self._text[place - length] == self._text[-1 - length]:
@@ -43,7 +46,7 @@ class LookupDrafter:
         return length
 
     def _branches(self, matches: Matches) -> Iterator[tuple[int, float, Matches]]:
-        """The longest match sets the chance that any goes on. The next tokens share it, longer matches weighing more."""
+        """The longest match sets the chance that any goes on. The next tokens share it, by length of match."""
         votes: dict[int, float] = defaultdict(float)
         onward: dict[int, Matches] = defaultdict(list)
         for place, length in matches:

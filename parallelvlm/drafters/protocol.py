@@ -1,7 +1,7 @@
 """What a drafter is told, and what it gives back."""
 
 import heapq
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -54,6 +54,38 @@ class Draft:
             chances.append(chance)
         return cls(tokens, parents, chances)
 
+    @classmethod
+    def union(cls, trees: Sequence[tuple["Draft", float]], size: int) -> "Draft":
+        """The likeliest paths of several trees, each with a factor for its odds. Agreement makes a token likelier."""
+
+        def branches(rows: dict[int, int]) -> Iterator[tuple[int, float, dict[int, int]]]:
+            misses: dict[int, float] = {}
+            onward: dict[int, dict[int, int]] = {}  # for each token, its row in each tree that has it
+            for index, row in rows.items():
+                tree, trust = trees[index]
+                for child, odds in tree.children(row):
+                    token = tree.tokens[child - 1]
+                    misses[token] = misses.get(token, 1.0) * (1 - min(trust * odds, 0.99))
+                    onward.setdefault(token, {})[index] = child
+            total = max(1.0, len(misses) - sum(misses.values()))
+            return ((token, (1 - miss) / total, onward[token]) for token, miss in misses.items())
+
+        return cls.grow(dict.fromkeys(range(len(trees)), 0), branches, size)
+
+    def children(self, row: int) -> list[tuple[int, float]]:
+        """The rows that follow one, each with its chance of being accepted if that one is."""
+        reach = max(self.chances[row - 1], 1e-30) if row else 1.0
+        return [
+            (child, self.chances[child - 1] / reach) for child, parent in enumerate(self.parents, 1) if parent == row
+        ]
+
+    def likeliest(self, row: int) -> list[int]:
+        """The rows of the likeliest path below one."""
+        path = [row]
+        while path[-1] in self.parents:
+            path.append(self.parents.index(path[-1]) + 1)
+        return path[1:]
+
     def first(self, size: int) -> "Draft":
         return Draft(self.tokens[:size], self.parents[:size], self.chances[:size])
 
@@ -101,3 +133,19 @@ class Drafter(Protocol):
 
     def commit(self, tokens: Sequence[int]) -> None:
         """The target has emitted these, whoever drafted them."""
+
+    def close(self) -> None:
+        """Ends an answer, and with it any thread."""
+
+
+class Listener(Protocol):
+    """A drafter that reads the target's hidden states is one of these too."""
+
+    def rewind(self, rows: int) -> None:
+        """The target is about to prefill, keeping its first `rows` rows."""
+
+    def tap(self, layer: int, hidden: Tensor) -> None:
+        """Sees each layer's output in each pass of the target."""
+
+    def verified(self, draft: Draft, rows: Sequence[int]) -> None:
+        """Of the last pass, over `draft`, the target kept these rows."""

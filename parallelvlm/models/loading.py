@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,13 +16,11 @@ from transformers import (
     AutoProcessor,
     AutoTokenizer,
     PreTrainedConfig,
-    PreTrainedModel,
 )
 from transformers.utils.hub import cached_file
 
 from parallelvlm.errors import OptionError, ParallelVLMError, first_line
 from parallelvlm.models.families import FAMILIES, Family, family_of, unsupported
-from parallelvlm.models.pairs import known_drafter
 from parallelvlm.models.vlm import Vlm
 from parallelvlm.options import DTYPES, check_choice
 
@@ -57,6 +55,22 @@ def _reading(name: str) -> Iterator[None]:
         raise ParallelVLMError(f"cannot load the model {name}: {first_line(error)}") from error
 
 
+def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
+    if not isinstance(source, str | os.PathLike):
+        raise OptionError(f"a model is a hub id or a folder; got {type(source).__name__}")
+    name = os.path.expanduser(source)  # noqa: PTH111 - a hub id must stay as it is
+    try:
+        settings = PreTrainedConfig.get_config_dict(name)[0]
+    except (OSError, ValueError) as error:
+        if Path(name).exists():
+            raise ParallelVLMError(f"{name} is not a model's folder: {first_line(error)}") from error
+        problem = "is no folder, and the Hugging Face hub has no such model or cannot be reached"
+        raise ParallelVLMError(f"unknown model: {name} {problem}") from error
+    if not settings:
+        raise ParallelVLMError(f"{name} is not a model: it has no config.json")
+    return dict(settings)
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A model's config and processor, with its weights still to come."""
@@ -67,18 +81,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, source: str | os.PathLike[str]) -> "Checkpoint":
-        if not isinstance(source, str | os.PathLike):
-            raise OptionError(f"a model is a hub id or a folder; got {type(source).__name__}")
-        name = os.path.expanduser(source)  # noqa: PTH111 - a hub id must stay as it is
-        try:
-            settings = PreTrainedConfig.get_config_dict(name)[0]
-        except (OSError, ValueError) as error:
-            if Path(name).exists():
-                raise ParallelVLMError(f"{name} is not a model's folder: {first_line(error)}") from error
-            problem = "is no folder, and the Hugging Face hub has no such model or cannot be reached"
-            raise ParallelVLMError(f"unknown model: {name} {problem}") from error
-        if not settings:
-            raise ParallelVLMError(f"{name} is not a model: it has no config.json")
+        settings, name = read_config(source), os.path.expanduser(source)  # noqa: PTH111 - may be a hub id
         if settings.get("model_type") not in FAMILIES:
             raise unsupported(f"{settings.get('model_type')} of {name}")
         with _reading(name):
@@ -98,67 +101,28 @@ class Checkpoint:
 
     def _half_type(self) -> torch.dtype | None:
         """The 16-bit type of every stored tensor, if there is one. A config's word for it is not enough."""
-
-        def fetch(file: str) -> str | None:
-            return cached_file(self.name, file, _raise_exceptions_for_missing_entries=False)
-
-        index = fetch("model.safetensors.index.json")
-        shards = set(json.loads(Path(index).read_text())["weight_map"].values()) if index else {"model.safetensors"}
         types: set[str] = set()
-        for path in filter(None, map(fetch, sorted(shards))):
+        for path in safetensors_files(self.name):
             with safe_open(path, "pt") as file:
                 types |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118 - not a dict
         return HALF_TYPES.get(types.pop()) if len(types) == 1 else None
 
 
-def open_small(
-    target: Checkpoint, drafter: str, draft_model: Any, draft_device: str | torch.device | None
-) -> Callable[[Vlm], Vlm | None]:
-    """Checks the small drafter, if there is to be one, and returns what loads it beside the loaded target."""
-    device = None if draft_device is None else choose_device(draft_device, "draft_device")
-    if draft_model is None and drafter == "small":
-        draft_model = known_drafter(target.name)
-        if draft_model is None:
-            raise OptionError(f"no small drafter is known for {target.name or 'this model'}; name one as draft_model")
-    if draft_model is None:
-        return lambda _: None
-    if drafter not in ("auto", "small"):
-        raise OptionError(f"the drafter {drafter} takes no draft_model")
-    if isinstance(draft_model, PreTrainedModel):
-        _check_pair(target, family_of(draft_model.config), _local_tokenizer(draft_model))
-        if device and torch.empty(0, device=device).device != draft_model.device:
-            raise OptionError(f"draft_model is on {draft_model.device}; move it to {device}, or give its name")
-        return lambda _: Vlm(draft_model, target.processor)
-    small = Checkpoint.open(draft_model)
-    _check_pair(target, small.family, small.processor.tokenizer)
+def safetensors_files(name: str) -> list[str]:
+    """The weight files of a folder or a hub id, fetched if need be."""
 
-    def load(beside: Vlm) -> Vlm:
-        place = device or beside.stack.device
-        alike = place.type == beside.stack.device.type
-        return small.load(place, choose_dtype(beside.stack.dtype if alike else "auto", place, small.family.config))
+    def fetch(file: str) -> str | None:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
-    return load
+    index = fetch("model.safetensors.index.json")
+    shards = set(json.loads(Path(index).read_text())["weight_map"].values()) if index else {"model.safetensors"}
+    return list(filter(None, map(fetch, sorted(shards))))
 
 
-def _local_tokenizer(model: Any) -> Any:
+def local_tokenizer(model: Any) -> Any:
     """The tokenizer that was saved with a loaded model, if it is on this machine."""
     with suppress(OSError, ValueError):
         tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, local_files_only=True)
         if set(tokenizer.get_vocab()) - set(tokenizer.get_added_vocab()):  # with no files, an empty one is made up
             return tokenizer
     return None
-
-
-def _check_pair(checkpoint: Checkpoint, small: Family, small_tokenizer: Any) -> None:
-    """Models pad one vocabulary to different widths, so this compares tokens and not `vocab_size`."""
-    target, tokenizer = checkpoint.family, checkpoint.processor.tokenizer
-    same = target.placeholder_ids == small.placeholder_ids
-    if small_tokenizer is not None:
-        fewer, more = sorted((tokenizer.get_vocab(), small_tokenizer.get_vocab()), key=len)
-        same = same and fewer.items() <= more.items()
-    if not same:
-        raise ParallelVLMError("the draft model has another tokenizer than the target; use one of the same series")
-    if small.name != target.name:
-        raise ParallelVLMError(f"a {small.name} model cannot draft for a {target.name} model")
-    if small.geometry != target.geometry:
-        raise ParallelVLMError("the draft model takes frames of another size than the target's")

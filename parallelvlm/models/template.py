@@ -106,11 +106,14 @@ class Template:
         (before, _, after), prompt = text.partition(ANSWER), self._render(first)
         return before.removeprefix(prompt) if before.startswith(prompt) else "", after
 
+    def answer_ids(self, text: str) -> list[int]:
+        """An answer's text as if the model had written it."""
+        lead = self._around_answer("?")[0]
+        return self._encode(lead + self._escape(text.removeprefix(lead)))
+
     def follow_up(self, answer: Sequence[int] | str, question: str) -> list[int]:
-        """The ids from an answer up to the next. Generated ids stay as they are: their text might tokenise otherwise."""
-        lead, after = self._around_answer(question)
-        if isinstance(answer, str):
-            answer = self._encode(lead + self._escape(answer.removeprefix(lead)))
-        turn = self._encode(after)
+        """The ids from an answer up to the next. Generated ids are kept: their text might tokenise otherwise."""
+        answer = self.answer_ids(answer) if isinstance(answer, str) else answer
+        turn = self._encode(self._around_answer(question)[1])
         closed = len(answer) > 0 and answer[-1] == turn[0] and turn[0] in self._added_ids
         return [*answer, *turn[closed:]]

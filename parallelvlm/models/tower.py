@@ -60,7 +60,9 @@ def _on_kernels(module: Any, packer: Packer) -> nn.Module:
     if isinstance(getattr(module, "patch_embedding", None), nn.Conv2d):
         # Its output is transposed into rows, and every later add and norm would inherit that slow layout.
         shadow.patch_embedding = _shadow(module.patch_embedding)
-        shadow.patch_embedding.register_forward_hook(lambda _, __, out: out.contiguous(memory_format=torch.channels_last))
+        shadow.patch_embedding.register_forward_hook(
+            lambda _, __, out: out.contiguous(memory_format=torch.channels_last)
+        )
     if getattr(module, "is_causal", None) is False and hasattr(module, "config"):
         shadow.config, shadow.cpu_backend = copy.deepcopy(module.config), packer.backend
         shadow.config._attn_implementation = "parallelvlm"

@@ -33,7 +33,7 @@ class Vlm:
     """If the model is `ours`, its weights are freed as they are packed, and it ends up in `dtype`."""
 
     def __init__(self, model: Any, processor: Any, *, ours: bool = False, dtype: torch.dtype | None = None) -> None:
-        if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
+        if not hasattr(model, "get_decoder"):
             raise OptionError(f"expected a loaded model, not {type(model).__name__}; from_pretrained takes a name")
         self.family = family_of(model.config)
         if not hasattr(model, "lm_head"):
@@ -47,7 +47,7 @@ class Vlm:
 
         like = model.get_input_embeddings().weight
         backend = ops.cpu_backend(like.device, dtype or like.dtype)
-        packer = backend and Packer(backend, model, ours)
+        packer = Packer(backend, model, ours) if backend else None
         self.stack = TextStack(model.get_decoder(), model.lm_head, self.family.axes, packer)
         self.tower = Tower(model, packer)
         if dtype and dtype != like.dtype:  # what was not packed; the shadow shares these parameters

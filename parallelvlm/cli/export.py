@@ -1,0 +1,34 @@
+"""Write a block drafter in the public DFlash format alone, for other engines."""
+
+import argparse
+from pathlib import Path
+
+from parallelvlm.cli.terminal import note
+from parallelvlm.errors import OptionError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("drafter", nargs="?", help="its folder or hub id (default: the bundled drafter)")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    out: Path = arguments.out
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise OptionError(f"{out} is not an empty folder")
+
+    from parallelvlm.drafters.block.checkpoint import BUNDLED, BlockCheckpoint
+    from parallelvlm.drafters.block.config import is_block_config
+    from parallelvlm.models.loading import read_config
+
+    source = arguments.drafter or str(BUNDLED)
+    if not is_block_config(settings := read_config(source)):
+        raise OptionError(f"{source} is not a block drafter")
+    public, lost = BlockCheckpoint.read(source, settings).public()
+    try:
+        public.save(out)
+    except OSError as error:
+        raise OptionError(f"cannot write to {out}: {error.strerror}") from error
+    for part in lost:
+        note(f"left out {part}")
+    return 0

@@ -1,0 +1,90 @@
+"""Finds, checks and loads the models that drafters need. What can be refused is refused before the target loads."""
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+
+from parallelvlm.drafters.block.checkpoint import BUNDLED, BlockCheckpoint
+from parallelvlm.drafters.block.config import BlockConfig, is_block_config
+from parallelvlm.drafters.block.model import BlockModel
+from parallelvlm.errors import OptionError, ParallelVLMError
+from parallelvlm.models import Vlm
+from parallelvlm.models.families import family_of
+from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype, local_tokenizer, read_config
+from parallelvlm.models.pairs import check_pair, known_drafter
+
+
+class DraftModels(NamedTuple):
+    small: Vlm | None = None
+    block: BlockModel | None = None
+
+
+def _settings(draft_model: Any) -> dict[str, Any]:
+    return draft_model.config.to_dict() if isinstance(draft_model, PreTrainedModel) else read_config(draft_model)
+
+
+def kind_of(draft_model: Any) -> str:
+    """The drafter that a hub id, a folder or a loaded model is for."""
+    return "block" if is_block_config(_settings(draft_model)) else "small"
+
+
+def open_draft_models(
+    target: Checkpoint, drafter: str, draft_model: Any, draft_device: str | torch.device | None, loaded: DraftModels
+) -> Callable[[Vlm], DraftModels]:
+    """Returns what loads them beside the target. Those already `loaded` serve unless `draft_model` replaces one."""
+    if draft_model is None and drafter == "small" and not loaded.small:
+        draft_model = known_drafter(target.name)
+        if draft_model is None:
+            raise OptionError(f"no small drafter is known for {target.name or 'this model'}; name one as draft_model")
+    kind = None
+    if draft_model is not None:
+        if drafter not in ("auto", "small", "block"):
+            raise OptionError(f"the drafter {drafter} takes no draft_model")
+        kind = kind_of(draft_model)
+        if drafter not in ("auto", kind):
+            raise OptionError(f"draft_model suits the drafter {kind}, not {drafter}")
+    if draft_device is not None and kind != "small":
+        raise OptionError("draft_device places a small draft_model; the other drafters run beside the target")
+
+    load_small = _open_small(target, draft_model, draft_device) if kind == "small" else lambda _: loaded.small
+    block, required = None, kind == "block" or drafter == "block"
+    if kind == "block" and isinstance(draft_model, PreTrainedModel):
+        block = BlockCheckpoint(BlockConfig(_settings(draft_model)), draft_model.state_dict())
+    elif kind == "block":
+        block = BlockCheckpoint.read(os.path.expanduser(draft_model), _settings(draft_model))  # noqa: PTH111 - may be a hub id
+    elif drafter in ("auto", "block") and not loaded.block:
+        block = BlockCheckpoint.from_folder(BUNDLED)
+
+    def fits(block: BlockCheckpoint, model: Vlm | None) -> bool:
+        problem = block.mismatch(target.family.config.get_text_config(), model.stack if model else None)
+        if problem and required:
+            raise ParallelVLMError(f"{problem}; `parallelvlm train` makes one for this model")
+        return not problem
+
+    block = block if block and fits(block, None) else None
+    return lambda model: DraftModels(
+        load_small(model), block.model(model.stack) if block and fits(block, model) else loaded.block
+    )
+
+
+def _open_small(
+    target: Checkpoint, source: Any, draft_device: str | torch.device | None
+) -> Callable[[Vlm], Vlm | None]:
+    device = None if draft_device is None else choose_device(draft_device, "draft_device")
+    if isinstance(source, PreTrainedModel):
+        check_pair(target.family, target.processor.tokenizer, family_of(source.config), local_tokenizer(source))
+        if device and torch.empty(0, device=device).device != source.device:
+            raise OptionError(f"draft_model is on {source.device}; move it to {device}, or give its name")
+        return lambda _: Vlm(source, target.processor)
+    small = Checkpoint.open(source)
+    check_pair(target.family, target.processor.tokenizer, small.family, small.processor.tokenizer)
+
+    def load(beside: Vlm) -> Vlm:
+        place = device or beside.stack.device
+        alike = place.type == beside.stack.device.type
+        return small.load(place, choose_dtype(beside.stack.dtype if alike else "auto", place, small.family.config))
+
+    return load

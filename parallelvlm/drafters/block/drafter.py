@@ -1,0 +1,113 @@
+"""The `block` drafter: listens to the target's passes, and drafts a tree from one pass of its own."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from parallelvlm.drafters.block.context import video_context
+from parallelvlm.drafters.block.model import BlockModel, Rejection, rejection_of
+from parallelvlm.drafters.protocol import Brief, Draft
+from parallelvlm.stack import Recorder
+
+
+class BlockDrafter:
+    """It lives as long as its video's prefill. Its context has a row for each of the target's after the video."""
+
+    name = "block"
+
+    def __init__(self, model: BlockModel) -> None:
+        self._model, self._taps = model, model.config.taps
+        self._recorder = Recorder(self._taps)
+        self._memory: list[Tensor] = []
+        self._skipped: int | None = None  # how many of the target's rows it lacks, once it has taken in the video
+        self._unread: list[Tensor] = []  # the target's states that are not in `_memory` yet
+        self._rejection: Rejection | None = None
+        self._brief: Brief | None = None
+        self._answer: list[int] = []
+        self._reading: Future[None] | None = None
+        self._thread: ThreadPoolExecutor | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self._memory, *self._unread))
+
+    def rewind(self, rows: int) -> None:
+        if rows:
+            self._read()
+            self._memory = [layer[:, :, : rows - (self._skipped or 0)] for layer in self._memory]
+        else:
+            self._memory, self._skipped, self._unread = [], None, []
+        self._brief, self._rejection = None, None
+
+    def tap(self, layer: int, hidden: Tensor) -> None:
+        self._recorder(layer, hidden)
+        if layer == max(self._taps):
+            self._join()
+            self._unread.append(self._recorder.states())
+            self._recorder = Recorder(self._taps)
+            self._read_video_early()
+
+    def start(self, brief: Brief) -> None:
+        self._brief, self._answer = brief, []
+        self._read_video_early()
+
+    def verified(self, draft: Draft, rows: Sequence[int]) -> None:
+        states = self._unread.pop()
+        self._unread.append(states[list(rows)])
+        self._rejection = rejection_of(draft, rows[-1], states) if self._model.network.relay else None
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        self._answer += tokens
+
+    def propose(self, size: int) -> Draft:
+        assert self._brief
+        sampler, written = self._brief.sampler, len(self._answer)
+        sharpness = self._model.config.ours.get("label_temperature", 1.0)
+
+        def perturb(slot: int, tokens: NDArray[np.int64], scores: NDArray[np.float32]) -> NDArray[np.float32]:
+            noise = sampler.noise(written + slot, torch.from_numpy(tokens)).numpy()
+            return np.asarray(scores + noise * sampler.temperature / sharpness)
+
+        with self._brief.monitor.span("drafter", "draft"):
+            self._join()
+            self._read()
+            noisy = None if sampler.seed is None else perturb
+            return self._model.draft(self._memory, self._answer[-1], size, self._rejection, noisy)
+
+    def close(self) -> None:
+        self._join()
+
+    def _read_video_early(self) -> None:
+        """Once the last tap and the pruning scores are both in, builds the context while the prefill goes on."""
+        if self._brief and self._unread and self._skipped is None:
+            monitor, device = self._brief.monitor, self._unread[0].device
+            stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+            def read() -> None:
+                with monitor.span("drafter", "prefill"), torch.cuda.stream(stream) if stream else nullcontext():
+                    self._read()
+
+            self._thread = ThreadPoolExecutor(1, "parallelvlm-drafter")
+            self._reading = self._thread.submit(read)
+
+    def _join(self) -> None:
+        if self._thread and self._reading:
+            self._thread.shutdown()
+            self._thread = None
+            self._reading.result()
+
+    def _read(self) -> None:
+        if not self._unread:
+            return
+        states, skipped = torch.cat(self._unread) if len(self._unread) > 1 else self._unread[0], self._skipped
+        if skipped is None:
+            assert self._brief
+            footage = self._brief.footage
+            video = video_context(footage, self._brief.keep(), self._model.config.visual_rows)
+            states, skipped = torch.cat([states[video], states[footage.end :]]), footage.end - len(video)
+        self._memory, self._unread, self._skipped = self._model.remember(self._memory, states), [], skipped

@@ -1,0 +1,129 @@
+"""A block network joined to its target's embedding and head: from the target's states to a draft tree."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from parallelvlm import ops
+from parallelvlm.drafters.block.network import BlockNetwork
+from parallelvlm.drafters.protocol import Draft
+from parallelvlm.kernels.cpu import PackedMatrix
+from parallelvlm.packing import PackedLinear
+from parallelvlm.stack import TextStack
+
+CANDIDATES = 16  # for each slot, unless the config says otherwise
+BRANCHES = 8
+
+# Takes a slot's index, its candidates' ids and their scores, and gives the scores as the target would perturb them.
+Perturb = Callable[[int, NDArray[np.int64], NDArray[np.float32]], NDArray[np.float32]]
+
+
+class Rejection(NamedTuple):
+    """What a pass turned down, for DFlow's relay."""
+
+    token: Tensor  # [blocks]: the first rejected token
+    states: Tensor  # [blocks, slots, taps * width]: the target's taps at it and at those drafted after it
+    valid: Tensor  # [blocks, slots]
+
+
+def block_inputs(network: BlockNetwork, stack: TextStack, anchors: Tensor, rejection: Rejection | None) -> Tensor:
+    """[blocks, size, width] for these anchor tokens."""
+    config = network.config
+    ids = torch.full((len(anchors), config.block_size), config.value("mask_token_id"))
+    ids[:, 0] = anchors
+    like = network.norm.weight
+    blocks: Tensor = stack.embed(ids).to(like) * config.value("input_embedding_scale", 1.0)
+    if rejection is None or network.relay is None:
+        return blocks
+    relayed: Tensor = network.relay(
+        blocks[:, 0],
+        stack.embed(rejection.token).to(like),
+        network.context(rejection.states[:, : config.block_size - 1].to(like)),
+    )
+    relayed = relayed * rejection.valid[:, : config.block_size - 1, None].to(like.device)
+    return blocks + nn.functional.pad(relayed, (0, 0, 1, config.block_size - 1 - relayed.shape[1]))
+
+
+class BlockModel:
+    """Takes `network` over. It drafts only the ids in `vocabulary`, with `head` for their rows if it has its own."""
+
+    def __init__(
+        self, network: BlockNetwork, stack: TextStack, vocabulary: Tensor | None = None, head: Tensor | None = None
+    ) -> None:
+        self.config, self._stack = network.config, stack
+        self.network = network.requires_grad_(False)
+        for parameter in network.parameters():  # not `.to`, which would round the rotary frequencies too
+            parameter.data = parameter.data.to(stack.device, stack.dtype)
+        self._vocabulary = vocabulary
+        self._head: Callable[[Tensor], Tensor] = stack.head
+        backend = ops.cpu_backend(stack.device, stack.dtype)
+        if vocabulary is not None:
+            rows = (stack.head_rows(vocabulary) if head is None else head).to(stack.device, stack.dtype)
+            self._head = PackedMatrix(backend, [rows], [None]) if backend else lambda x: nn.functional.linear(x, rows)
+        for module in list(network.modules()) if backend else ():
+            for name, child in module.named_children():
+                if backend and isinstance(child, nn.Linear):
+                    setattr(module, name, PackedLinear(PackedMatrix(backend, [child.weight], [child.bias])))
+
+    def remember(self, memory: list[Tensor], states: Tensor) -> list[Tensor]:
+        """`memory`, each layer's context keys and values, with rows for more of the target's `states`."""
+        if not len(states):
+            return memory
+        context = self.network.context(states.to(self.network.norm.weight))
+        fresh = self.network.remember(context, memory[0].shape[2] if memory else 0)
+        return [torch.cat(pair, 2) for pair in zip(memory, fresh, strict=True)] if memory else fresh
+
+    def slots(self, memory: list[Tensor], anchor: int, rejection: Rejection | None = None) -> tuple[Tensor, Tensor]:
+        """One pass: each slot's hidden state, and its logits over the draft vocabulary."""
+        blocks = block_inputs(self.network, self._stack, torch.tensor([anchor]), rejection)
+        hidden = self.network(blocks, torch.tensor([memory[0].shape[2]], device=blocks.device), memory)[0]
+        logits = self._head(hidden).float() * self.config.value("output_multiplier", 1.0)
+        if cap := self.config.value("final_logit_softcapping"):
+            logits = torch.tanh(logits / cap) * cap
+        return hidden, logits
+
+    def draft(
+        self,
+        memory: list[Tensor],
+        anchor: int,
+        size: int,
+        rejection: Rejection | None = None,
+        perturb: Perturb | None = None,
+        branches: int = BRANCHES,
+    ) -> Draft:
+        """The `size` likeliest paths through the slots' candidates. With one branch, the greedy chain."""
+        hidden, logits = self.slots(memory, anchor, rejection)
+        best = logits.log_softmax(-1).topk(min(logits.shape[1], self.config.value("selector_top_k") or CANDIDATES))
+        ids = best.indices.cpu() if self._vocabulary is None else self._vocabulary[best.indices.cpu()]
+        scores = best.values[:, None].expand(-1, ids.shape[1], -1)  # [slot, candidate before it, candidate]
+        if selector := self.network.candidate_selector:
+            before = torch.cat([torch.full_like(ids[:1], anchor), ids[:-1]])
+            asked = selector.predecessor_codebook[before] * selector.hidden_projection(hidden)[:, None]
+            scores = scores + asked @ selector.successor_codebook[ids].mT
+        table, tokens = scores.float().cpu().numpy(), ids.numpy()
+        covered = best.values.exp().sum(-1).tolist()  # the chance that the token is among the candidates at all
+
+        def following(node: tuple[int, int]) -> Iterator[tuple[int, float, tuple[int, int]]]:
+            slot, before = node
+            if slot == len(table):
+                return
+            row = perturb(slot, tokens[slot], table[slot, before]) if perturb else table[slot, before]
+            odds = np.exp(row - row.max())
+            odds *= covered[slot] / odds.sum()
+            for candidate in np.argsort(-odds)[:branches].tolist():
+                if odds[candidate] > 1e-6:
+                    yield int(tokens[slot, candidate]), float(odds[candidate]), (slot + 1, candidate)
+
+        return Draft.grow((0, 0), following, size)
+
+
+def rejection_of(draft: Draft, last_row: int, states: Tensor) -> Rejection | None:
+    """The likeliest path below the last accepted row. In a chain, that is the rest of it."""
+    if not (rows := draft.likeliest(last_row)):
+        return None
+    valid = torch.ones(1, len(rows), dtype=torch.bool)
+    return Rejection(torch.tensor([draft.tokens[rows[0] - 1]]), states[rows][None], valid)

@@ -1,0 +1,90 @@
+"""The optimiser's loop. A step's data depends only on its number, so a resumed run is the unbroken one."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from parallelvlm.storage import write_tensors
+
+WARM_UP = 0.04
+CODEBOOK_PACE = 5  # a row is updated only when its token comes up
+WEIGHT_DECAY = 0.1
+SAVE_SECONDS = 60
+STATE_VERSION = "1"
+
+Losses = Callable[[int], Iterator[Tensor]]  # for a step: this process's losses, which add up to its mean
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return bool(torch.cpu._is_avx512_bf16_supported())
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+class Fit:
+    """One stage of training, which keeps its state in the file `path`."""
+
+    def __init__(self, network: nn.Module, accelerator: Any, learning_rate: float, steps: int, path: Path) -> None:
+        self._parameters, self._accelerator, self._path = dict(network.named_parameters()), accelerator, path
+        self.steps, self.step, self.is_main = steps, 0, accelerator.is_main_process
+        groups = [
+            {
+                "params": [parameter],
+                "peak": learning_rate * (CODEBOOK_PACE if "codebook" in name else 1),
+                "weight_decay": WEIGHT_DECAY if parameter.ndim == 2 and "codebook" not in name else 0.0,
+            }
+            for name, parameter in self._parameters.items()
+        ]
+        self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+        if path.exists():
+            self._load()
+
+    def run(self, losses: Losses) -> Iterator[float]:
+        """Yields each step's loss."""
+        parameters: Sequence[Tensor] = list(self._parameters.values())
+        saved = time.monotonic()
+        while self.step < self.steps:
+            warm = min(1.0, (self.step + 1) / (WARM_UP * self.steps))
+            for group in self._optimizer.param_groups:
+                group["lr"] = group["peak"] * warm * (1 + math.cos(math.pi * self.step / self.steps)) / 2
+            total = 0.0
+            for loss in losses(self.step):
+                loss.backward()
+                total += loss.item()
+            if self._accelerator.num_processes > 1:
+                for parameter in parameters:
+                    gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                    parameter.grad = self._accelerator.reduce(gradient, "mean")
+            nn.utils.clip_grad_norm_(parameters, 1.0)
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+            self.step += 1
+            if self.step == self.steps or time.monotonic() - saved > SAVE_SECONDS:
+                self.save()
+                saved = time.monotonic()
+            yield total
+
+    def save(self) -> None:
+        if self.is_main:
+            tensors = {"step": torch.tensor(self.step)}
+            for name, parameter in self._parameters.items():
+                moments = self._optimizer.state.get(parameter, {})
+                tensors |= {name: parameter.data} | {f"{name}/{kind}": value for kind, value in moments.items()}
+            write_tensors(self._path, tensors, {"format_version": STATE_VERSION})
+
+    def _load(self) -> None:
+        tensors = load_file(self._path)
+        self.step = int(tensors["step"])
+        for name, parameter in self._parameters.items():
+            if name in tensors:  # the relay is not, if it was asked for only after this stage had run
+                parameter.data.copy_(tensors[name])
+            moments = {key.rpartition("/")[2]: value for key, value in tensors.items() if key.startswith(f"{name}/")}
+            self._optimizer.state[parameter] = {
+                kind: value.to(parameter.device, copy=True) for kind, value in moments.items()
+            }

@@ -1,0 +1,96 @@
+"""Fine-tuning with DFlow's relay. The frozen target runs live, on the drafter's own proposals."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from parallelvlm.drafters import Draft
+from parallelvlm.drafters.block.model import Rejection
+from parallelvlm.models import Vlm
+from parallelvlm.prompt import TEXT, text_positions
+from parallelvlm.stack import Recorder
+from parallelvlm.training.learner import Learner
+from parallelvlm.training.scenes import prefill_video
+from parallelvlm.training.shards import Example
+from parallelvlm.video import Video
+
+RELAY_ROUNDS = 2
+ANCHORS = 24  # for each answer: every one costs the target a row for each slot, in each round
+
+
+class LiveTarget:
+    """The target, with one stored answer at a time in its cache. Ask it about one scene's answers in a row."""
+
+    def __init__(self, model: Vlm, taps: list[int], video_of: Callable[[str], Video]) -> None:
+        self._model, self._taps, self._video_of = model, taps, video_of
+        self._example: Example | None = None
+
+    def _hold(self, example: Example) -> None:
+        if self._example is example:
+            return
+        if self._example is None or self._example.scene != example.scene:
+            self._footage, self._cache, *_ = prefill_video(self._model, self._video_of(example.scene), self._taps)
+        footage, stack, count = self._footage, self._model.stack, len(example.tokens)
+        self._shared = (torch.eq(footage.frames[: footage.end], TEXT) | (not example.blind)).nonzero()[:, 0]
+        self._cache.length = footage.end
+        self._cache.reserve(footage.end + count)
+        view = self._cache.view(self._shared.to(stack.device), footage.end)
+        stack.forward(stack.embed(example.tokens), text_positions(footage.end + footage.shift, count), view)
+        self._cache.length, self._example = view.length, example
+
+    def states(self, example: Example, anchors: Tensor, tokens: Tensor, depths: Tensor, related: Tensor) -> Tensor:
+        """The taps at drafted `tokens`. Each sees the answer up to its anchor, and the drafted rows `related` to it."""
+        self._hold(example)
+        footage, stack, cache, recorder = self._footage, self._model.stack, self._cache, Recorder(self._taps)
+        cache.reserve(cache.length + len(tokens))
+        seen = torch.cat([self._shared, torch.arange(footage.end, cache.length)])
+        mask = torch.cat([torch.arange(len(example.tokens)) <= anchors[:, None], related], 1)
+        positions = footage.end + footage.shift + anchors + depths
+        with torch.autocast(stack.device.type, enabled=False):
+            stack.forward(
+                stack.embed(tokens), positions[None], cache.view(seen.to(stack.device), cache.length), recorder, mask
+            )
+        return recorder.states()
+
+    def verify(self, example: Example, anchor: int, draft: Draft) -> Tensor:
+        """A `Verifier`."""
+        size, mask = len(draft), draft.mask()
+        related = torch.ones(size, size, dtype=torch.bool) if mask is None else mask[1:, 1:]
+        depths = torch.tensor(draft.depths()[1:])
+        drafted = self.states(example, torch.full((size,), anchor), torch.tensor(draft.tokens), depths, related)
+        return torch.cat([example.states[anchor : anchor + 1].to(drafted), drafted])
+
+
+@torch.no_grad()
+def greedy_chains(learner: Learner, hidden: Tensor, logits: Tensor, anchors: Tensor) -> Tensor:
+    """[blocks, slots]: what the drafter would propose below these anchor tokens."""
+    chain = [anchors]
+    for slot in range(hidden.shape[1]):
+        chain.append(learner.vocabulary[learner.steered(hidden[:, slot], logits[:, slot], chain[-1]).argmax(-1).cpu()])
+    return torch.stack(chain[1:], 1)
+
+
+def relay_losses(learner: Learner, target: LiveTarget, example: Example, seed: int) -> Iterator[Tensor]:
+    """A plain round's loss, and then those of rounds that start where the one before was turned down."""
+    memory, last = learner.remember(example), len(example.tokens) - 1
+    order = torch.randperm(len(example.anchors), generator=torch.Generator().manual_seed(seed))
+    anchors, rejection = example.anchors[order[:ANCHORS]], None
+    for round_number in range(RELAY_ROUNDS + 1):
+        hidden, logits = learner.slots(example, memory, anchors, rejection)
+        yield learner.loss(example, anchors, hidden, logits)
+        chains = greedy_chains(learner, hidden, logits, example.tokens[anchors])
+        slots = torch.arange(chains.shape[1])
+        accepted = (chains == example.tokens[(anchors[:, None] + slots + 1).clamp(max=last)]).cumprod(1).sum(1)
+        going_on = anchors + accepted + 1 < last
+        if round_number == RELAY_ROUNDS or not going_on.any():
+            return
+        anchors, chains, accepted = anchors[going_on], chains[going_on], accepted[going_on]
+        block = torch.arange(len(anchors)).repeat_interleave(len(slots))
+        states = target.states(
+            example, anchors[block], chains.flatten(), slots.repeat(len(anchors)) + 1, block[:, None] == block
+        )
+        rejected = accepted[:, None] + slots  # the next round's first slot takes the first rejected row
+        rows = (torch.arange(len(anchors))[:, None], rejected.clamp(max=len(slots) - 1))
+        relayed = learner.even(states.unflatten(0, chains.shape)[rows])
+        anchors, rejection = anchors + accepted + 1, Rejection(chains[rows][:, 0], relayed, rejected < len(slots))

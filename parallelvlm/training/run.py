@@ -1,0 +1,146 @@
+"""The second stage of training: from stored answers to a drafter. It resumes from what it finds on disk."""
+
+import random
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from functools import lru_cache, partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from parallelvlm.drafters.block.checkpoint import BlockCheckpoint
+from parallelvlm.models import Vlm
+from parallelvlm.storage import write_json
+from parallelvlm.training import folder
+from parallelvlm.training.acceptance import TREE_SIZE, block_proposer, lookup_proposer, tokens_per_pass
+from parallelvlm.training.fit import Fit, has_fast_bfloat16
+from parallelvlm.training.learner import Learner
+from parallelvlm.training.recipe import NetworkRecipe
+from parallelvlm.training.relay import LiveTarget, relay_losses
+from parallelvlm.training.shards import Example
+from parallelvlm.training.teacher import Answers
+
+CHECKS = 4  # of held-out acceptance while training, after the one at the start
+CHECKED_ANSWERS = 24
+FINAL_ANSWERS = 36
+ANSWERS_A_VISIT = 16
+RELAY_PACE = 0.2  # of the learning rate
+
+
+def train(target: Vlm, answers: Answers, out: Path, recipe: NetworkRecipe, accelerator: Any) -> dict[str, Any]:
+    """Writes the drafter to `out`, and returns the report."""
+    training, held_out = answers.read()
+    device, state = target.stack.device, out / "state"
+    batch = recipe.batch_size * accelerator.num_processes
+    settings = asdict(recipe) | {"answers": len(training), "processes": accelerator.num_processes}
+    relay_steps = settings.pop("relay_steps")
+    folder.check_record(state / "settings.json", settings, f"give the same options, or delete {state} to train anew")
+    accelerator.wait_for_everyone()
+    if accelerator.is_main_process:
+        state.mkdir(parents=True, exist_ok=True)
+        write_json(state / "settings.json", {"format_version": folder.FORMAT_VERSION} | settings)
+    learner = Learner(target, recipe, answers.taps, training)
+    autocast = partial(torch.autocast, device.type, torch.bfloat16, enabled=has_fast_bfloat16(device))
+
+    def share(order: Callable[[int], Sequence[Example]], step: int) -> Iterator[Example]:
+        first = step * batch + accelerator.process_index * recipe.batch_size
+        return (
+            order(index // len(training))[index % len(training)] for index in range(first, first + recipe.batch_size)
+        )
+
+    @lru_cache(2)
+    def shuffled(epoch: int) -> list[Example]:
+        return random.Random(f"{recipe.seed} {epoch}").sample(training, len(training))
+
+    def plain_losses(step: int) -> Iterator[Tensor]:
+        for example in share(shuffled, step):
+            with autocast():
+                loss = learner.plain_loss(example)
+            yield loss / recipe.batch_size
+
+    steps = max(1, round(recipe.epochs * len(training) / batch))
+    fit, live = Fit(learner.network, accelerator, recipe.learning_rate, steps, state / "fit.safetensors"), None
+    _drive(
+        fit,
+        plain_losses,
+        "training",
+        lambda: tokens_per_pass(
+            block_proposer(learner.checkpoint().model(target.stack)), _some(held_out, CHECKED_ANSWERS)
+        ),
+    )
+    if relay_steps:
+        live = LiveTarget(target, answers.taps, answers.video_of)
+
+        @lru_cache(2)
+        def by_scene(epoch: int) -> list[Example]:
+            """A few answers from each scene in turn, since encoding a video costs more than a step does."""
+            scenes: dict[str, list[Example]] = {}
+            for example in shuffled(epoch):
+                scenes.setdefault(example.scene, []).append(example)
+            turns = range(0, max(map(len, scenes.values())), ANSWERS_A_VISIT)
+            return [
+                each for first in turns for scene in scenes.values() for each in scene[first : first + ANSWERS_A_VISIT]
+            ]
+
+        def live_losses(step: int) -> Iterator[Tensor]:
+            for example in share(by_scene, step):
+                assert live
+                with autocast():
+                    loss = torch.stack(list(relay_losses(learner, live, example, step))).sum()
+                yield loss / recipe.batch_size
+
+        path = state / f"relay-{relay_steps}.safetensors"
+        _drive(
+            Fit(learner.network, accelerator, recipe.learning_rate * RELAY_PACE, relay_steps, path),
+            live_losses,
+            "relay",
+        )
+
+    report: dict[str, Any] = {}
+    if accelerator.is_main_process:
+        learner.checkpoint().save(out)
+        report = _report(BlockCheckpoint.from_folder(out), target, _some(held_out, FINAL_ANSWERS), live)
+        report |= {"training_answers": len(training), "training_tokens": sum(len(each.top_ids) for each in training)}
+        write_json(out / "report.json", report)
+    accelerator.wait_for_everyone()
+    return report
+
+
+def _some(examples: list[Example], count: int) -> list[Example]:
+    return examples[:: -(-len(examples) // count)]
+
+
+def _drive(
+    fit: Fit, losses: Callable[[int], Iterator[Tensor]], label: str, check: Callable[[], float] | None = None
+) -> None:
+    if fit.step == fit.steps:
+        return
+    checked_at = {fit.step, *(fit.steps * part // CHECKS for part in range(1, CHECKS + 1))}
+    with tqdm(
+        desc=label, total=fit.steps, initial=fit.step, unit="step", disable=not fit.is_main, mininterval=1
+    ) as bar:
+        for loss in chain([None], fit.run(losses)):
+            if loss is not None:
+                bar.set_postfix(loss=f"{loss:.2f}", refresh=False)
+                bar.update()
+            if check and fit.is_main and fit.step in checked_at:
+                bar.write(f"step {fit.step}: {check():.2f} tokens per pass on held-out answers", file=sys.stderr)
+
+
+def _report(
+    checkpoint: BlockCheckpoint, target: Vlm, held_out: list[Example], live: LiveTarget | None
+) -> dict[str, Any]:
+    model, verifier = checkpoint.model(target.stack), live.verify if live else None
+    rates = {
+        "chain": tokens_per_pass(block_proposer(model, chain=True, verifier=verifier), held_out),
+        "tree": tokens_per_pass(block_proposer(model, verifier=verifier), held_out),
+        "lookup_chain": tokens_per_pass(lookup_proposer(model.config.block_size - 1, chain=True), held_out),
+        "lookup_tree": tokens_per_pass(lookup_proposer(TREE_SIZE), held_out),
+    }
+    sizes = {"chain_size": model.config.block_size - 1, "tree_size": TREE_SIZE, "held_out_answers": len(held_out)}
+    return {"format_version": folder.FORMAT_VERSION, "tokens_per_pass": rates, **sizes}

@@ -1,0 +1,76 @@
+"""Training data on disk: one safetensors file for each scene, a stretch of one video with its answers."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from parallelvlm.errors import ParallelVLMError
+from parallelvlm.pruning import evenly
+from parallelvlm.storage import write_tensors
+from parallelvlm.training.answers import Reply
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Example:
+    """One answer. Rows are numbered from the end of the video."""
+
+    prefix: Tensor  # [rows, taps * width]: the video's context, shared by the scene's answers
+    visual: Tensor  # [rows]: which of those show a frame
+    blind: bool  # the target did not see those, so neither may the drafter
+    tokens: Tensor  # [length]
+    states: Tensor  # [length - 1, taps * width]
+    top_ids: Tensor  # [written, top]: the target's best tokens for each of the last `written`
+    top_logits: Tensor
+    scene: str
+
+    @property
+    def given(self) -> int:
+        return len(self.tokens) - len(self.top_ids)
+
+    @property
+    def anchors(self) -> Tensor:
+        """The tokens that a round could start from: all that the target wrote but the last."""
+        return torch.arange(self.given, len(self.tokens) - 1)
+
+    def context(self, visual_rows: int) -> Tensor:
+        """The prefix, with at most this many of its visual rows."""
+        visual, keep = self.visual.nonzero()[:, 0], ~self.visual
+        keep[visual[evenly(0 if self.blind else min(visual_rows, len(visual)), len(visual))]] = True
+        return self.prefix[keep]
+
+
+def write_shard(path: Path, prefix: Tensor, visual: Tensor, replies: list[Reply], about: dict[str, object]) -> None:
+    tensors = {
+        "prefix": prefix.to("cpu", torch.bfloat16),
+        "visual": visual,
+        "blind": torch.tensor([reply.blind for reply in replies]),
+        "lengths": torch.tensor([len(reply.tokens) for reply in replies]),
+        "written": torch.tensor([len(reply.tops) for reply in replies]),
+        "tokens": torch.tensor([token for reply in replies for token in reply.tokens]),
+        "states": torch.cat([states for reply in replies for states in reply.states]),
+        "top_logits": torch.stack([logits for reply in replies for logits, _ in reply.tops]),
+        "top_ids": torch.stack([ids for reply in replies for _, ids in reply.tops]),
+    }
+    write_tensors(path, tensors, {"format_version": str(FORMAT_VERSION), "about": json.dumps(about)})
+
+
+def read_shard(path: Path) -> list[Example]:
+    """The tensors are mapped and not read, so the data may be larger than memory."""
+    with safe_open(path, "pt") as file:
+        if (version := (file.metadata() or {}).get("format_version")) != str(FORMAT_VERSION):
+            raise ParallelVLMError(f"{path} is training data of format {version}; this release reads {FORMAT_VERSION}")
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
+    lengths, written = tensors["lengths"], tensors["written"]
+    sizes = {"tokens": lengths, "states": lengths - 1, "top_ids": written, "top_logits": written}
+    parts = zip(*(tensors[name].split(size.tolist()) for name, size in sizes.items()), strict=True)
+    prefix, visual = tensors["prefix"], tensors["visual"]
+    return [
+        Example(prefix, visual, bool(blind), tokens, states, top_ids, top_logits, path.stem)
+        for blind, (tokens, states, top_ids, top_logits) in zip(tensors["blind"], parts, strict=True)
+    ]

@@ -1,0 +1,275 @@
+"""The block drafter: its network, its checkpoints, and its place in the engine."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+
+from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder
+from parallelvlm.cli import main
+from parallelvlm.drafters import Draft
+from parallelvlm.drafters.block.checkpoint import BUNDLED, BlockCheckpoint
+from parallelvlm.drafters.block.config import BlockConfig
+from parallelvlm.drafters.block.context import tap_layers
+from parallelvlm.drafters.block.drafter import BlockDrafter
+from parallelvlm.drafters.block.model import BlockModel, Rejection, block_inputs
+from parallelvlm.drafters.block.network import BlockNetwork
+from parallelvlm.training.learner import make_config
+from parallelvlm.training.recipe import NetworkRecipe
+
+LONG = {"max_new_tokens": 30, "min_new_tokens": 30}
+PARTS = {"dflash": {"conv_taps": 0, "selector_rank": 0}, "dflash2": {}, "dflow": {"relay_steps": 1}}
+
+
+def random_checkpoint(decoder, parts="dflow", changes=(), **recipe):
+    target = decoder._engine.target
+    recipe = NetworkRecipe(**{"layers": 2, "heads": 2, "mlp_width": 40, "selector_rank": 8} | PARTS[parts] | recipe)
+    torch.manual_seed(0)
+    network = BlockNetwork(BlockConfig(make_config(target, recipe, [0, 2]).settings | dict(changes)))
+    for weight in network.parameters():
+        weight.data += torch.randn_like(weight) * 0.1
+    return BlockCheckpoint.of(network, torch.arange(0, target.stack.vocabulary, 2))
+
+
+@pytest.fixture(scope="module")
+def plain(smol):
+    return VideoSpecDecoder.from_pretrained(smol, "none", device="cpu")
+
+
+@pytest.fixture
+def folder(plain, tmp_path):
+    random_checkpoint(plain).save(tmp_path / "drafter")
+    return tmp_path / "drafter"
+
+
+def test_taps_are_dflashs():
+    assert [tap_layers(*case) for case in [(36, 5), (32, 3), (32, 1)]] == [[1, 9, 17, 25, 33], [1, 15, 29], [16]]
+
+
+@pytest.mark.parametrize("parts", PARTS)
+@pytest.mark.parametrize("sample", [False, True])
+def test_it_gives_the_plain_tokens(decoder, video, tmp_path, parts, sample):
+    random_checkpoint(decoder, parts).save(tmp_path)
+    options = {"do_sample": sample, "seed": 1, **LONG}
+    answer = decoder.with_drafter("block", tmp_path, draft_size=40).generate(video, "Why?", **options)
+    assert answer.token_ids == decoder.generate(video, "Why?", **options).token_ids
+    assert (answer.stats.drafter, answer.stats.drafted_tokens > 300) == ("block", True)
+
+
+def test_its_context_is_the_targets_states_for_text_and_kept_rows(stock, video, tmp_path, monkeypatch):
+    """After trees, a cancelled turn and a follow-up, it is what one stock pass over the conversation gives."""
+    decoder = VideoSpecDecoder(stock.model, stock.processor, "none")
+    random_checkpoint(decoder).save(tmp_path)
+    chat = decoder.with_drafter("block", tmp_path, keep_ratio=0.25, draft_size=60).chat(video)
+    plain, propose = decoder.chat(video), BlockDrafter.propose
+
+    def half_right(self, size):
+        propose(self, size)
+        right = wanted[len(self._answer) :][:2]
+        return Draft([right[0] ^ 1, *right], [0, 0, 2], [0.5, 0.4, 0.3])
+
+    monkeypatch.setattr(BlockDrafter, "propose", half_right)
+    for question in ("Why?", "And?"):
+        wanted = plain.ask(question, **LONG).token_ids
+        if chat.history:
+            with chat.stream("Never mind.", **LONG) as stream:
+                next(stream), next(stream)
+        assert chat.ask(question, **LONG).stats.accepted_tokens > 12
+
+    scene = chat._subject._scene
+    footage, inputs = scene.footage, stock.inputs(video, "Why?")
+    with torch.no_grad():
+        layers, outputs = stock.model.get_decoder().layers, {}
+        hooks = [
+            layers[i + 1].register_forward_pre_hook(lambda _, x, i=i: outputs.update({i: x[0][0]})) for i in (0, 2)
+        ]
+        stock.model(**tiny.continued(inputs, scene.held[len(footage.ids) :]))
+        for hook in hooks:
+            hook.remove()
+    rows = torch.ones(len(scene.held), dtype=torch.bool)
+    opening = int(footage.placeholders[0])
+    rows[opening : footage.end] = (scene.keep() & (footage.frames >= 0))[opening : footage.end]
+    scene.block._read()
+    wanted = scene.block._model.remember([], torch.cat([outputs[0], outputs[2]], 1)[rows])
+    torch.testing.assert_close(scene.block._memory, wanted, atol=2e-3, rtol=1e-3)
+
+
+def test_its_context_does_not_grow_with_the_video(plain, folder, video):
+    decoder, rows = plain.with_drafter("block", folder, keep_ratio=1), []
+    for repeats in (1, 2):
+        chat = decoder.chat(Video(video.frames.repeat(repeats, 0)))
+        chat.ask("Why?", max_new_tokens=1)
+        scene = chat._subject._scene
+        text = int(scene.footage.placeholders[0]) + len(scene.held) - scene.footage.end
+        rows.append(scene.block._memory[0].shape[2] - text)
+    assert rows == [64, 64]
+
+
+def test_its_context_is_built_during_the_targets_prefill(plain, folder, video, monkeypatch):
+    built, read, seen = threading.Event(), BlockDrafter._read, []
+    monkeypatch.setattr(BlockDrafter, "_read", lambda self: read(self) or built.set())
+
+    def hold_the_last_layer_back(progress):
+        if progress.stage == "prefill" and progress.done == progress.total - 1:
+            seen.append(built.wait(30))
+
+    plain.with_drafter("block", folder).generate(video, "Why?", on_progress=hold_the_last_layer_back, **LONG)
+    assert seen == [True]
+
+
+def test_the_relay_takes_the_rejected_rows(plain, folder, video, monkeypatch):
+    rounds, verified, draft = [], BlockDrafter.verified, BlockModel.draft
+
+    def record(self, tree, rows):
+        rounds.append((tree, rows, self._unread[-1]))
+        verified(self, tree, rows)
+
+    def check(self, memory, anchor, size, rejection, *rest):
+        if rounds and (below := rounds[-1][0].children(rounds[-1][1][-1])):
+            (tree, _, states), row = rounds[-1], below[0][0]
+            assert rejection.token == tree.tokens[row - 1] != anchor
+            assert torch.equal(rejection.states[0, 0], states[row])
+            assert not torch.equal(self.slots(memory, anchor, rejection)[1], self.slots(memory, anchor)[1])
+            checked.append(row)
+        return draft(self, memory, anchor, size, rejection, *rest)
+
+    checked = []
+    monkeypatch.setattr(BlockDrafter, "verified", record)
+    monkeypatch.setattr(BlockModel, "draft", check)
+    plain.with_drafter("block", folder, draft_size=6).generate(video, "Why?", **LONG)
+    assert len(checked) > 10
+
+
+def test_fresh_parts_leave_a_dflash_network_as_it_was(plain):
+    stack, old = plain._engine.target.stack, random_checkpoint(plain, "dflash").network()
+    new = BlockNetwork(random_checkpoint(plain).config)
+    new.load_state_dict(old.state_dict(), strict=False)
+    states = torch.randn(9, 96)
+    rejection = Rejection(torch.tensor([3]), torch.randn(1, 2, 96), torch.ones(1, 2, dtype=torch.bool))
+    models = [BlockModel(network, stack) for network in (old, new)]
+    before, after = (model.draft(model.remember([], states), 7, 6, rejection) for model in models)
+    assert (before.tokens, before.parents) == (after.tokens, after.parents)
+    assert before.chances == pytest.approx(after.chances)
+
+
+def test_a_tree_holds_the_likeliest_paths(plain):
+    model = random_checkpoint(plain, "dflash", block_size=3).model(plain._engine.target.stack)
+    memory = model.remember([], torch.randn(9, 96))
+    first, second = model.slots(memory, 7)[1].softmax(-1)
+    everything = torch.cat([first, torch.outer(first, second).flatten()])
+    assert model.draft(memory, 7, 8).chances == pytest.approx(everything.topk(8).values.tolist(), rel=1e-4)
+
+
+def test_a_drafter_for_another_target_is_refused(checkpoint, folder):
+    for other, problem in [
+        ({"seed": 9}, "weights differ"),
+        ({"layers": 3}, "num_target_layers"),
+        ({"padding": 1}, "vocab"),
+    ]:
+        with pytest.raises(ParallelVLMError, match=f"made for.*{problem}"):
+            VideoSpecDecoder.from_pretrained(checkpoint("smolvlm", **other), "auto", folder)
+    with pytest.raises(ParallelVLMError, match=r"made for HuggingFaceTB.*parallelvlm train"):
+        VideoSpecDecoder.from_pretrained(checkpoint("smolvlm"), "block")
+    assert VideoSpecDecoder.from_pretrained(
+        checkpoint("smolvlm"), "block", folder, dtype="float16"
+    )._engine.models.block
+
+
+def test_a_damaged_newer_or_pickled_checkpoint_is_refused(plain, folder):
+    def refused(problem):
+        with pytest.raises(ParallelVLMError, match=problem):
+            plain.with_drafter("block", folder)
+
+    weights, settings = folder / "model.safetensors", json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(settings | {"num_hidden_layers": 3}))
+    refused("do not fit its config")
+    weights.write_bytes(weights.read_bytes()[:999])
+    refused("cannot read")
+    weights.rename(folder / "pytorch_model.bin")
+    refused("no model.safetensors")
+    (folder / "config.json").write_text(json.dumps(settings | {"parallelvlm": {"format_version": 2}}))
+    refused("format 2")
+
+
+def test_an_export_has_only_the_public_format_and_loads_again(plain, folder, tmp_path, video, capsys):
+    out = tmp_path / "public"
+    assert main(["export", str(folder), "--out", str(out)]) == 0
+    assert "left out the relay" in capsys.readouterr().err
+    assert "parallelvlm" not in json.loads((out / "config.json").read_text())
+    assert {name.partition(".")[0] for name in load_file(out / "model.safetensors")} == {
+        *("fc", "hidden_norm", "norm", "layers", "candidate_selector")
+    }
+    answer = plain.with_drafter("block", out).generate(video, "Why?", **LONG)
+    assert (answer.token_ids, answer.stats.drafter) == (plain.generate(video, "Why?", **LONG).token_ids, "block")
+    assert main(["export", str(folder), "--out", str(out)]) == 2
+
+
+def test_a_reduced_vocabulary_in_vllms_form(plain):
+    stack, ours = plain._engine.target.stack, random_checkpoint(plain, "dflash2")
+    ids, theirs = ours.tensors["parallelvlm.vocabulary"].long(), ours.public()[0]
+    theirs.tensors.update({"d2t": ids - torch.arange(len(ids)), "lm_head.weight": stack.head_rows(ids)})
+    states = torch.randn(9, 96)
+    first, second = (
+        model.draft(model.remember([], states), 7, 6) for model in (ours.model(stack), theirs.model(stack))
+    )
+    assert first == second
+
+
+def test_the_bundled_drafter_is_small_and_has_a_card():
+    assert sum(path.stat().st_size for path in BUNDLED.iterdir()) <= 40e6
+    assert "parallelvlm train" in (BUNDLED / "README.md").read_text()
+
+
+PEER = """
+import sys, torch
+from dflash.model import DFlash2DraftModel, DFlashDraftModel
+from safetensors.torch import load_file, save_file
+for folder in sys.argv[1:]:
+    given = load_file(f"{folder}/given")
+    kind = DFlash2DraftModel if "DFlash2" in open(f"{folder}/config.json").read() else DFlashDraftModel
+    model, report = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not (report["missing_keys"] or report["unexpected_keys"]), report
+    positions = torch.arange(len(given["states"]) + given["block"].shape[1])[None]
+    hidden = model(positions, noise_embedding=given["block"], target_hidden=given["states"][None])[:, 1:].detach()
+    head = lambda rows: rows @ given["head"].T
+    tokens = head(hidden).argmax(-1) if kind is DFlashDraftModel else model.propose(hidden, given["anchor"], head, 0)[0]
+    save_file({"hidden": hidden[0].contiguous(), "tokens": tokens[0]}, f"{folder}/theirs")
+    model.save_pretrained(f"{folder}/saved")
+"""
+
+
+def test_the_authors_package_gives_the_same_outputs_from_our_export(plain, tmp_path):
+    """dflash pins its dependencies, so it is installed apart and without them."""
+    peer, stack = tmp_path / "peer", plain._engine.target.stack
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", peer, "dflash==0.1.0"]
+    if subprocess.run(install, capture_output=True).returncode:
+        pytest.skip("dflash could not be fetched")
+    sliding = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 4}
+    cases = [("dflash", {}), ("dflash2", {}), ("dflow", sliding), ("dflash", sliding | {"is_causal": False})]
+    cases += [("dflash2", {"num_key_value_heads": 1, "attention_bias": True})]
+    states, folders = torch.randn(11, 96), [tmp_path / str(index) for index in range(len(cases))]
+    for folder, (parts, changes) in zip(folders, cases, strict=True):
+        public = random_checkpoint(plain, parts, changes, block_size=7).public()[0]
+        public.save(folder)
+        block, head = (
+            block_inputs(public.network(), stack, torch.tensor([7]), None),
+            stack.head_rows(torch.arange(stack.vocabulary)),
+        )
+        save_file(
+            {"states": states, "block": block, "anchor": torch.tensor([7]), "head": head.contiguous()}, folder / "given"
+        )
+    subprocess.run([sys.executable, "-c", PEER, *folders], env=os.environ | {"PYTHONPATH": str(peer)}, check=True)
+
+    for folder in folders:
+        theirs = load_file(folder / "theirs")
+        for source in (folder, folder / "saved"):  # ours, and the one that their package wrote
+            model = plain.with_drafter("block", source)._engine.models.block
+            memory = model.remember([], states)
+            torch.testing.assert_close(model.slots(memory, 7)[0], theirs["hidden"], atol=1e-4, rtol=1e-4)
+            assert model.draft(memory, 7, 6, branches=1).tokens == theirs["tokens"].tolist()

@@ -1,0 +1,185 @@
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+
+from parallelvlm import VideoSpecDecoder, load_video
+from parallelvlm.cli import main
+from parallelvlm.drafters import Draft
+from parallelvlm.drafters.block.model import Rejection
+from parallelvlm.stack import Recorder
+from parallelvlm.training import fit, teacher
+from parallelvlm.training.learner import Learner
+from parallelvlm.training.recipe import NetworkRecipe
+from parallelvlm.training.relay import LiveTarget
+from parallelvlm.training.scenes import Take, make_shard, plan_takes, prefill_video
+from parallelvlm.training.shards import read_shard
+
+SMALL = "--takes 1 --answers 12 --num-frames 2 --max-new-tokens 20 --heads 1 --mlp-width 32 --selector-rank 8"
+TAPS = [0, 2]
+
+
+@pytest.fixture(scope="module")
+def videos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("videos")
+    for seed in range(3):
+        tiny.save_clip(folder / f"{seed}.mp4", seed, count=6)
+    return folder
+
+
+def arguments(model, videos, out, more=""):
+    return ["train", "--model", str(model), "--videos", str(videos), "--out", str(out), *f"{SMALL} {more}".split()]
+
+
+def test_held_out_acceptance_rises_and_the_drafter_is_used(stock, decoder, videos, video, tmp_path, capsys):
+    assert main(arguments(stock.folder, videos, tmp_path, "--answers 40 --epochs 3 --learning-rate 0.01")) == 0
+    rates = [float(rate) for rate in re.findall(r"([\d.]+) tokens per pass on held-out", capsys.readouterr().err)]
+    assert rates[-1] > rates[0] + 0.1
+    report = json.loads((tmp_path / "report.json").read_text())["tokens_per_pass"]
+    assert report["tree"] > report["chain"] > 1
+    answer = decoder.with_drafter("block", tmp_path, draft_size=7).generate(video, "Why?", max_new_tokens=60)
+    assert answer.token_ids == stock.answer(video, "Why?", max_new_tokens=60)
+    assert answer.stats.accepted_tokens > 0
+
+
+@pytest.fixture(scope="module")
+def scene(decoder, clip, tmp_path_factory):
+    target, video, path = decoder._engine.target, load_video(clip, 2), tmp_path_factory.mktemp("data") / "scene"
+    make_shard(target, video, Take("a", 0, False), TAPS, 60, 12, path)
+    return target, video, [example for example in read_shard(path) if len(example.anchors) > 8]
+
+
+def test_batched_answers_are_those_of_a_pass_over_each_alone(scene):
+    target, video, examples = scene
+    footage, cache, *_ = prefill_video(target, video, TAPS)
+    cache.reserve(footage.end + 200)
+    assert {example.blind for example in examples} == {False, True}
+    for example in examples[::5]:
+        shared = (footage.frames[: footage.end] < (0 if example.blind else 99)).nonzero()[:, 0]
+        positions = torch.arange(len(example.tokens) - 1)[None] + footage.end + footage.shift
+        embeddings, recorder = target.stack.embed(example.tokens[:-1]), Recorder(TAPS)
+        hidden = target.stack.forward(embeddings, positions, cache.view(shared, footage.end), recorder)
+        torch.testing.assert_close(example.states.float(), recorder.states(), atol=0.01, rtol=0.01)
+        logits = target.stack.logits(hidden[example.given - 1 :])
+        torch.testing.assert_close(example.top_logits, logits.gather(1, example.top_ids), atol=1e-3, rtol=0)
+
+
+def test_the_live_target_gives_the_stored_states_for_a_right_draft(scene):
+    target, video, examples = scene
+    live = LiveTarget(target, TAPS, lambda _: video)
+    for example in (examples[0], examples[-1]):
+        anchor = example.given + 2
+        right = example.tokens[anchor + 1 : anchor + 3].tolist()
+        states = live.verify(example, anchor, Draft([right[0] ^ 1, *right], [0, 0, 2]))
+        torch.testing.assert_close(states[[0, 2, 3]], example.states[anchor : anchor + 3].float(), atol=0.01, rtol=0.01)
+
+
+def test_the_masked_pass_and_inference_give_the_same_logits(scene, monkeypatch):
+    target, _, examples = scene
+    learner, example = Learner(target, NetworkRecipe(layers=2, heads=2, relay_steps=1), TAPS, examples), examples[0]
+    for weight in learner.network.parameters():
+        weight.data += torch.randn_like(weight) * 0.05
+    monkeypatch.setattr(torch, "bfloat16", torch.float32)  # so that saving rounds nothing
+    checkpoint = learner.checkpoint()
+    monkeypatch.undo()
+    model, anchors = checkpoint.model(target.stack), example.anchors
+    states, valid = torch.randn(len(anchors), 4, 96), torch.arange(4) < anchors[:, None] % 5
+    rejection = Rejection(anchors, learner.even(states), valid)
+    hidden, logits = learner.slots(example, learner.remember(example), anchors, rejection)
+    for row, anchor in enumerate(anchors.tolist()):
+        memory, token = (
+            model.remember([], torch.cat([example.context(64), example.states[:anchor]])),
+            example.tokens[anchor],
+        )
+        own = Rejection(*(part[row : row + 1] for part in (anchors, states, valid)))
+        torch.testing.assert_close(model.slots(memory, int(token), own)[1], logits[row].detach(), atol=1e-3, rtol=1e-3)
+        candidates = logits[row, 0].topk(32).indices
+        best = candidates[learner.steered(hidden[row, 0], logits[row, 0], token)[candidates].argmax()]
+        assert model.draft(memory, int(token), 1, own).tokens == [learner.vocabulary[best]]
+
+
+def test_a_run_that_is_killed_and_resumed_equals_an_unbroken_one(smol, videos, tmp_path, monkeypatch):
+    more = "--epochs 1 --relay-steps 3"
+    assert main(arguments(smol, videos, tmp_path / "whole", more)) == 0
+    monkeypatch.setattr(fit, "SAVE_SECONDS", 0)
+    shards, saves = [], []
+
+    def killed_after(work, calls, counts):
+        def call(*given):
+            work(*given)
+            calls.append(given)
+            if len(calls) in counts:
+                raise KeyboardInterrupt
+
+        return call
+
+    monkeypatch.setattr(teacher, "make_shard", killed_after(make_shard, shards, {2}))
+    monkeypatch.setattr(fit.Fit, "save", killed_after(fit.Fit.save, saves, {5, 13}))
+    assert [main(arguments(smol, videos, tmp_path / "broken", more)) for _ in range(4)] == [130, 130, 130, 0]
+    assert (len(shards), len(saves)) == (3, 12 + 3)
+    whole, broken = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "broken"))
+    torch.testing.assert_close(broken, whole, atol=0, rtol=0)
+    assert whole["parallelvlm.relay.down.weight"].any()
+
+
+def test_two_processes_train_what_one_does(smol, videos, tmp_path):
+    assert main(arguments(smol, videos, tmp_path / "one", "--epochs 1 --batch-size 2")) == 0
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+    group |= {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    command = [
+        sys.executable,
+        "-m",
+        "parallelvlm",
+        *arguments(smol, videos, tmp_path / "two", "--epochs 1 --batch-size 1"),
+    ]
+    workers = [subprocess.Popen(command, env=os.environ | group | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
+    try:
+        assert [worker.wait(240) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("one", "two"))
+    torch.testing.assert_close(two, one, atol=2e-3, rtol=0.02)
+    assert json.loads((tmp_path / "two/state/settings.json").read_text())["processes"] == 2
+
+
+def test_a_bad_video_is_skipped_and_named(smol, videos, tmp_path, capsys):
+    folder = tmp_path / "videos"
+    (folder / "more").mkdir(parents=True)
+    (folder / "more/broken.mp4").write_text("<html>")
+    for path in videos.iterdir():
+        (folder / path.name).write_bytes(path.read_bytes())
+    assert main(arguments(smol, folder, tmp_path / "out", "--epochs 0.1")) == 0
+    assert "skipping more/broken.mp4" in capsys.readouterr().err
+    assert VideoSpecDecoder.from_pretrained(smol, "block", tmp_path / "out")._engine.models.block
+
+
+def test_other_settings_are_refused_and_lose_nothing(checkpoint, smol, videos, tmp_path, capsys):
+    assert main(arguments(smol, videos, tmp_path, "--epochs 0.1")) == 0
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    for model, out, more, problem in [
+        (smol, tmp_path, "--epochs 0.1 --answers 13", "answers=12, not 13"),
+        (smol, tmp_path, "--epochs 0.2", "epochs=0.1, not 0.2"),
+        (checkpoint("smolvlm", seed=9), tmp_path, "--epochs 0.1", "another model"),
+        (smol, smol, "", "would overwrite"),
+        (smol, tmp_path, "--layers 0", "layers must be"),
+    ]:
+        assert main(arguments(model, videos, out, more)) == 2
+        assert problem in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+
+
+def test_held_out_videos_are_not_trained_on():
+    takes = plan_takes([f"{index:02}" for index in range(22)], 2)
+    held_out, training = ({take.video for take in takes if take.held_out == side} for side in (True, False))
+    assert (len(held_out), len(training), held_out & training) == (3, 19, set())
