@@ -1,0 +1,89 @@
+"""Time stock transformers and each drafter, side by side on the same inputs."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from parallelvlm.cli import arguments as shared
+from parallelvlm.cli.ask import QUESTION
+from parallelvlm.cli.terminal import note, quiet_loading
+from parallelvlm.errors import OptionError
+from parallelvlm.options import DraftOptions, check_choice, check_integer, check_text
+
+METHODS = ("stock", "stock-lookup", "stock-assistant", "none", "lookup", "self", "small", "block", "auto")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("videos", nargs="*", metavar="VIDEO", help="(default: a small rendered sample)")
+    add("--question", default=QUESTION, help='(default: "%(default)s")')
+    add("--methods", metavar="A,B", help=f"the first is the baseline (default: {','.join(METHODS)})")
+    add("--num-frames", type=int, default=4, metavar="N", help="(default: %(default)s)")
+    add("--max-new-tokens", type=int, default=128, metavar="N", help="(default: %(default)s)")
+    add("--repeats", type=int, default=1, metavar="N", help="rounds for each video (default: %(default)s)")
+    add("--no-memory", action="store_true", help="skip peak memory, which takes a fresh process for each method")
+    add("--json", nargs="?", const="-", metavar="FILE", help="write the report as JSON; with no FILE, to stdout")
+    add("--timeline", metavar="FILE", help="write each method's last run as a trace for ui.perfetto.dev")
+    shared.add_model_options(parser)
+    shared.add_draft_options(parser, drafter=False)
+
+
+def _check(arguments: argparse.Namespace) -> list[str]:
+    names = list(dict.fromkeys(map(str.strip, arguments.methods.split(",")))) if arguments.methods else list(METHODS)
+    for name in names:
+        check_choice("each of --methods", name, METHODS)
+    check_text("the question", arguments.question)
+    for name, least in {"num_frames": 2, "max_new_tokens": 2, "repeats": 1}.items():
+        check_integer(name, getattr(arguments, name), least)
+    for path in map(Path, filter(None, (arguments.json, arguments.timeline))):
+        if path.is_dir() or not path.parent.is_dir():
+            raise OptionError(f"cannot write the file {path}")
+        if path.exists() and path.suffix != ".json":  # as in `--json clip.mp4`
+            raise OptionError(f"{path} exists and is not a .json file, so it will not be overwritten")
+    return names
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from parallelvlm import load_video
+    from parallelvlm.video.render import sample_clip
+
+    names, options = _check(arguments), shared.given(arguments, DraftOptions)
+    videos = [load_video(source, arguments.num_frames) for source in arguments.videos or [sample_clip()]]
+    quiet_loading()
+    from parallelvlm.eval.compare import compare, peak_memories, warm_up
+    from parallelvlm.eval.methods import Lineup
+    from parallelvlm.eval.report import summary_table, trace
+
+    settings = (arguments.model, arguments.draft_model, arguments.device, arguments.dtype, arguments.draft_device)
+    lineup, question, tokens = Lineup(*settings, options), arguments.question, arguments.max_new_tokens
+    dtype = str(lineup.dtype)  # this also refuses an unknown model
+    peaks = (
+        {}
+        if arguments.no_memory
+        else peak_memories(Lineup(*settings, options), names, videos[0], question, tokens, note)
+    )
+    methods = warm_up(lineup, names, not arguments.methods, videos[0], question, note)
+    report, last_runs = compare(lineup, methods, videos, question, tokens, arguments.repeats, note)
+    for name, row in report["methods"].items():
+        row["peak_memory_gb"] = (peaks.get(name) or 0) / 1e9 or None
+    report["settings"] = {name: value for name, value in vars(arguments).items() if name != "run"} | {"dtype": dtype}
+
+    floor, hardware = report["floor"], report["hardware"]
+    lines = [
+        summary_table(report["methods"]),
+        f"\nSpeed-ups are over {report['baseline']}, and tokens are compared with its own.",
+        f"Memory floor: {floor['weight_bytes'] / 1e6:.0f} MB of weights at {floor['bytes_per_second'] / 1e9:.1f} GB/s"
+        f" is {floor['seconds'] * 1e3:.1f} ms a step."
+        + (f" A plain step takes {over:.2f} times that." if (over := floor["plain_step_over_floor"]) else ""),
+        f"{hardware['cpu']}, {hardware['threads']} threads, {hardware['vector_width']}; device {hardware['device']}; "
+        + ", ".join(f"{name} {number}" for name, number in report["versions"].items()),
+    ]
+    print("\n".join(lines), file=sys.stderr if arguments.json == "-" else sys.stdout)
+    if arguments.json == "-":
+        print(json.dumps(report))
+    elif arguments.json:
+        Path(arguments.json).write_text(json.dumps(report, indent=2) + "\n")
+    if arguments.timeline:
+        Path(arguments.timeline).write_text(json.dumps(trace(last_runs)))
+    return 0

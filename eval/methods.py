@@ -1,0 +1,144 @@
+"""Stock transformers and each of our drafters, as functions from the same inputs to the same kind of record."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from transformers import AutoModelForImageTextToText
+
+from parallelvlm import Video, VideoSpecDecoder
+from parallelvlm.draft_models import kind_of
+from parallelvlm.errors import OptionError
+from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype
+from parallelvlm.models.pairs import known_drafter
+from parallelvlm.models.template import video_metadata
+from parallelvlm.stats import Span
+
+LOOKUP_TOKENS = 3  # for stock prompt lookup, where every further row costs a CPU dearly
+Inputs = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    token_ids: list[int]
+    first_token_seconds: float
+    decode_seconds: float
+    passes: int
+    drafter: str | None = None
+    gaps: list[float] = field(default_factory=list)
+    timeline: list[Span] = field(default_factory=list)
+
+    @property
+    def total_seconds(self) -> float:
+        return self.first_token_seconds + self.decode_seconds
+
+
+Method = Callable[[Inputs, int], Run]  # the second argument is max_new_tokens
+
+
+class _Stopwatch:
+    """A streamer for `generate`, which hands it the prompt and then each pass's tokens."""
+
+    def __init__(self) -> None:
+        self.times = [time.perf_counter()]
+
+    def put(self, tokens: object) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+@dataclass
+class Lineup:
+    """Loads each model when a method first needs it."""
+
+    model: str
+    draft_model: str | None
+    device_name: str
+    dtype_name: str
+    draft_device: str | None
+    options: dict[str, Any]  # of VideoSpecDecoder
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint.open(self.model)
+
+    @cached_property
+    def device(self) -> torch.device:
+        return choose_device(self.device_name)
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return choose_dtype(self.dtype_name, self.device, self.checkpoint.family.config)
+
+    def _given(self, kind: str) -> str | None:
+        return self.draft_model if self.draft_model and kind_of(self.draft_model) == kind else None
+
+    @property
+    def small(self) -> str | None:
+        return self._given("small") or known_drafter(self.model)
+
+    def _load_stock(self, name: str) -> Any:
+        return AutoModelForImageTextToText.from_pretrained(name, dtype=self.dtype, device_map={"": self.device})
+
+    @cached_property
+    def stock(self) -> Any:
+        return self._load_stock(self.model)
+
+    @cached_property
+    def decoder(self) -> VideoSpecDecoder:
+        if self.device.type != "cpu":  # there we repack nothing, so both sides can share one copy
+            return VideoSpecDecoder(self.stock, self.checkpoint.processor, "none", **self.options)
+        return VideoSpecDecoder.from_pretrained(
+            self.model, "none", device=self.device, dtype=self.dtype, **self.options
+        )
+
+    def inputs(self, video: Video, question: str) -> Inputs:
+        processor = self.checkpoint.processor
+        messages = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": question}]}]
+        inputs: Inputs = processor(
+            text=[processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)],
+            videos=[video.frames],
+            video_metadata=[video_metadata(video.timestamps, video.duration)],
+            do_sample_frames=False,
+            return_tensors="pt",
+        )
+        return inputs
+
+    def method(self, name: str) -> Method:
+        """Raises a ParallelVLMError if this model has no such drafter. `auto` has all those made before it at hand."""
+        if name in ("small", "stock-assistant") and not self.small:
+            raise OptionError("no small drafter is known for this model; name one with --draft-model")
+        if name == "stock-assistant" and self.small:
+            return partial(_run_stock, self.stock, assistant_model=self._load_stock(self.small))
+        if name.startswith("stock"):
+            return partial(
+                _run_stock, self.stock, **({} if name == "stock" else {"prompt_lookup_num_tokens": LOOKUP_TOKENS})
+            )
+        draft_model = {"small": self.small, "block": self._given("block"), "auto": self.draft_model}.get(name)
+        device = self.draft_device if draft_model and kind_of(draft_model) == "small" else None
+        self.decoder = self.decoder.with_drafter(name, draft_model, draft_device=device)
+        return partial(_run_ours, self.decoder)
+
+
+def _run_stock(model: Any, inputs: Inputs, max_new_tokens: int, **options: Any) -> Run:
+    watch = _Stopwatch()
+    moved = {name: value.to(model.device) for name, value in inputs.items()}
+    out = model.generate(
+        **moved, max_new_tokens=max_new_tokens, do_sample=False, use_cache=True, streamer=watch, **options
+    )
+    began, _, *passes = watch.times
+    return Run(
+        out[0, inputs["input_ids"].shape[1] :].tolist(), passes[0] - began, passes[-1] - passes[0], len(passes) - 1
+    )
+
+
+def _run_ours(decoder: VideoSpecDecoder, inputs: Inputs, max_new_tokens: int) -> Run:
+    answer = decoder.generate_from_inputs(inputs, max_new_tokens=max_new_tokens, do_sample=False)
+    stats = answer.stats
+    times = (stats.first_token_seconds, stats.decode_seconds)
+    return Run(answer.token_ids, *times, stats.target_passes, stats.drafter, answer.gaps, answer.timeline)

@@ -1,0 +1,103 @@
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+import tiny
+
+from parallelvlm import VideoSpecDecoder
+from parallelvlm.cli import main
+from parallelvlm.stream import Detokenizer
+
+STATS = """drafter prompt_tokens visual_tokens kept_visual_tokens new_tokens target_passes drafted_tokens
+accepted_tokens read_seconds vision_seconds prefill_seconds decode_seconds total_seconds"""
+
+
+@pytest.fixture
+def run(smol, capsys):
+    def command(name, *arguments):
+        status = main([name, *map(str, arguments), "--model", str(smol), "--max-new-tokens", "12"])
+        return status, *capsys.readouterr()
+
+    return command
+
+
+def test_ask_prints_the_answer_and_one_line_of_figures(run, smol, clip, video):
+    stock = tiny.load_stock(smol)
+    wanted = stock.answer(video, "Why?", max_new_tokens=12)
+    status, out, err = run("ask", clip, "Why?")
+    assert (status, out) == (0, stock.tokenizer.decode(wanted, skip_special_tokens=True).lstrip() + "\n")
+    assert "encoding frames: 8/8" in err
+    assert "tokens/s" in err.splitlines()[-1]
+    record = json.loads(run("ask", clip, "Why?", "--json", "--drafter", "small", "--draft-model", smol)[1])
+    assert (list(record), record["token_ids"]) == (["text", "token_ids", "finish_reason", "stats"], wanted)
+    assert record["stats"].keys() >= set(STATS.split())
+
+
+def test_ask_alone_answers_about_the_sample(run):
+    status, out, err = run("ask", "--json")
+    assert (status, json.loads(out)["stats"]["visual_tokens"], "red ball" in err) == (0, 8 * 16, True)
+
+
+def test_a_known_pair_gets_a_hint(checkpoint, tmp_path, clip, capsys):
+    (tmp_path / "Qwen2.5-VL-7B-Instruct").symlink_to(checkpoint("qwen2_5"))
+    assert main(["ask", str(clip), "--model", str(tmp_path / "Qwen2.5-VL-7B-Instruct"), "--max-new-tokens", "1"]) == 0
+    assert "hint: --draft-model Qwen/Qwen2.5-VL-3B-Instruct" in capsys.readouterr().err
+
+
+def test_chat_answers_each_line(run, smol, clip, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Why?\n\nAnd then?\n"))
+    chat = VideoSpecDecoder.from_pretrained(smol).chat(clip)
+    wanted = [chat.ask(question, max_new_tokens=12).token_ids for question in ("Why?", "And then?")]
+    assert [json.loads(line)["token_ids"] for line in run("chat", clip, "--json")[1].splitlines()] == wanted
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--help",
+        "ask missing.mp4 Why",
+        "ask --top-p 2",
+        "chat --keep-ratio 2",
+        "ask --drafter big",
+        "bench --methods fast",
+        "train --videos missing --out missing",
+    ],
+)
+def test_help_and_mistakes_need_no_slow_import(arguments, tmp_path):
+    code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules or 'transformers' in sys.modules))"
+    code += "; from parallelvlm.cli import main; sys.exit(main())"
+    done = subprocess.run(
+        [sys.executable, "-c", code, *arguments.split()], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert done.stdout.endswith("False\n")
+    assert (done.returncode, len(done.stderr.splitlines())) == ((0, 0) if arguments == "--help" else (2, 1))
+
+
+def test_bench_compares_every_method(run, smol, clip, tmp_path):
+    files = ["--json", tmp_path / "report.json", "--timeline", tmp_path / "trace.json"]
+    status, out, err = run("bench", clip, "--draft-model", smol, "--no-memory", "--repeats", 2, *files)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (status, "leaving out block" in err) == (0, True)
+    assert report["methods"].keys() >= {"stock", "stock-lookup", "none", "lookup", "self", "small", "auto"}
+    assert all(row["equal_runs"] == 2 and f"| {name} " in out for name, row in report["methods"].items())
+    stock, ours = report["methods"]["stock"], report["methods"]["none"]
+    assert stock["tokens_per_pass"] == ours["tokens_per_pass"] == 1
+    assert ours["decode_speedup"] == pytest.approx(ours["tokens_per_second"] / stock["tokens_per_second"])
+    assert report["floor"]["seconds"] > 0
+    assert {"torch", "transformers"} <= report["versions"].keys()
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert {(event["tid"], event["name"]) for event in events if event["ph"] == "X"} >= {(2, "prefill"), (3, "prefill")}
+
+
+def test_bench_measures_memory_and_never_overwrites_a_video(run, clip):
+    assert json.loads(run("bench", clip, "--methods", "none", "--json")[1])["methods"]["none"]["peak_memory_gb"] > 0.1
+    assert run("bench", "--json", clip)[0] == 2
+
+
+def test_a_stream_gives_whole_characters(smol):
+    tokenizer, text = tiny.load_stock(smol).tokenizer, " A ball, 球 and 🎾é"
+    ids, pieces = tokenizer.encode(text + "<end_of_utterance>"), Detokenizer(tokenizer)
+    written = [pieces.piece(ids[:count], count == len(ids)) for count in range(1, len(ids) + 1)]
+    assert ("".join(written), "🎾" in written, len(ids) > 12) == (text, True, True)

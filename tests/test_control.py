@@ -1,0 +1,135 @@
+"""What `auto` chooses. The clock is simulated, so nothing here depends on the machine."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from parallelvlm import VideoSpecDecoder, roster
+from parallelvlm.control import Chain, Pilot, TreeRecord, overlapped_rate, sequential_rate
+from parallelvlm.costs import PassCosts, Tally
+from parallelvlm.drafters import Draft
+from parallelvlm.eval.simulation import SleepingTarget, SleepingWriter, simulate
+from parallelvlm.models.pairs import known_drafter
+from parallelvlm.options import DraftOptions
+from parallelvlm.stats import Monitor
+
+GPU, CPU, STOCK_CPU = (lambda rows: 1.0), (lambda rows: 0.9 + 0.1 * rows), (lambda rows: 0.2 + 0.8 * rows)
+
+
+class Clock:
+    time = 0.0
+
+    def sleep(self, seconds):
+        self.time += seconds
+
+    def __call__(self):
+        return self.time
+
+
+def speed(passes, step, agreement, tokens=128, drafter="auto", size=None):
+    clock = Clock()
+    target, writer = SleepingTarget(passes, clock.sleep), SleepingWriter(step, agreement, clock.sleep)
+    options = DraftOptions(drafter, draft_size=size, schedule="sequential")
+    return simulate(target, writer, options, tokens, Monitor(clock=clock))[0]
+
+
+@pytest.mark.parametrize("passes", [GPU, CPU, STOCK_CPU])
+@pytest.mark.parametrize("step", [0.02, 0.11, 0.4, 1.0])
+@pytest.mark.parametrize("agreement", [0.0, 0.3])
+def test_a_bad_drafter_costs_little(passes, step, agreement):
+    assert speed(passes, step, agreement) >= 0.95
+    assert speed(passes, step, agreement, 1000) >= 0.97
+
+
+@pytest.mark.parametrize(("passes", "step", "agreement"), [(GPU, 0.11, 0.87), (GPU, 0.3, 0.9), (CPU, 0.1, 0.6)])
+def test_a_good_drafter_gets_near_its_best_fixed_size(passes, step, agreement):
+    best = max(speed(passes, step, agreement, 500, "small", size) for size in range(1, 12))
+    assert speed(passes, step, agreement, 500) >= 0.93 * best > 1.2
+
+
+def test_the_rates_are_the_ideal_schedules():
+    rates = (sequential_rate, overlapped_rate)
+    best = [max(rate(0.87, size, 47 / 420, [1] * 20) for size in range(1, 16)) for rate in rates]
+    assert best == pytest.approx([2.90, 3.43], abs=0.015)
+
+
+def pilot_for(passes, trees=None, chains=(), clock=None, tokens=256):
+    pilot = Pilot(DraftOptions(), PassCosts({rows: passes(rows) for rows in (1, 2, 4, 8, 16, 32, 64)}))
+    sampler = SimpleNamespace(max_new_tokens=tokens, finish_reason=lambda _: None)
+    pilot.start(SimpleNamespace(sampler=sampler, monitor=Monitor(clock=clock or Clock())), trees or {}, chains)
+    pilot.commit([0])
+    return pilot
+
+
+@pytest.mark.parametrize(("crowding", "schedule"), [(1.0, "overlapped"), (2.0, "sequential")])
+def test_it_overlaps_only_where_the_two_do_not_crowd_each_other(crowding, schedule):
+    pilot = pilot_for(GPU, chains=[Chain(SleepingWriter(0, 1), Tally(0.87), 0.11, crowding)])
+    pilot.propose(99)
+    pilot.close()
+    assert pilot.choice == ("small", schedule)
+
+
+@pytest.mark.parametrize(
+    ("startup", "tokens", "trials", "started"),
+    [(4, 256, 0, True), (40, 256, 0, False), (40, 256, 30, True), (40, 32, 30, False)],
+)
+def test_a_start_up_must_be_repaid_and_a_large_one_needs_a_record(startup, tokens, trials, started):
+    agreement = Tally(0.8)
+    agreement.add(0.8 * trials, trials)
+    pilot = pilot_for(GPU, chains=[Chain(SleepingWriter(0, 1), agreement, 0.1, 2.0, startup)], tokens=tokens)
+    assert bool(pilot.propose(20)) == started
+
+
+class Bush:
+    """A tree drafter that takes a tenth of a step, and never proposes token 0."""
+
+    name = "block"
+    start = commit = close = lambda *_: None
+
+    def __init__(self, clock):
+        self.clock = clock
+
+    def propose(self, size):
+        self.clock.sleep(0.1)
+        return Draft.grow(0, lambda _: [(1, 0.5, 0), (2, 0.2, 0), (3, 0.1, 0)], size)
+
+
+def test_a_tree_gets_a_few_nodes_on_a_cpu_and_dozens_on_a_gpu():
+    machines = (STOCK_CPU, CPU, lambda rows: 1 + 0.003 * rows)
+    stock, cpu, gpu = (len(pilot_for(passes, {Bush(Clock()): TreeRecord()}).propose(99)) for passes in machines)
+    assert (stock, 2 <= cpu <= 6, gpu >= 24) == (0, True, True)
+
+
+def test_a_tree_drafter_that_is_always_wrong_is_benched():
+    clock = Clock()
+    pilot = pilot_for(CPU, {Bush(clock): TreeRecord()}, clock=clock)
+    for _ in range(128):
+        rows = len(pilot.propose(99)) + 1
+        clock.sleep(CPU(rows))
+        pilot.commit([0], rows, CPU(rows))
+    assert 128 < clock.time <= 128 / 0.95
+
+
+def test_trees_that_agree_make_a_token_likelier():
+    union = Draft.union([(Draft([1, 2], [0, 0], [0.4, 0.3]), 1), (Draft([2, 5], [0, 1], [0.4, 0.2]), 1)], 3)
+    assert (union.tokens, union.parents) == ([2, 1, 5], [0, 0, 1])
+    assert union.chances == pytest.approx([0.58, 0.4, 0.29])
+
+
+def test_auto_uses_self_when_the_cache_outweighs_the_weights(smol, video, monkeypatch):
+    monkeypatch.setattr(roster, "time_passes", lambda *_: {1: 1.0, 64: 1.0})
+    monkeypatch.setattr(Monitor, "now", lambda _: 1.0)
+    monkeypatch.setattr(PassCosts, "record", lambda *_: None)
+    decoder = VideoSpecDecoder.from_pretrained(smol, device="cpu")
+    stack = decoder._engine.target.stack
+    for weights, drafts_itself in [(10**9, False), (1, True)]:
+        monkeypatch.setattr(stack, "nbytes", weights)
+        answer = decoder.generate(video, "Why?", max_new_tokens=3, min_new_tokens=3, repetition_penalty=9)
+        assert (answer.stats.drafter == "self") == drafts_itself
+
+
+def test_known_pairs():
+    assert known_drafter("llava-hf/llava-onevision-qwen2-72b-ov-hf") == "llava-hf/llava-onevision-qwen2-7b-ov-hf"
+    assert known_drafter("/models/qwen2.5-vl-7b-instruct/") == "Qwen/Qwen2.5-VL-3B-Instruct"
+    assert known_drafter("hub/models--Qwen--Qwen2.5-VL-32B-Instruct/snapshots/0a") == "Qwen/Qwen2.5-VL-7B-Instruct"
+    assert known_drafter("Qwen/Qwen2.5-VL-3B-Instruct") is None

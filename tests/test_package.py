@@ -1,0 +1,32 @@
+"""What an installed user gets."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("compiler", [True, False], ids=["compiler", "no compiler"])
+def test_a_wheel_works_outside_the_checkout(smol, tmp_path, compiler):
+    junk = shutil.ignore_patterns(".*", "*.so", "build", "dist", "*.egg-info", "__pycache__", "*venv*")
+    source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=junk)
+    build = [sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check", "--outdir", tmp_path, source]
+    subprocess.run(build, env=os.environ | ({} if compiler else {"CC": "false"}), check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+        names = set(wheel.namelist())
+    assert {name.partition("/")[0] for name in names if ".dist-info" not in name} == {"parallelvlm"}
+    assert {"parallelvlm/drafters/block/bundled/model.safetensors", "parallelvlm/eval/bench.py"} <= names
+    assert {
+        f"parallelvlm/{path.relative_to(source / 'parallelvlm')}" for path in source.glob("parallelvlm/**/*.py")
+    } <= names
+
+    ask = [sys.executable, "-m", "parallelvlm", "ask", "--model", smol, "--max-new-tokens", "2", "--device", "cpu"]
+    done = subprocess.run(ask, cwd=tmp_path / "site", check=True, capture_output=True, text=True)
+    assert ("kernels pytorch" in done.stderr) == ("not compiled" in done.stderr) == (not compiler)

@@ -1,0 +1,21 @@
+"""The default model, which is downloaded on the first run."""
+
+import pytest
+import tiny
+
+from parallelvlm import VideoSpecDecoder, load_video
+from parallelvlm.options import DEFAULT_MODEL, DRAFTERS
+from parallelvlm.video.render import sample_clip
+
+pytestmark = pytest.mark.real_model
+
+
+def test_every_drafter_gives_stock_tokens():
+    video, question = load_video(sample_clip(), num_frames=2), "Describe this video in detail."
+    wanted = tiny.Stock(DEFAULT_MODEL).answer(video, question, max_new_tokens=32)
+    decoder = VideoSpecDecoder.from_pretrained(device="cpu")
+    for drafter in DRAFTERS:
+        answer = decoder.with_drafter(drafter).generate(video, question, max_new_tokens=32)
+        assert answer.token_ids == wanted, drafter
+        assert drafter in ("none", "lookup", "auto") or answer.stats.accepted_tokens > 5, drafter
+    assert "red" in answer.text
