@@ -82,7 +82,7 @@ def compare(
     summary, weights = summarise(runs), lineup.decoder._engine.target.stack.nbytes
     rate = median(plain_readings or readings)
     plain = summary.get("none", {}).get("tokens_per_second")
-    floor = {"weight_bytes": weights, "bytes_per_second": rate, "seconds": weights / rate}
+    floor: dict[str, Any] = {"weight_bytes": weights, "bytes_per_second": rate, "seconds": weights / rate}
     floor["plain_step_over_floor"] = plain and rate / weights / plain
     about = {"format_version": FORMAT_VERSION, **machine.describe(lineup.device), "baseline": next(iter(methods))}
     return about | {"floor": floor, "methods": summary}, {name: own[-1] for name, own in runs.items()}

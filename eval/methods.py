@@ -102,7 +102,7 @@ class Lineup:
         messages = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": question}]}]
         inputs: Inputs = processor(
             text=[processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)],
-            videos=[video.frames],
+            videos=[[video.frames]],
             video_metadata=[video_metadata(video.timestamps, video.duration)],
             do_sample_frames=False,
             return_tensors="pt",
@@ -115,10 +115,10 @@ class Lineup:
             raise OptionError("no small drafter is known for this model; name one with --draft-model")
         if name == "stock-assistant" and self.small:
             return partial(_run_stock, self.stock, assistant_model=self._load_stock(self.small))
-        if name.startswith("stock"):
-            return partial(
-                _run_stock, self.stock, **({} if name == "stock" else {"prompt_lookup_num_tokens": LOOKUP_TOKENS})
-            )
+        if name == "stock-lookup":
+            return partial(_run_stock, self.stock, prompt_lookup_num_tokens=LOOKUP_TOKENS)
+        if name == "stock":
+            return partial(_run_stock, self.stock)
         draft_model = {"small": self.small, "block": self._given("block"), "auto": self.draft_model}.get(name)
         device = self.draft_device if draft_model and kind_of(draft_model) == "small" else None
         self.decoder = self.decoder.with_drafter(name, draft_model, draft_device=device)

@@ -16,18 +16,20 @@ class KVCache:
 
     @property
     def capacity(self) -> int:
-        return self.layers[0].shape[2]
+        return min(layer.shape[2] for layer in self.layers)
 
     @property
     def nbytes(self) -> int:
         return sum(layer.nbytes for layer in self.layers)
 
+    @torch.inference_mode(False)  # a cache outlives its caller's mode, and other threads write to it
     def reserve(self, capacity: int) -> None:
         """Grows a layer at a time, so that two whole caches never exist at once."""
         for index, old in enumerate(self.layers):
             if capacity > old.shape[2]:
-                self.layers[index] = old.new_empty(2, old.shape[1], capacity, old.shape[3])
-                self.layers[index][:, :, : self.length] = old[:, :, : self.length]
+                grown = old.new_empty(2, old.shape[1], capacity, old.shape[3])
+                grown[:, :, : self.length] = old[:, :, : self.length]
+                self.layers[index] = grown
 
     def keep_path(self, start: int, rows: Sequence[int]) -> None:
         """Of the rows written from slot `start` on, keeps `rows` (ascending) and closes the gaps."""

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, overload
 
 from parallelvlm.errors import OptionError, ParallelVLMError
 from parallelvlm.models.template import Template
@@ -28,9 +28,19 @@ class Chat:
         """Each question with its answer. A turn that failed or was cancelled is not among them."""
         return list(self._turns)
 
-    def ask(self, question: str, *, on_progress: OnProgress | None = None, **options: Any) -> Answer:
+    @overload
+    def ask(self, question: str, **options: Any) -> Answer: ...
+    @overload
+    def ask(self, question: list[str] | tuple[str, ...], **options: Any) -> list[Answer]: ...
+
+    def ask(self, question: str | list[str] | tuple[str, ...], **options: Any) -> Answer | list[Answer]:
+        """Takes the options of `stream`. A list of questions is asked one after another."""
         with self._asking:
-            return drain(self.stream(question, on_progress=on_progress, **options))
+            if not isinstance(question, list | tuple):
+                return drain(self.stream(question, **options))
+            for each in question:
+                check_text("question", each)
+            return [drain(self.stream(each, **options)) for each in question]
 
     def stream(self, question: str, *, on_progress: OnProgress | None = None, **options: Any) -> Stream:
         check_text("question", question)
@@ -74,6 +84,6 @@ def read_history(history: History) -> list[Turn]:
         if isinstance(item, str) or not (isinstance(item, Sequence) and len(item) == 2):
             raise problem
         check_text("a question in history", item[0])
-        if not isinstance(item[1], Answer | str):
-            raise problem
+        if not isinstance(item[1], Answer) and item[1] != "":
+            check_text("an answer in history", item[1])
     return [(question, answer) for question, answer in items]

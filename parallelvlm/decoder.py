@@ -62,7 +62,7 @@ class VideoSpecDecoder:
     @classmethod
     def from_pretrained(
         cls,
-        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        model: str | os.PathLike[str] | Checkpoint = DEFAULT_MODEL,
         drafter: str = "auto",
         draft_model: Any = None,
         keep_ratio: float = 0.1,
@@ -79,7 +79,7 @@ class VideoSpecDecoder:
         options = DraftOptions(drafter, keep_ratio, selector, draft_size, schedule)
         decoder = cls.__new__(cls)
         decoder._shelf, place = _shelf(prefill_cache_mb), choose_device(device)
-        checkpoint = Checkpoint.open(model)
+        checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
         load = open_draft_models(checkpoint, drafter, draft_model, draft_device, DraftModels())
         target = checkpoint.load(place, choose_dtype(dtype, place, checkpoint.family.config))
         decoder._engine = Engine(target, load(target), options)

@@ -1,14 +1,14 @@
 """One answer from start to end: prefill, the loop, text, and figures."""
 
 import warnings
-from contextlib import closing
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 
 from parallelvlm.control import Pilot
 from parallelvlm.draft_models import DraftModels
 from parallelvlm.drafters import Brief
 from parallelvlm.drafters.itself import SCRATCH_ROWS
-from parallelvlm.errors import ParallelVLMError
+from parallelvlm.errors import Cancelled
 from parallelvlm.models import Footage, Vlm
 from parallelvlm.options import MAX_DRAFT_SIZE, DraftOptions, GenerationOptions
 from parallelvlm.prefill import prefill
@@ -31,12 +31,7 @@ class Engine:
     def sampler(self, ids: list[int], options: GenerationOptions) -> Sampler:
         """Checks a request. An answer ends where the model's context does."""
         target = self.target
-        room = target.context_length - len(ids)
-        if room < 1:
-            raise ParallelVLMError(
-                f"the prompt has {len(ids)} tokens and the model's context holds {target.context_length}; "
-                "use fewer frames or less text"
-            )
+        room = target.family.room_after(len(ids))
         if options.max_new_tokens > room:
             warnings.warn(f"the model's context leaves room for only {room} new tokens", stacklevel=2)
             at_least = options.min_new_tokens and min(options.min_new_tokens, room)
@@ -58,7 +53,8 @@ class Engine:
             try:
                 for verdict in rounds:
                     piece = transcript.add(verdict)
-                    monitor.report("decode", len(transcript.tokens), sampler.max_new_tokens)
+                    with suppress(Cancelled) if verdict.finish_reason else nullcontext():  # too late to cancel
+                        monitor.report("decode", len(transcript.tokens), sampler.max_new_tokens)
                     if piece:
                         paused = monitor.now()
                         yield piece

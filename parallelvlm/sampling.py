@@ -30,6 +30,8 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("constraints", "force_words_ids", "dola_layers", "watermarking_config", "max_time"), ()),
     **dict.fromkeys(("forced_bos_token_id", "exponential_decay_length_penalty", "top_h"), ()),
 }
+# A setting, the value at which it does nothing, and what makes its processor.
+Table = list[tuple[str, object, Callable[[Any], Callable[..., Tensor]]]]
 
 
 def _mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -66,7 +68,7 @@ class Sampler:
         for name, harmless in UNSUPPORTED.items():
             if name in settings and settings[name] not in harmless:
                 raise ParallelVLMError(f"the model's generation_config sets {name}={settings[name]}: not supported")
-        if options.temperature == 0:
+        if settings.get("temperature") == 0:
             settings["do_sample"] = False
         elif not settings.get("do_sample") and (idle := given.keys() & {"temperature", "top_k", "top_p"}):
             warnings.warn(f"{' and '.join(sorted(idle))} will have no effect without do_sample=True", stacklevel=2)
@@ -74,11 +76,12 @@ class Sampler:
         self.max_new_tokens = int(options.max_new_tokens)
         self.vocabulary = vocabulary
         self.seed = int(settings.get("seed", secrets.randbits(32))) if settings.get("do_sample") else None
-        self.temperature = float(settings.get("temperature", 1))
+        self.temperature = float(settings.get("temperature", 1)) if settings.get("do_sample") else 1.0
+        self._top_k = min(int(settings["top_k"]), vocabulary)
         self._prompt = torch.tensor(prompt)
         self._eos: list[int] = np.ravel(settings.get("eos_token_id", [])).tolist()
         try:
-            self._processors = _processors(settings, len(prompt), self._eos)
+            self._processors, self._warpers = _processors(settings, len(prompt), self._eos)
             stops = settings.get("stop_strings")
             self._stops = hf.StopStringCriteria(tokenizer, stops) if stops else None
         except ValueError as error:
@@ -97,10 +100,15 @@ class Sampler:
             for processor in self._processors:
                 batch = processor(ids, batch)
             scores = batch[0]
-        if self.seed is not None:
-            allowed = (scores > -math.inf).nonzero()[:, 0]
-            scores[allowed] += self.noise(len(answer), allowed)
-        return scores
+        if self.seed is None:
+            return scores
+        # Top-k goes first, ties included, so that sorting and noise cost k tokens and not the vocabulary.
+        least = float(scores.topk(self._top_k).values[-1]) if self._top_k else -math.inf
+        allowed = torch.from_numpy(np.flatnonzero(scores.numpy() >= least))
+        batch = scores[None, allowed] / self.temperature
+        for warper in self._warpers:
+            batch = warper(None, batch)
+        return scores.fill_(-math.inf).index_put_((allowed,), batch[0] + self.noise(len(answer), allowed))
 
     def noise(self, written: int, tokens: Tensor) -> Tensor:
         """What sampling adds to these tokens' scores once the answer has `written` tokens."""
@@ -108,11 +116,11 @@ class Sampler:
         return gumbel(self.seed, len(self._prompt) + written, tokens)
 
     def pick(self, logits: Tensor, answer: Sequence[int]) -> tuple[int, float]:
-        """The next token, and how far ahead of the runner-up it is."""
+        """The next token, and how far ahead of the runner-up it is, in logits."""
         scores = self.scores(logits, answer).numpy()  # NumPy's argmax is several times quicker
         token = int(scores.argmax())
         best, scores[token] = float(scores[token]), -math.inf
-        return token, best - float(scores.max())
+        return token, (best - float(scores.max())) * self.temperature
 
     def finish_reason(self, answer: Sequence[int]) -> str | None:
         if answer[-1] in self._eos or (self._stops and self._stops(self._ids(answer), None).item()):
@@ -120,13 +128,12 @@ class Sampler:
         return "length" if len(answer) >= self.max_new_tokens else None
 
 
-def _processors(settings: dict[str, Any], prompt_length: int, eos: list[int]) -> list[Callable[..., Tensor]]:
-    """transformers' own logits processors, in the order in which generate applies them."""
+def _processors(settings: dict[str, Any], prompt_length: int, eos: list[int]) -> list[list[Callable[..., Tensor]]]:
+    """transformers' own logits processors in generate's order: those before temperature and top-k, and those after."""
     if "min_new_tokens" in settings:
         settings = settings | {"min_length": settings["min_new_tokens"] and prompt_length + settings["min_new_tokens"]}
     last = prompt_length + settings["max_new_tokens"]
-    # The setting, the value at which it does nothing, and its processor.
-    table: list[tuple[str, object, Callable[[Any], Callable[..., Tensor]]]] = [
+    table: Table = [
         ("sequence_bias", None, hf.SequenceBiasLogitsProcessor),
         ("repetition_penalty", 1, lambda penalty: hf.RepetitionPenaltyLogitsProcessor(float(penalty))),
         ("no_repeat_ngram_size", 0, hf.NoRepeatNGramLogitsProcessor),
@@ -137,14 +144,12 @@ def _processors(settings: dict[str, Any], prompt_length: int, eos: list[int]) ->
         ("suppress_tokens", None, hf.SuppressTokensLogitsProcessor),
         ("begin_suppress_tokens", None, lambda tokens: hf.SuppressTokensAtBeginLogitsProcessor(tokens, prompt_length)),
     ]
-    if settings.get("do_sample"):
-        table += [
-            ("temperature", 1, lambda temperature: hf.TemperatureLogitsWarper(float(temperature))),
-            ("top_k", 0, lambda count: hf.TopKLogitsWarper(int(count))),
-            ("top_p", 1, hf.TopPLogitsWarper),
-            ("min_p", None, hf.MinPLogitsWarper),
-            ("typical_p", 1, hf.TypicalLogitsWarper),
-            ("epsilon_cutoff", 0, hf.EpsilonLogitsWarper),
-            ("eta_cutoff", 0, hf.EtaLogitsWarper),
-        ]
-    return [make(settings[name]) for name, off, make in table if settings.get(name, off) != off]
+    warpers: Table = [
+        ("top_p", 1, hf.TopPLogitsWarper),
+        ("min_p", None, hf.MinPLogitsWarper),
+        ("typical_p", 1, hf.TypicalLogitsWarper),
+        ("epsilon_cutoff", 0, hf.EpsilonLogitsWarper),
+        ("eta_cutoff", 0, hf.EtaLogitsWarper),
+    ]
+    stages = (table, warpers if settings.get("do_sample") else [])
+    return [[make(settings[name]) for name, off, make in stage if settings.get(name, off) != off] for stage in stages]

@@ -61,6 +61,7 @@ class TextStack:
     def dtype(self) -> torch.dtype:
         return self._embedding.weight.dtype  # type: ignore[no-any-return]
 
+    @torch.inference_mode(False)
     def new_cache(self, capacity: int) -> KVCache:
         shape = (2, self._key_heads, capacity, self._head_size)
         return KVCache([self._embedding.weight.new_empty(shape) for _ in self.layers])

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
-from parallelvlm.errors import Cancelled
+from parallelvlm.errors import Cancelled, OptionError
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,8 @@ class Monitor:
     """Times one call, and reports its progress."""
 
     def __init__(self, on_progress: OnProgress | None = None, clock: Callable[[], float] = time.perf_counter) -> None:
+        if not (on_progress is None or callable(on_progress)):
+            raise OptionError(f"on_progress must be a function; got {on_progress!r}")
         self._on_progress, self._clock, self._origin = on_progress, clock, clock()
         self.timeline: list[Span] = []
 

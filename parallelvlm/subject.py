@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from parallelvlm.engine import Engine
 from parallelvlm.options import FrameOptions, GenerationOptions, check_text
 from parallelvlm.scene import Scene, Shelf
@@ -14,7 +16,11 @@ from parallelvlm.stream import Deliver, Pieces
 from parallelvlm.video import Reindexed, Video, VideoFile, VideoSource
 from parallelvlm.video.frames import fingerprint, subsample
 
-DEFAULT_FRAMES = {"cpu": 8, "other": 32}
+
+def with_default_count(frames: FrameOptions, device: torch.device) -> FrameOptions:
+    if frames.num_frames is None and frames.fps is None:
+        return replace(frames, num_frames=8 if device.type == "cpu" else 32)
+    return frames
 
 
 class Subject:
@@ -29,9 +35,7 @@ class Subject:
         if isinstance(source, Video):
             self._video = subsample(source, frames)
         else:
-            if frames.num_frames is None and frames.fps is None:
-                on_cpu = engine.target.stack.device.type == "cpu"
-                frames = replace(frames, num_frames=DEFAULT_FRAMES["cpu" if on_cpu else "other"])
+            frames = with_default_count(frames, engine.target.stack.device)
             self._video = VideoFile(source, frames)
         self._key: Hashable = None
         if isinstance(source, str | os.PathLike):
@@ -50,6 +54,7 @@ class Subject:
     def load(self) -> Video:
         """Decodes the frames now, after which the file may go away."""
         if isinstance(self._video, VideoFile):
+            self._engine.target.template.check_fit(self._video, "?", self._system)
             self._video = self._video.load()
         return self._video
 

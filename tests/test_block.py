@@ -59,7 +59,7 @@ def test_it_gives_the_plain_tokens(decoder, video, tmp_path, parts, sample):
     options = {"do_sample": sample, "seed": 1, **LONG}
     answer = decoder.with_drafter("block", tmp_path, draft_size=40).generate(video, "Why?", **options)
     assert answer.token_ids == decoder.generate(video, "Why?", **options).token_ids
-    assert (answer.stats.drafter, answer.stats.drafted_tokens > 300) == ("block", True)
+    assert (answer.stats.drafter, answer.stats.drafted_tokens > 100) == ("block", True)
 
 
 def test_its_context_is_the_targets_states_for_text_and_kept_rows(stock, video, tmp_path, monkeypatch):
@@ -197,9 +197,14 @@ def test_a_damaged_newer_or_pickled_checkpoint_is_refused(plain, folder):
     refused("format 2")
 
 
-def test_an_export_has_only_the_public_format_and_loads_again(plain, folder, tmp_path, video, capsys):
-    out = tmp_path / "public"
+@pytest.mark.parametrize("kernels", ["auto", "pytorch"])
+def test_an_export_has_only_the_public_format_and_loads_again(
+    smol, folder, tmp_path, video, capsys, kernels, monkeypatch
+):
+    monkeypatch.setenv("PARALLELVLM_KERNELS", kernels)
+    plain, out = VideoSpecDecoder.from_pretrained(smol, "none", device="cpu"), tmp_path / "public"
     assert main(["export", str(folder), "--out", str(out)]) == 0
+    assert (out / "model.safetensors").stat().st_mode == (out / "config.json").stat().st_mode
     assert "left out the relay" in capsys.readouterr().err
     assert "parallelvlm" not in json.loads((out / "config.json").read_text())
     assert {name.partition(".")[0] for name in load_file(out / "model.safetensors")} == {

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
+import torch
 
 from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder, load_video
 from parallelvlm.models.tower import Tower
@@ -53,7 +54,7 @@ def test_an_answer_that_closed_its_turn_is_not_closed_twice(decoder, stock, fami
 
 def test_history_resumes_a_conversation(decoder, clip):
     chat, sampled = decoder.chat(clip, system="Be brief."), {"do_sample": True, "seed": 4, **LONG}
-    answers = [chat.ask(question, **sampled) for question in QUESTIONS]
+    answers = chat.ask(QUESTIONS, **sampled)
     resumed = decoder.with_drafter("self").chat(clip, system="Be brief.", history=chat.history[:2])
     assert resumed.ask(QUESTIONS[2], **sampled).token_ids == answers[2].token_ids
 
@@ -85,6 +86,37 @@ def test_a_chat_answers_one_question_at_a_time(smol, clip):
     assert text + "".join(first) == chat.history[0][1].text
     with pytest.raises(ParallelVLMError, match="moved on"):
         next(stale)
+
+
+def test_inference_mode_may_come_and_go(smol, clip, monkeypatch):
+    monkeypatch.setenv("PARALLELVLM_KERNELS", "pytorch")
+    decoder = VideoSpecDecoder.from_pretrained(smol, "self", schedule="overlapped")
+    with torch.inference_mode():
+        inside = decoder.generate(clip, "Why?", **LONG)
+    outside = decoder.generate(clip, "Why?", **LONG)
+    assert (outside.token_ids, outside.stats.reused_tokens > 0) == (inside.token_ids, True)
+
+
+def test_an_interrupt_while_the_cache_grows_loses_nothing(smol, clip):
+    decoder = VideoSpecDecoder.from_pretrained(smol, "self", device="cpu")
+    chat, unbroken, copies = decoder.chat(clip), decoder.chat(clip), iter(range(99))
+    chat.ask("Why?", **LONG)
+
+    def interrupted(tensor, *arguments, assign=torch.Tensor.__setitem__):
+        if tensor.ndim == 4 and next(copies) == 2:
+            raise KeyboardInterrupt
+        assign(tensor, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch.Tensor, "__setitem__", interrupted)
+        chat.ask("And?", max_new_tokens=900)
+    assert chat.ask("And?", **LONG).token_ids == unbroken.ask(["Why?", "And?"], **LONG)[1].token_ids
+
+
+def test_a_finished_answer_cannot_be_cancelled(smol, clip):
+    chat = VideoSpecDecoder.from_pretrained(smol).chat(clip)
+    answer = chat.ask("Why?", on_progress=lambda now: now != ("decode", 12, 12), **LONG)
+    assert chat.history == [("Why?", answer)]
 
 
 def test_a_chat_outlives_its_file(smol, clip, tmp_path):

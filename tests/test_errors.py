@@ -8,8 +8,10 @@ import tiny
 import transformers as hf
 
 from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder
+from parallelvlm.cli import main
 from parallelvlm.models.loading import Checkpoint
 from parallelvlm.models.tower import Tower
+from parallelvlm.video import VideoFile
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +37,14 @@ def refused(problem, call, *arguments, **options):
         *({"max_new_tokens": value} for value in (0, 2.5, "9", None, True)),
         *({"temperature": value, "do_sample": True} for value in (0, -1, float("nan"))),
         *({"top_p": 1.5}, {"top_k": -1}, {"repetition_penalty": 0}, {"seed": -1}, {"do_sample": "yes"}),
-        *({"min_new_tokens": 300}, {"stop_strings": [""]}, {"num_beams": 2}, {"max_tokens": 3}, {"system": 3}),
+        *(
+            {"min_new_tokens": 300},
+            {"stop_strings": [""]},
+            {"num_beams": 2},
+            {"max_tokens": 3},
+            {"system": 3},
+            {"on_progress": True},
+        ),
         *({"num_frames": 0}, {"fps": 0}, {"start": -1}, {"start": 3, "end": 2}, {"num_frames": 2, "fps": 1}),
     ],
     ids=str,
@@ -59,11 +68,12 @@ def test_a_bad_decoder_option_is_named(smol, options):
 
 def test_a_bad_video_or_question(loaded, clip, tmp_path):
     refused("nothing.mp4: no such file", loaded.generate, tmp_path / "nothing.mp4", "Why?")
+    refused("not a valid path", loaded.chat, "a\0b")
     refused("is a directory", loaded.chat, tmp_path)
     refused("a path, a binary file object or a Video", loaded.generate, 7, "Why?")
     for question in ("", " ", None, ["Why?", ""], "\udcff"):
         refused("question", loaded.generate, clip, question)
-    for history in ("Hi", [("Hi",)], [("Hi", 3)], [{"role": "assistant", "content": "Hi"}]):
+    for history in ("Hi", [("Hi",)], [("Hi", 3)], [("Hi", "\udcff")], [{"role": "assistant", "content": "Hi"}]):
         refused("history", loaded.chat, clip, history=history)
 
 
@@ -72,6 +82,14 @@ def test_a_prompt_past_the_context(loaded, clip):
     refused(problem, loaded.stream, Video(np.zeros((200, 8, 8, 3), np.uint8)), "Why?")
     refused(problem, loaded.generate, clip, ["Why?", "Why? " * 2000])
     refused(problem, loaded.chat(clip, history=[("Why?", "So. " * 2000)]).ask, "Why?")
+
+
+def test_too_many_frames_are_refused_before_they_or_the_weights_are_read(loaded, smol, tmp_path, monkeypatch, capsys):
+    long = tiny.save_clip(tmp_path / "long.mp4", 0, count=200)
+    monkeypatch.setattr(VideoFile, "read", lambda _: iter(lambda: pytest.fail("frames were read"), None))
+    refused("context holds", loaded.chat, long, num_frames=200)
+    assert main(["ask", str(long), "--num-frames", "200", "--model", str(smol)]) == 2
+    assert "context holds" in capsys.readouterr().err
 
 
 def test_an_unknown_model(tmp_path):

@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder, load_video
 
@@ -222,6 +223,13 @@ def test_a_model_that_we_loaded_is_not_held_twice(decoder):
     ]
     assert linears
     assert not any(linear.weight.numel() for linear in linears)
+
+
+def test_a_checkpoint_with_missing_tensors_warns(checkpoint):
+    weights = checkpoint("smolvlm", seed=77) / "model.safetensors"
+    save_file({name: tensor.clone() for name, tensor in load_file(weights).items() if "lm_head" not in name}, weights)
+    with pytest.warns(UserWarning, match="lacks 1 tensors, such as lm_head"):
+        VideoSpecDecoder.from_pretrained(weights.parent)
 
 
 def test_a_hooked_layer_runs_as_itself(stock, video, expected):

@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers as hf
 from scipy import stats
-from tiny import continued
+from tiny import continued, load_stock
 
 from parallelvlm import VideoSpecDecoder
 from parallelvlm.options import GenerationOptions
@@ -62,6 +62,20 @@ def test_picks_follow_the_softmax(vary):
     for draw in range(draws):
         counts[(sampler(draw, 12).pick(logits, []) if vary == "seed" else fixed.pick(logits, range(draw)))[0]] += 1
     assert stats.chisquare(counts, logits.double().softmax(0) * draws).pvalue > 0.001
+
+
+@pytest.mark.parametrize("settings", [{"top_k": 9, "top_p": 0.8}, {"top_k": 0, "min_p": 0.2}, {"typical_p": 0.5}])
+def test_sampling_scores_are_stock_scores_plus_noise(smol, video, settings):
+    options = {"do_sample": True, "temperature": 0.7, "max_new_tokens": 1, **settings}
+    stock, config = load_stock(smol), hf.GenerationConfig(**options)
+    config.suppress_tokens, inputs = stock.model.generation_config.suppress_tokens, stock.inputs(video, "Why?")
+    out = stock.model.generate(
+        **inputs, **options, output_scores=True, output_logits=True, return_dict_in_generate=True
+    )
+    ours = Sampler(config, GenerationOptions(seed=5), [1], None, out.logits[0].shape[1])
+    torch.testing.assert_close(
+        ours.scores(out.logits[0][0], []), out.scores[0][0] + ours.noise(0, torch.arange(ours.vocabulary))
+    )
 
 
 def test_top_k_is_50_unless_set():

@@ -177,7 +177,7 @@ class Stock:
         metadata = VideoMetadata(total, 9000, duration=video.duration, frames_indices=[round(t * 9000) for t in times])
         return self.processor(
             text=[self.processor.apply_chat_template(messages, add_generation_prompt=True)],
-            videos=[video.frames],
+            videos=[[video.frames]],
             video_metadata=[metadata],
             do_sample_frames=False,
             return_tensors="pt",

@@ -11,6 +11,8 @@ from parallelvlm.options import DraftOptions, FrameOptions, GenerationOptions
 if TYPE_CHECKING:
     from parallelvlm import VideoSpecDecoder
 
+Keywords = dict[str, Any]
+
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -60,7 +62,7 @@ def add_generation_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", type=int, metavar="N", help="gives one sampled answer, whatever the drafter")
 
 
-def given(arguments: argparse.Namespace, kind: type[Any]) -> dict[str, Any]:
+def given(arguments: argparse.Namespace, kind: type[Any]) -> Keywords:
     """The flags that were given for an options class, once it has checked them."""
     values = {field.name: getattr(arguments, field.name, None) for field in fields(kind)}
     values = {name: value for name, value in values.items() if value is not None}
@@ -68,27 +70,27 @@ def given(arguments: argparse.Namespace, kind: type[Any]) -> dict[str, Any]:
     return values
 
 
-def check_request(arguments: argparse.Namespace, video: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The video's and the generation's keyword arguments. A mistake in them is found before the model loads."""
-    frames, generation = given(arguments, FrameOptions), given(arguments, GenerationOptions)
-    given(arguments, DraftOptions)
-    from parallelvlm.video.file import check_readable
+def prepare(arguments: argparse.Namespace, video: Any, question: str) -> tuple["VideoSpecDecoder", Keywords, Keywords]:
+    """The decoder, and the video's and the generation's arguments. Each check comes before the slow work it can."""
+    frames, generation, drafting = (given(arguments, kind) for kind in (FrameOptions, GenerationOptions, DraftOptions))
+    from parallelvlm.video.file import peek
 
-    check_readable(video, FrameOptions(**frames))
-    return frames | {"system": arguments.system}, generation
-
-
-def load_decoder(arguments: argparse.Namespace) -> "VideoSpecDecoder":
+    peek(video, FrameOptions(**frames))
     quiet_loading()
     from parallelvlm import VideoSpecDecoder
+    from parallelvlm.models.loading import Checkpoint, choose_device
     from parallelvlm.models.pairs import known_drafter
+    from parallelvlm.models.template import Template
+    from parallelvlm.subject import with_default_count
 
-    names = ("draft_model", "device", "dtype", "draft_device")
-    decoder = VideoSpecDecoder.from_pretrained(
-        arguments.model, **given(arguments, DraftOptions), **{name: getattr(arguments, name) for name in names}
-    )
-    # The default model's small drafter costs as much to start as it saves.
+    device, checkpoint = choose_device(arguments.device), Checkpoint.open(arguments.model)
+    file = peek(video, with_default_count(FrameOptions(**frames), device))
+    Template(checkpoint.processor, checkpoint.family).check_fit(file, question, arguments.system)
+    drafting |= {name: getattr(arguments, name) for name in ("draft_model", "dtype", "draft_device")}
+    decoder = VideoSpecDecoder.from_pretrained(checkpoint, device=device, **drafting)
+
+    # The default model has a better drafter bundled.
     unaided = arguments.drafter == "auto" and not arguments.draft_model and arguments.model != options.DEFAULT_MODEL
     if unaided and (small := known_drafter(arguments.model)):
         note(f"hint: --draft-model {small} may speed up long answers")
-    return decoder
+    return decoder, frames | {"system": arguments.system}, generation

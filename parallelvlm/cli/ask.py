@@ -25,10 +25,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     check_text("the question", arguments.question)
     video = sample_clip() if arguments.video is None else arguments.video
-    about, generation = shared.check_request(arguments, video)
+    decoder, about, generation = shared.prepare(arguments, video, arguments.question)
     if arguments.video is None:
         note(f"No video given, so here is a rendered one: a red ball bounces towards a tree.\n> {arguments.question}")
-    decoder = shared.load_decoder(arguments)
     with closing(Bars()) as bars:
         show(decoder.stream(video, arguments.question, on_progress=bars, **about, **generation), arguments.json)
     return 0

@@ -39,8 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
     from parallelvlm.video.render import sample_clip
 
     video = sample_clip() if arguments.video is None else arguments.video
-    about, generation = shared.check_request(arguments, video)
-    chat = shared.load_decoder(arguments).chat(video, **about)
+    decoder, about, generation = shared.prepare(arguments, video, "?")
+    chat = decoder.chat(video, **about)
     for question in filter(None, map(str.strip, _questions())):
         try:
             with closing(Bars()) as bars:

@@ -11,10 +11,8 @@ With an empty guess the overlapped target takes a plain step, which judges the w
 
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from typing import Protocol
 
 import torch
@@ -22,6 +20,9 @@ import torch
 from parallelvlm.drafters.protocol import Brief, Draft
 from parallelvlm.errors import Cancelled
 from parallelvlm.prompt import shared_prefix
+
+# Enough that the target's prefill keeps most of a shared CPU, and not so much that a busy machine starves the drafter.
+NICENESS = 5
 
 
 class Writer(Protocol):
@@ -61,8 +62,7 @@ class ChainDrafter:
 
     def _prefill(self) -> None:
         if self._writer.device.type == "cpu" and sys.platform == "linux":
-            with suppress(OSError):  # take only the cycles that the target's prefill leaves idle
-                os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+            os.nice(NICENESS)  # on Linux this is the thread's alone
         with self._brief.monitor.span("drafter", "prefill"):
             self._writer.prepare(self._brief, self._checkpoint)
         self._write(self._first_window + 1)  # the first of them is the target's first token

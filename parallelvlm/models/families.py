@@ -35,6 +35,14 @@ class Family:
         """Two models of a family can share preprocessed frames if this is equal."""
         return self.config.vision_config.image_size, self.config.vision_config.patch_size
 
+    def room_after(self, prompt_tokens: int) -> int:
+        """How many tokens the context has left. Raises if it has none."""
+        context = int(self.config.get_text_config().max_position_embeddings)
+        if prompt_tokens >= context:
+            problem = f"the prompt has {prompt_tokens} tokens and the model's context holds {context}"
+            raise ParallelVLMError(f"{problem}; use fewer frames or less text")
+        return context - prompt_tokens
+
     def grid(self, inputs: Inputs) -> tuple[int, int, int] | None:
         """Frames, and tokens down and across each; None unless the inputs hold exactly one video."""
         raise NotImplementedError

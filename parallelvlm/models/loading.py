@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -96,7 +97,14 @@ class Checkpoint:
             # Weights that will be packed back into 16 bits need never be widened all at once.
             stored = self._half_type() if device.type == "cpu" and wanted == torch.float32 else None
             placement = None if device.type == "cpu" else {"": device}
-            model = AutoModelForImageTextToText.from_pretrained(self.name, dtype=stored or wanted, device_map=placement)
+            loaded: Any = AutoModelForImageTextToText.from_pretrained(
+                self.name, dtype=stored or wanted, device_map=placement, output_loading_info=True
+            )
+        model, report = loaded
+        if missing := sorted(report["missing_keys"]):
+            warnings.warn(
+                f"{self.name} lacks {len(missing)} tensors, such as {missing[0]}: they are random", stacklevel=2
+            )
         return Vlm(model, self.processor, ours=True, dtype=wanted)
 
     def _half_type(self) -> torch.dtype | None:

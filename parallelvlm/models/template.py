@@ -86,7 +86,7 @@ class Template:
             try:
                 inputs = self._processor(
                     text=[text],
-                    videos=[shapes],
+                    videos=[[shapes]],
                     video_metadata=[video_metadata(timestamps, video.duration)],
                     do_sample_frames=False,
                     add_special_tokens=not (bos and text.startswith(bos)),
@@ -98,6 +98,10 @@ class Template:
             ids = inputs.pop("input_ids")[0].tolist()
             ids = self._unescape(ids) if LITERAL.search(text) else ids
         return ids, {**inputs, **self._family.token_types(torch.tensor(ids))}
+
+    def check_fit(self, video: Video | VideoFile, question: str, system: str | None) -> None:
+        """Refuses a first turn that is past the context length. It needs neither frames nor weights."""
+        self._family.room_after(len(self.opening(video, question, system)[0]))
 
     def _around_answer(self, question: str) -> tuple[str, str]:
         """What the template puts between the generation prompt and an answer, and after it to ask `question`."""

@@ -40,10 +40,11 @@ class Vlm:
             raise unsupported(f"{type(model).__name__}, which has no language-model head,")
         if not hasattr(processor, "video_processor"):
             raise OptionError(f"expected the model's processor (from AutoProcessor), not {type(processor).__name__}")
+        if len({weight.device for weight in model.get_decoder().parameters() if not weight.is_meta}) > 1:
+            raise OptionError("a language model that is split over several devices is not supported")
         self.name = str(model.name_or_path)
         self.model, self.processor, self.tokenizer = model, processor, processor.tokenizer
         self.template = Template(processor, self.family)
-        self.context_length: int = model.config.get_text_config().max_position_embeddings
 
         like = model.get_input_embeddings().weight
         backend = ops.cpu_backend(like.device, dtype or like.dtype)
@@ -64,6 +65,8 @@ class Vlm:
         inputs = {name: value for name, value in given.items() if value is not None and name != "video_metadata"}
         if unknown := sorted(inputs.keys() - INPUT_NAMES):
             raise OptionError(f"the input {unknown[0]} is not supported")
+        if "video_grid_thw" in inputs and "pixel_values_videos" not in inputs:
+            raise OptionError("the inputs have video_grid_thw but no pixel_values_videos")
         if inputs["input_ids"].shape[:-1] != (1,):
             raise OptionError(f"inputs must hold one prompt; input_ids is {list(inputs['input_ids'].shape)}")
         for name in inputs.keys() - {"pixel_values", "pixel_values_videos", "pixel_attention_mask"}:

@@ -176,6 +176,8 @@ class _Nameless:
 
 def _seekable(source: VideoSource) -> Path | BinaryIO:
     if isinstance(source, str | os.PathLike):
+        if "\0" in str(source):
+            raise VideoError(f"{source!r} is not a valid path")
         if "://" in str(source) and not Path(source).exists():
             raise VideoError(f"{source} is an address; download the video and give its path")
         return Path(os.path.expanduser(source))  # noqa: PTH111 - Path.expanduser raises on "~clip.mp4"
@@ -206,8 +208,8 @@ def load_video(
     return VideoFile(source, FrameOptions(num_frames, fps, start, end)).load()
 
 
-def check_readable(source: VideoSource, options: FrameOptions) -> None:
-    """Raises what `load_video` would, without reading the frames. Its warnings are left for the real read."""
+def peek(source: VideoSource, options: FrameOptions) -> VideoFile:
+    """Opens a file only to check it. Its warnings are left for the real read."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        VideoFile(source, options)
+        return VideoFile(source, options)

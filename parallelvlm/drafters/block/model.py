@@ -69,6 +69,7 @@ class BlockModel:
                 if backend and isinstance(child, nn.Linear):
                     setattr(module, name, PackedLinear(PackedMatrix(backend, [child.weight], [child.bias])))
 
+    @torch.no_grad()
     def remember(self, memory: list[Tensor], states: Tensor) -> list[Tensor]:
         """`memory`, each layer's context keys and values, with rows for more of the target's `states`."""
         if not len(states):
@@ -77,6 +78,7 @@ class BlockModel:
         fresh = self.network.remember(context, memory[0].shape[2] if memory else 0)
         return [torch.cat(pair, 2) for pair in zip(memory, fresh, strict=True)] if memory else fresh
 
+    @torch.no_grad()
     def slots(self, memory: list[Tensor], anchor: int, rejection: Rejection | None = None) -> tuple[Tensor, Tensor]:
         """One pass: each slot's hidden state, and its logits over the draft vocabulary."""
         blocks = block_inputs(self.network, self._stack, torch.tensor([anchor]), rejection)
