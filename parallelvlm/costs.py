@@ -66,10 +66,11 @@ class PassCosts:
 
     def record(self, rows: int, seconds: float) -> None:
         self._since_plain = 0 if rows == 1 else self._since_plain + 1
-        if 0 < self._since_plain <= FRESH_PASSES:
-            self._costs[rows].add(seconds / self.step_seconds)
-        else:
-            self._step.add(seconds / self._costs[rows].value)
+        step, cost = self.step_seconds, self._costs[rows].value
+        if rows > 1:
+            self._costs[rows].add(seconds / step)
+        if not 0 < self._since_plain <= FRESH_PASSES:  # with no plain step to go by, passes measure one another
+            self._step.add(seconds / cost)
 
 
 def time_passes(stack: TextStack, counts: tuple[int, ...] = ()) -> dict[int, float]:

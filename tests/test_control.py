@@ -47,6 +47,13 @@ def test_a_good_drafter_gets_near_its_best_fixed_size(passes, step, agreement):
     assert speed(passes, step, agreement, 500) >= 0.93 * best > 1.2
 
 
+def test_passes_correct_a_wrong_start_without_any_plain_step():
+    costs = PassCosts({1: 1.0, 16: 1.0})
+    for rows in [3, 3, 9] * 20:
+        costs.record(rows, CPU(rows))
+    assert costs.curve()[9] / costs.curve()[3] == pytest.approx(CPU(9) / CPU(3))
+
+
 def test_the_rates_are_the_ideal_schedules():
     rates = (sequential_rate, overlapped_rate)
     best = [max(rate(0.87, size, 47 / 420, [1] * 20) for size in range(1, 16)) for rate in rates]
