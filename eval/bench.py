@@ -4,11 +4,13 @@ import argparse
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 from parallelvlm.cli import arguments as shared
 from parallelvlm.cli.ask import QUESTION
 from parallelvlm.cli.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError
+from parallelvlm.eval.shapes import SHAPES
 from parallelvlm.options import DraftOptions, check_choice, check_integer, check_text
 
 METHODS = ("stock", "stock-lookup", "stock-assistant", "none", "lookup", "self", "small", "block", "auto")
@@ -25,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-memory", action="store_true", help="skip peak memory, which takes a fresh process for each method")
     add("--json", nargs="?", const="-", metavar="FILE", help="write the report as JSON; with no FILE, to stdout")
     add("--timeline", metavar="FILE", help="write each method's last run as a trace for ui.perfetto.dev")
+    add("--synthetic", choices=SHAPES, help="time random weights of this shape instead: no download, and no video")
     shared.add_model_options(parser)
     shared.add_draft_options(parser, drafter=False)
 
@@ -44,11 +47,36 @@ def _check(arguments: argparse.Namespace) -> list[str]:
     return names
 
 
+def _publish(arguments: argparse.Namespace, lines: list[str], report: dict[str, Any]) -> None:
+    hardware = report["hardware"]
+    machine = (
+        f"{hardware['cpu']}, {hardware['threads']} threads, {hardware['vector_width']}; device {hardware['device']}; "
+    )
+    machine += ", ".join(f"{name} {number}" for name, number in report["versions"].items())
+    print("\n".join([*lines, machine]), file=sys.stderr if arguments.json == "-" else sys.stdout)
+    if arguments.json == "-":
+        print(json.dumps(report))
+    elif arguments.json:
+        Path(arguments.json).write_text(json.dumps(report, indent=2) + "\n")
+
+
+def _synthetic(arguments: argparse.Namespace, options: DraftOptions) -> int:
+    if arguments.videos or arguments.draft_model or arguments.methods or arguments.timeline:
+        raise OptionError("--synthetic takes no video, --draft-model, --methods or --timeline")
+    from parallelvlm.eval import synthetic
+
+    report = synthetic.measure(arguments.synthetic, arguments.device, arguments.dtype, options.keep_ratio, note)
+    _publish(arguments, synthetic.describe(report), report)
+    return 1 if report["checks"]["failed"] else 0
+
+
 def run(arguments: argparse.Namespace) -> int:
+    names, options = _check(arguments), shared.given(arguments, DraftOptions)
+    if arguments.synthetic:
+        return _synthetic(arguments, DraftOptions(**options))
     from parallelvlm import load_video
     from parallelvlm.video.render import sample_clip
 
-    names, options = _check(arguments), shared.given(arguments, DraftOptions)
     videos = [load_video(source, arguments.num_frames) for source in arguments.videos or [sample_clip()]]
     quiet_loading()
     from parallelvlm.eval.compare import compare, peak_memories, warm_up
@@ -69,21 +97,15 @@ def run(arguments: argparse.Namespace) -> int:
         row["peak_memory_gb"] = (peaks.get(name) or 0) / 1e9 or None
     report["settings"] = {name: value for name, value in vars(arguments).items() if name != "run"} | {"dtype": dtype}
 
-    floor, hardware = report["floor"], report["hardware"]
+    floor = report["floor"]
     lines = [
         summary_table(report["methods"]),
         f"\nSpeed-ups are over {report['baseline']}, and tokens are compared with its own.",
         f"Memory floor: {floor['weight_bytes'] / 1e6:.0f} MB of weights at {floor['bytes_per_second'] / 1e9:.1f} GB/s"
         f" is {floor['seconds'] * 1e3:.1f} ms a step."
         + (f" A plain step takes {over:.2f} times that." if (over := floor["plain_step_over_floor"]) else ""),
-        f"{hardware['cpu']}, {hardware['threads']} threads, {hardware['vector_width']}; device {hardware['device']}; "
-        + ", ".join(f"{name} {number}" for name, number in report["versions"].items()),
     ]
-    print("\n".join(lines), file=sys.stderr if arguments.json == "-" else sys.stdout)
-    if arguments.json == "-":
-        print(json.dumps(report))
-    elif arguments.json:
-        Path(arguments.json).write_text(json.dumps(report, indent=2) + "\n")
+    _publish(arguments, lines, report)
     if arguments.timeline:
         Path(arguments.timeline).write_text(json.dumps(trace(last_runs)))
     return 0

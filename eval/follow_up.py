@@ -7,7 +7,7 @@ import argparse
 
 from parallelvlm import Video, VideoSpecDecoder, load_video
 from parallelvlm.cli.ask import QUESTION
-from parallelvlm.eval.report import table
+from parallelvlm.eval.tables import table
 from parallelvlm.options import DEFAULT_MODEL
 
 

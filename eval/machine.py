@@ -2,28 +2,20 @@
 
 import platform
 import time
-from contextlib import suppress
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from parallelvlm import __version__, ops
+from parallelvlm.eval.host import peak_resident_bytes, proc_value
 
 PROBE_BYTES = 1 << 30
 
 
-def _proc_value(file: str, key: str) -> str | None:
-    with suppress(OSError):
-        lines = Path("/proc", file).read_text().splitlines()
-        return next((line.partition(":")[2].strip() for line in lines if line.startswith(key)), None)
-    return None
-
-
 def describe(device: torch.device) -> dict[str, Any]:
     hardware = {
-        "cpu": _proc_value("cpuinfo", "model name") or platform.processor() or platform.machine(),
+        "cpu": proc_value("cpuinfo", "model name") or platform.processor() or platform.machine(),
         "vector_width": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
@@ -54,10 +46,4 @@ def peak_memory(device: torch.device) -> int | None:
     """The most bytes that this process has held on the device."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    if kilobytes := _proc_value("self/status", "VmHWM"):  # getrusage would report the parent's peak here
-        return int(kilobytes.split()[0]) * 1024
-    with suppress(ImportError):
-        import resource
-
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # bytes on macOS
-    return None
+    return peak_resident_bytes()

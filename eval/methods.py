@@ -114,18 +114,18 @@ class Lineup:
         if name in ("small", "stock-assistant") and not self.small:
             raise OptionError("no small drafter is known for this model; name one with --draft-model")
         if name == "stock-assistant" and self.small:
-            return partial(_run_stock, self.stock, assistant_model=self._load_stock(self.small))
+            return partial(run_stock, self.stock, assistant_model=self._load_stock(self.small))
         if name == "stock-lookup":
-            return partial(_run_stock, self.stock, prompt_lookup_num_tokens=LOOKUP_TOKENS)
+            return partial(run_stock, self.stock, prompt_lookup_num_tokens=LOOKUP_TOKENS)
         if name == "stock":
-            return partial(_run_stock, self.stock)
+            return partial(run_stock, self.stock)
         draft_model = {"small": self.small, "block": self._given("block"), "auto": self.draft_model}.get(name)
         device = self.draft_device if draft_model and kind_of(draft_model) == "small" else None
         self.decoder = self.decoder.with_drafter(name, draft_model, draft_device=device)
         return partial(_run_ours, self.decoder)
 
 
-def _run_stock(model: Any, inputs: Inputs, max_new_tokens: int, **options: Any) -> Run:
+def run_stock(model: Any, inputs: Inputs, max_new_tokens: int, **options: Any) -> Run:
     watch = _Stopwatch()
     moved = {name: value.to(model.device) for name, value in inputs.items()}
     out = model.generate(

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from parallelvlm.eval import machine
-from parallelvlm.eval.report import table
+from parallelvlm.eval.tables import table
 from parallelvlm.models.loading import Checkpoint
 from parallelvlm.options import DEFAULT_MODEL
 from parallelvlm.prompt import text_positions
@@ -31,7 +31,7 @@ def our_pass(stack: TextStack, context: list[int]) -> Pass:
 
     def run(tokens: list[int]) -> Tensor:
         cache.length = len(context)
-        return stack.logits(stack.forward(stack.embed(tokens), text_positions(len(context), len(tokens)), cache))
+        return stack.step(tokens, text_positions(len(context), len(tokens)), cache)
 
     return run
 

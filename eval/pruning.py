@@ -14,7 +14,7 @@ from torch import Tensor
 
 from parallelvlm import VideoSpecDecoder, load_video
 from parallelvlm.cli.ask import QUESTION
-from parallelvlm.eval.report import table
+from parallelvlm.eval.tables import table
 from parallelvlm.models import Vlm
 from parallelvlm.options import DEFAULT_MODEL, SELECTORS
 from parallelvlm.prompt import Prompt, text_positions
@@ -37,7 +37,7 @@ def guides_of(target: Vlm, prompt: Prompt) -> dict[str, Guide]:
         guides.update({selector: guide for selector, scout in scouts.items() if (guide := scout(layer, hidden))})
 
     target.stack.prefill(prompt, cache, tap)
-    scores = uv_scores(prompt, recorder.states(), (~prompt.visual).nonzero()[:, 0]).cpu()
+    scores = uv_scores(target.stack, prompt, recorder.states(), (~prompt.visual).nonzero()[:, 0]).cpu()
     return guides | {"all text": replace(guides["uv"], scores=scores)}
 
 

@@ -19,7 +19,7 @@ from parallelvlm.cache import KVCache
 from parallelvlm.control import Chain, Pilot
 from parallelvlm.costs import PassCosts, Tally
 from parallelvlm.drafters import Brief
-from parallelvlm.eval.report import table
+from parallelvlm.eval.tables import table
 from parallelvlm.options import DraftOptions, GenerationOptions
 from parallelvlm.roster import AGREEMENT
 from parallelvlm.sampling import Sampler
@@ -29,6 +29,7 @@ from parallelvlm.stats import Monitor
 PASS_SECONDS, STEP_SECONDS, PAPER_AGREEMENT = 0.420, 0.047, 0.87  # LLaVA-OneVision 72B and 7B
 PACE = 0.25  # of real time
 TOKENS = 1000
+LOGITS = torch.tensor([[1.0, 0.0]])
 
 
 @dataclass
@@ -38,15 +39,9 @@ class SleepingTarget:
     seconds: Callable[[int], float]  # for a pass, by rows
     sleep: Callable[[float], None] = time.sleep
 
-    def embed(self, ids: Sequence[int]) -> Tensor:
-        return torch.tensor([[1.0, 0.0]] * len(ids))
-
-    def forward(self, embeddings: Tensor, *_: object) -> Tensor:
-        self.sleep(self.seconds(len(embeddings)))
-        return embeddings
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return hidden
+    def step(self, ids: Sequence[int], *_: object) -> Tensor:
+        self.sleep(self.seconds(len(ids)))
+        return LOGITS.expand(len(ids), -1)
 
 
 @dataclass
@@ -85,7 +80,7 @@ def simulate(
         brief = Brief([0], sampler, cast(Any, None), cast(Any, None), cache, monitor)
         pilot.start(brief, {}, [Chain(writer, Tally(AGREEMENT["small"]), writer.seconds / step, crowding)])
         began = monitor.now()
-        for _ in speculate(cast(Any, target), cache, target.embed([0]), 0, sampler, pilot, monitor):
+        for _ in speculate(cast(Any, target), cache, LOGITS, 0, sampler, pilot, monitor):
             pass
         return (tokens - 1) * step / (monitor.now() - began), pilot
 

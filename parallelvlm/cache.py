@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from parallelvlm import ops
+
 
 @dataclass
 class KVCache:
@@ -37,7 +39,8 @@ class KVCache:
         if rows[-1] != len(rows) - 1:
             slots = torch.tensor(rows) + start
             for layer in self.layers:
-                layer[:, :, start : self.length] = layer.index_select(2, slots.to(layer.device))
+                slots = ops.to_device(slots, layer.device)
+                layer[:, :, start : self.length] = layer.index_select(2, slots)
 
     def view(self, seen: Tensor, base: int) -> "KVCache":
         """The same memory, for a reader that attends only to `seen` and writes its own rows from `base` on."""

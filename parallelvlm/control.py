@@ -15,6 +15,7 @@ from parallelvlm.costs import PassCosts, Recent, Tally
 from parallelvlm.drafters import Brief, Draft, Drafter, Listener
 from parallelvlm.drafters.chain import ChainDrafter, Writer
 from parallelvlm.options import DraftOptions
+from parallelvlm.placement import Ranks
 
 LONGEST_CHAIN = 15
 DEAREST_PASS = 2.0  # a tree may grow until its pass costs this many plain steps: a few nodes on a CPU, dozens on a GPU
@@ -51,6 +52,7 @@ class Chain:
     step: float
     crowding: float  # how much the drafter and the target slow each other when they run at once
     startup: float = 0.0  # what the target's prefill will not hide
+    can_overlap: bool = True
     steps: dict[bool, Recent] = field(init=False)  # by whether the schedule is overlapped
     drag: Recent = field(init=False)  # on the target's pass, when it is
 
@@ -80,9 +82,15 @@ class TreeRecord:
 
 
 class Pilot:
-    """Stands between the loop and the drafters of one answer. A drafter that was asked for by name always drafts."""
+    """Stands between the loop and the drafters of one answer. A drafter that was asked for by name always drafts.
 
-    def __init__(self, options: DraftOptions, costs: PassCosts, listener: Listener | None = None) -> None:
+    Its choices rest on timings, so under tensor parallelism the `ranks` agree on each before they act on it.
+    """
+
+    def __init__(
+        self, options: DraftOptions, costs: PassCosts, listener: Listener | None = None, ranks: Ranks | None = None
+    ) -> None:
+        self._agree = (ranks or Ranks()).agree
         self._options, self._costs, self._forced = options, costs, options.drafter != "auto"
         self.listener = listener
         self._trees: Mapping[Drafter, TreeRecord] = {}
@@ -99,7 +107,7 @@ class Pilot:
             stake = steps * (1 - 1 / plan.rate)  # at most what it would save
             if chain.agreement.trials < PROVEN_TRIALS:
                 stake = min(stake, steps * WAGER)
-            if steps and (self._forced or chain.startup == 0 or chain.startup < stake):
+            if steps and (self._forced or self._agree(chain.startup == 0 or chain.startup < stake)):
                 self._chains[ChainDrafter(chain.writer, plan.size)] = chain
         for drafter in (*self._trees, *self._chains):
             drafter.start(brief)
@@ -112,13 +120,15 @@ class Pilot:
         passes = self._costs.curve()
         draft, rate = self._best_tree(room, passes)
         best = Plan(0 if self._forced else max(rate, WORTH_DRAFTING), 0)
-        for drafter, chain in self._chains.items():
-            if (plan := self._plan(chain, room, passes)).rate > best.rate:
+        plans = [self._plan(chain, room, passes) for chain in self._chains.values()]
+        draft, best, plans = self._agree((draft, best, plans))
+        for drafter, plan in zip(self._chains, plans, strict=True):
+            if plan.rate > best.rate:
                 best, self._driving = plan, drafter
         if self._driving:
             self._driving.overlapped = best.overlapped
             self._rounds[self._driving.name, "overlapped" if best.overlapped else "sequential"] += 1
-            return self._driving.propose(best.size)
+            return self._agree(self._driving.propose(best.size))
         if draft:
             self._rounds[next(drafter.name for drafter, offer in self._offers.items() if offer), "sequential"] += 1
         return draft
@@ -160,7 +170,7 @@ class Pilot:
         affordable = max(SMALLEST_BUDGET, bisect_right(passes, DEAREST_PASS) - 2)
         budget, spent = min(room, self._options.draft_size or affordable), 0.0
         for drafter, record in self._trees.items():
-            if self._forced or record.gain.value > GAIN_PER_COST * record.cost.value:
+            if self._forced or self._agree(record.gain.value > GAIN_PER_COST * record.cost.value):
                 began = self._now()
                 self._offers[drafter] = drafter.propose(budget)
                 record.cost.add((self._now() - began) / self._costs.step_seconds)
@@ -176,9 +186,10 @@ class Pilot:
     def _plan(self, chain: Chain, room: int, passes: Sequence[float]) -> Plan:
         agreement, plans = chain.agreement.value, []
         sizes = self._sizes(min(room, self._options.draft_size or LONGEST_CHAIN))
-        if self._options.schedule != "overlapped":
+        schedule = self._options.schedule if chain.can_overlap else "sequential"
+        if schedule != "overlapped":
             plans += [Plan(sequential_rate(agreement, size, chain.steps[False].value, passes), size) for size in sizes]
-        if self._options.schedule != "sequential":
+        if schedule != "sequential":
             step, passes = chain.steps[True].value, [cost * chain.drag.value for cost in passes]
             plans += [Plan(overlapped_rate(agreement, size, step, passes), size, True) for size in sizes]
         return max(plans)

@@ -6,12 +6,12 @@ from statistics import median
 
 import numpy as np
 
-from parallelvlm import ops
+from parallelvlm.graphs import ROW_COUNTS
 from parallelvlm.options import MAX_DRAFT_SIZE
 from parallelvlm.prompt import text_positions
 from parallelvlm.stack import TextStack
 
-TIMED_ROWS = {"cpu": (1, 2, 4, 8, 16), "other": (1, 2, 4, 8, 16, 32, 64)}
+TIMED_ROWS = {"cpu": (1, 2, 4, 8, 16), "other": ROW_COUNTS}
 FRESH_PASSES = 8  # a plain step this recent is a fair yardstick for another pass
 
 
@@ -79,7 +79,6 @@ def time_passes(stack: TextStack, counts: tuple[int, ...] = ()) -> dict[int, flo
     cache, best = stack.new_cache(max(counts)), dict.fromkeys(counts, float("inf"))
     for rows in (*counts, *counts):
         cache.length, began = 0, time.perf_counter()
-        stack.logits(stack.forward(stack.embed(range(rows)), text_positions(0, rows), cache))
-        ops.synchronize(stack.device)
+        stack.step(range(rows), text_positions(0, rows), cache)
         best[rows] = min(best[rows], time.perf_counter() - began)
     return best

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any, overload
 
@@ -14,7 +14,7 @@ from parallelvlm.draft_models import DraftModels, open_draft_models
 from parallelvlm.engine import Engine
 from parallelvlm.errors import OptionError
 from parallelvlm.models import Vlm
-from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype
+from parallelvlm.models.loading import Checkpoint, DeviceMap, choose_device, choose_dtype
 from parallelvlm.options import (
     DEFAULT_MODEL,
     DraftOptions,
@@ -74,14 +74,20 @@ class VideoSpecDecoder:
         schedule: str = "auto",
         draft_device: Device | None = None,
         prefill_cache_mb: float = PREFILL_CACHE_MB,
+        device_map: DeviceMap = None,
+        tensor_parallel: bool = False,
     ) -> "VideoSpecDecoder":
         """Loads `model`, a hub id or a folder."""
+        if (device != "auto") + (device_map is not None) + bool(tensor_parallel) > 1:
+            raise OptionError("give only one of device, device_map and tensor_parallel")
         options = DraftOptions(drafter, keep_ratio, selector, draft_size, schedule)
         decoder = cls.__new__(cls)
         decoder._shelf, place = _shelf(prefill_cache_mb), choose_device(device)
         checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
         load = open_draft_models(checkpoint, drafter, draft_model, draft_device, DraftModels())
-        target = checkpoint.load(place, choose_dtype(dtype, place, checkpoint.family.config))
+        target = checkpoint.load(
+            place, choose_dtype(dtype, place, checkpoint.family.config), device_map, tensor_parallel
+        )
         decoder._engine = Engine(target, load(target), options)
         return decoder
 
@@ -119,8 +125,9 @@ class VideoSpecDecoder:
         for each in question:
             check_text("question", each)
         on_progress = options.pop("on_progress", None)
-        about = {name: options.pop(name, None) for name in ("num_frames", "fps", "start", "end", "system")}
-        checked, subject = GenerationOptions.named(options), self._subject(video, **about)
+        system, about = options.pop("system", None), [field.name for field in fields(FrameOptions)]
+        frames = FrameOptions(**{name: options.pop(name) for name in about if name in options})
+        checked, subject = GenerationOptions.named(options), self._subject(video, frames, system)
         subject.load()
         for each in question:  # one that is too long is refused before any is answered
             subject.ask(each, checked, Monitor())
@@ -136,8 +143,10 @@ class VideoSpecDecoder:
         *,
         num_frames: int | None = None,
         fps: float | None = None,
-        start: float | None = None,
-        end: float | None = None,
+        start: float | str | None = None,
+        end: float | str | None = None,
+        max_pixels: int | None = None,
+        reader: str = "pyav",
         system: str | None = None,
         on_progress: OnProgress | None = None,
         **options: Any,
@@ -146,7 +155,7 @@ class VideoSpecDecoder:
         check_text("question", question)
         checked, monitor = GenerationOptions.named(options), Monitor(on_progress)
         with monitor.span("target", "read"):
-            subject = self._subject(video, num_frames, fps, start, end, system)
+            subject = self._subject(video, FrameOptions(num_frames, fps, start, end, max_pixels, reader), system)
         work = subject.ask(question, checked, monitor)
 
         def write(deliver: Deliver) -> Pieces:
@@ -163,13 +172,16 @@ class VideoSpecDecoder:
         *,
         num_frames: int | None = None,
         fps: float | None = None,
-        start: float | None = None,
-        end: float | None = None,
+        start: float | str | None = None,
+        end: float | str | None = None,
+        max_pixels: int | None = None,
+        reader: str = "pyav",
         system: str | None = None,
         history: History | None = None,
     ) -> Chat:
         """Starts a conversation, or resumes the one in `history`."""
-        turns, subject = read_history(history or ()), self._subject(video, num_frames, fps, start, end, system)
+        turns = read_history(history or ())
+        subject = self._subject(video, FrameOptions(num_frames, fps, start, end, max_pixels, reader), system)
         subject.load()
         return Chat(subject, self._engine.target.template, turns)
 
@@ -182,16 +194,8 @@ class VideoSpecDecoder:
         ids = footage.ids.tolist()
         return drain(Stream(partial(engine.answer, engine.scene(footage), ids, engine.sampler(ids, checked), monitor)))
 
-    def _subject(
-        self,
-        video: VideoSource | Video,
-        num_frames: int | None,
-        fps: float | None,
-        start: float | None,
-        end: float | None,
-        system: str | None,
-    ) -> Subject:
-        return Subject(self._engine, self._shelf, video, FrameOptions(num_frames, fps, start, end), system)
+    def _subject(self, video: VideoSource | Video, frames: FrameOptions, system: str | None) -> Subject:
+        return Subject(self._engine, self._shelf, video, frames, system)
 
 
 def _shelf(megabytes: float) -> Shelf:

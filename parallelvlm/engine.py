@@ -1,5 +1,6 @@
 """One answer from start to end: prefill, the loop, text, and figures."""
 
+import secrets
 import warnings
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
@@ -11,6 +12,7 @@ from parallelvlm.drafters.itself import SCRATCH_ROWS
 from parallelvlm.errors import Cancelled
 from parallelvlm.models import Footage, Vlm
 from parallelvlm.options import MAX_DRAFT_SIZE, DraftOptions, GenerationOptions
+from parallelvlm.placement import memory_advice
 from parallelvlm.prefill import prefill
 from parallelvlm.roster import Roster
 from parallelvlm.sampling import Sampler
@@ -18,6 +20,8 @@ from parallelvlm.scene import Scene
 from parallelvlm.speculate import Verdict, speculate
 from parallelvlm.stats import Answer, Monitor, Stats
 from parallelvlm.stream import Deliver, Detokenizer, Pieces
+
+WHAT_TO_LOWER = "lower num_frames, max_pixels, max_new_tokens or prefill_cache_mb"
 
 
 class Engine:
@@ -36,14 +40,20 @@ class Engine:
             warnings.warn(f"the model's context leaves room for only {room} new tokens", stacklevel=2)
             at_least = options.min_new_tokens and min(options.min_new_tokens, room)
             options = replace(options, max_new_tokens=room, min_new_tokens=at_least)
+        if options.seed is None:
+            options = replace(options, seed=target.ranks.agree(secrets.randbits(32)))
         return Sampler(target.model.generation_config, options, ids, target.tokenizer, target.stack.vocabulary)
 
     def answer(self, scene: Scene, ids: list[int], sampler: Sampler, monitor: Monitor, deliver: Deliver) -> Pieces:
         """Yields the text, and delivers the answer once it ends or is cancelled."""
-        scene.cache.reserve(len(ids) + sampler.max_new_tokens + MAX_DRAFT_SIZE + SCRATCH_ROWS)
+        return self.target.turns.over(self._answer(scene, ids, sampler, monitor, deliver))
+
+    def _answer(self, scene: Scene, ids: list[int], sampler: Sampler, monitor: Monitor, deliver: Deliver) -> Pieces:
         brief = Brief(ids, sampler, scene.footage, scene.keep, scene.cache, monitor)
         transcript = Transcript(self.target, scene, brief)
-        with closing(self._roster.pilot(scene)) as pilot:
+        advice = memory_advice(f"answering a prompt of {len(ids)} tokens", WHAT_TO_LOWER)
+        with advice, closing(self._roster.pilot(scene)) as pilot:
+            scene.cache.reserve(len(ids) + sampler.max_new_tokens + MAX_DRAFT_SIZE + SCRATCH_ROWS)
 
             def start_drafters(hidden_seconds: float) -> None:
                 self._roster.start(pilot, brief, scene, hidden_seconds)

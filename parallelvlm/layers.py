@@ -1,4 +1,4 @@
-"""One decoder layer, twice: through the model's own submodules, and as one call of the CPU kernel."""
+"""One decoder layer: through the model's own submodules, and as one call of the CPU kernel."""
 
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from parallelvlm import ops
 from parallelvlm.kernels.cpu import FusedLayer
 from parallelvlm.packing import Packer, is_plain, is_plain_linear
+from parallelvlm.placement import device_of
 
 FUSED_ROWS = 1024  # a longer prompt goes through the kernel in parts, which bounds its scratch memory
 
@@ -21,6 +22,10 @@ class Rows(NamedTuple):
     slots: Tensor | None  # the slots attended to; None for all up to the last row's
     mask: Tensor | None  # [rows, tail]: which of the last slots each row sees; None for causal
 
+    def to(self, device: torch.device) -> "Rows":
+        slots = None if self.slots is None else self.slots.to(device)
+        return Rows(self.cos.to(device), self.sin.to(device), self.start, slots, self.mask)
+
 
 class ModuleLayer:
     """The reference. It calls each projection as a module, so it serves any device and any kind of linear layer."""
@@ -28,13 +33,20 @@ class ModuleLayer:
     def __init__(self, module: Any) -> None:
         self._module, self._attention = module, module.self_attn
         self.scale: float = self._attention.scaling
+        self.head_size: int = self._attention.head_dim
+        self.device = device_of(module)
+        # Under tensor parallelism this process has only some of the heads, and only the projection knows how many.
+        gain = module.input_layernorm.weight
+        with torch.no_grad():
+            keys = self._attention.k_proj(torch.zeros(1, len(gain), dtype=gain.dtype, device=self.device))
+        self.key_heads: int = keys.shape[1] // self.head_size
 
     @property
     def nbytes(self) -> int:
         return sum(parameter.nbytes for parameter in self._module.parameters())
 
     def _heads(self, projected: Tensor, norm_name: str = "") -> Tensor:
-        heads: Tensor = projected.unflatten(-1, (-1, self._attention.head_dim))
+        heads: Tensor = projected.unflatten(-1, (-1, self.head_size))
         if norm := getattr(self._attention, norm_name, None):  # Qwen3 normalises each query and key head
             heads = norm(heads)
         return heads.transpose(0, 1)
@@ -46,15 +58,19 @@ class ModuleLayer:
         """[heads, rows, head size], for the attention-guided selector."""
         return ops.rope(self._heads(self._project_queries(self._module.input_layernorm(hidden)), "q_norm"), cos, sin)
 
+    def attend(self, queries: Tensor, rows: Rows, cache: Tensor) -> Tensor:
+        """[heads, rows, head size] to [rows, heads * head size], once the cache has the rows' own keys."""
+        end = rows.start + queries.shape[1]
+        keys, values = cache[:, :, :end] if rows.slots is None else cache.index_select(2, rows.slots)
+        return ops.attention(queries, keys, values, self.scale, rows.mask).transpose(0, 1).flatten(1)
+
     def __call__(self, hidden: Tensor, rows: Rows, cache: Tensor) -> Tensor:
         module, attention, end = self._module, self._attention, rows.start + len(hidden)
         normed = module.input_layernorm(hidden)
         queries = ops.rope(self._heads(attention.q_proj(normed), "q_norm"), rows.cos, rows.sin)
         cache[0, :, rows.start : end] = ops.rope(self._heads(attention.k_proj(normed), "k_norm"), rows.cos, rows.sin)
         cache[1, :, rows.start : end] = self._heads(attention.v_proj(normed))
-        keys, values = cache[:, :, :end] if rows.slots is None else cache.index_select(2, rows.slots)
-        mixed = ops.attention(queries, keys, values, self.scale, rows.mask)
-        hidden = hidden + attention.o_proj(mixed.transpose(0, 1).flatten(1))
+        hidden = hidden + attention.o_proj(self.attend(queries, rows, cache))
         return torch.add(hidden, module.mlp(module.post_attention_layernorm(hidden)))
 
 

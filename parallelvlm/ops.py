@@ -1,35 +1,12 @@
-"""The PyTorch reference for each kernel, and the choice of back end."""
+"""The PyTorch reference for each kernel, and crossings between the host and a device."""
 
-import functools
-import os
-import warnings
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-
-from parallelvlm.kernels.cpu import CpuBackend
-from parallelvlm.options import check_choice
+from torch.nn.functional import normalize, scaled_dot_product_attention, silu
 
 MASKED_ROWS = 256  # rows that share one explicit mask, which keeps memory linear in the prompt
-
-
-def cpu_backend(device: torch.device, dtype: torch.dtype) -> CpuBackend | None:
-    """The CPU kernels for one model, or None where the reference runs."""
-    choice = os.environ.get("PARALLELVLM_KERNELS") or "auto"
-    check_choice("PARALLELVLM_KERNELS", choice, ("auto", "pytorch", "avx2", "avx512", "neon"))
-    if device.type != "cpu" or dtype != torch.float32 or choice == "pytorch":
-        return None
-    try:
-        return CpuBackend(None if choice == "auto" else choice)
-    except OSError as error:
-        _warn_once(f"the CPU kernels are not available ({error}); using PyTorch, which is several times slower")
-        return None
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def synchronize(device: torch.device) -> None:
@@ -40,10 +17,61 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+def to_device(values: Sequence[int] | Tensor, device: torch.device) -> Tensor:
+    """On CUDA, without waiting for the work that is queued."""
+    return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
+
+
+def to_host(*tensors: Tensor) -> list[Tensor]:
+    """Tensors of one device, with one wait for them all."""
+    copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
+    synchronize(tensors[0].device)
+    return copies
+
+
+def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    wide = x.float()
+    return gain * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).to(x.dtype)
+
+
+def add_rms_norm(hidden: Tensor, update: Tensor | None, gain: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    summed = hidden if update is None else hidden + update
+    return summed, rms_norm(summed, gain, epsilon)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return silu(gate) * up
+
+
+def uv_scores(before: Tensor, after: Tensor, visual: Tensor, directions: Tensor) -> Tensor:
+    """How much better the `visual` rows line up with the second direction after, than with the first before."""
+    early, late = (normalize(states[visual].float(), dim=-1) for states in (before, after))
+    return late @ directions[1] - early @ directions[0]
+
+
 def rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """heads [heads, rows, size]; cos and sin [rows, size]."""
     low, high = heads.chunk(2, -1)
     return heads * cos + torch.cat([-high, low], -1) * sin
+
+
+def rope_and_cache(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    start: int,
+    cache: Tensor,
+    gains: tuple[Tensor, Tensor] | None = None,
+    epsilon: float = 0.0,
+) -> Tensor:
+    """Heads are [rows, heads, size]. Writes the keys and values from slot `start` on, and returns the queries."""
+    if gains:
+        queries, keys = rms_norm(queries, gains[0], epsilon), rms_norm(keys, gains[1], epsilon)
+    cos, sin = cos[:, None], sin[:, None]
+    cache[:, :, start : start + len(keys)] = torch.stack([rope(keys, cos, sin), values]).transpose(1, 2)
+    return rope(queries, cos, sin)
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor | None = None) -> Tensor:

@@ -1,8 +1,9 @@
 """What a caller can set, checked once at the edge. This module imports nothing slow."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
@@ -14,7 +15,11 @@ DRAFTERS = ("auto", "none", "lookup", "small", "self", "block")
 SELECTORS = ("uv", "attention", "even")
 SCHEDULES = ("auto", "sequential", "overlapped")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
+READERS = ("pyav", "decord")
 MAX_DRAFT_SIZE = 63  # with the anchor, 64 rows
+MAX_FRAMES = 16_384
+MAX_TEXT = 2_000_000  # characters: more than any supported context holds, and still quick to tokenise
+TIME = re.compile(r"\d{1,9}(:[0-5]?\d){0,2}(\.\d*)?|\.\d+")
 
 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
@@ -38,31 +43,56 @@ def check_number(name: str, value: object, high: float = math.inf, *, zero: bool
 def check_text(name: str, value: object) -> None:
     if not isinstance(value, str) or not value.strip():
         raise OptionError(f"{name} must be a string with some text in it; got {value!r:.60}")
+    if len(value) > MAX_TEXT:
+        raise OptionError(f"{name} has {len(value):,} characters; the limit is {MAX_TEXT:,}")
     try:
         value.encode()
     except UnicodeEncodeError:
         raise OptionError(f"{name} is not valid Unicode; is the terminal's encoding UTF-8?") from None
 
 
+def _seconds(name: str, value: float | str) -> float:
+    if not isinstance(value, str):
+        check_number(name, value, zero=True)
+        return float(value)
+    if not TIME.fullmatch(value.strip()):
+        raise OptionError(f"{name} must be seconds, or a time such as 1:30 or 1:02:03.5; got {value!r}")
+    return float(sum(float(part) * 60**place for place, part in enumerate(reversed(value.split(":")))))
+
+
 @dataclass(frozen=True)
 class FrameOptions:
-    """Which frames of a video to read: `num_frames` in all or `fps` a second, from `start` to `end` seconds."""
+    """Which frames of a video to read, `num_frames` in all or `fps` a second from `start` to `end`, and how."""
 
     num_frames: int | None = None
     fps: float | None = None
-    start: float | None = None
-    end: float | None = None
+    start: float | str | None = None
+    end: float | str | None = None
+    max_pixels: int | None = None
+    reader: str = "pyav"
 
     def __post_init__(self) -> None:
         if self.num_frames is not None:
-            check_integer("num_frames", self.num_frames, 1)
-        for name in ("fps", "start", "end"):
-            if (value := getattr(self, name)) is not None:
-                check_number(name, value, zero=name == "start")
+            check_integer("num_frames", self.num_frames, 1, MAX_FRAMES)
+        if self.fps is not None:
+            check_number("fps", self.fps)
+        if self.max_pixels is not None:
+            check_integer("max_pixels", self.max_pixels, 1)
+        check_choice("reader", self.reader, READERS)
         if self.num_frames is not None and self.fps is not None:
             raise OptionError("give num_frames or fps, not both")
-        if self.start is not None and self.end is not None and self.start >= self.end:
-            raise OptionError(f"start ({self.start}) must come before end ({self.end})")
+        start, end = self.span
+        if start >= end:
+            raise OptionError(f"start ({self.start or 0}) must come before end ({self.end})")
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """`start` and `end` in seconds."""
+        start = 0.0 if self.start is None else _seconds("start", self.start)
+        return start, math.inf if self.end is None else _seconds("end", self.end)
+
+    def with_default_count(self, count: int) -> "FrameOptions":
+        return self if self.num_frames or self.fps else replace(self, num_frames=count)
 
 
 @dataclass(frozen=True)

@@ -35,21 +35,20 @@ def question_rows(prompt: Prompt) -> Tensor:
     return torch.arange(min(int(prompt.visual.nonzero().max()) + 1, rows - 1), rows)
 
 
-def uv_scores(prompt: Prompt, hidden: Tensor, text: Tensor) -> Tensor:
+def uv_scores(stack: TextStack, prompt: Prompt, hidden: Tensor, text: Tensor) -> Tensor:
     """UV-Prune: how much closer each visual row has come to the text rows since the embeddings."""
-
-    def closeness(states: Tensor) -> Tensor:
-        direction = normalize(states[text].float(), dim=-1).sum(0)  # a sum of cosines is one product with this
-        return normalize(states[prompt.visual].float(), dim=-1) @ direction
-
-    return closeness(hidden) - closeness(prompt.embeddings)
+    before, after = prompt.embeddings, hidden.to(stack.device)
+    # A sum of cosines is one product with the sum of the unit vectors.
+    directions = normalize(torch.stack([before[text], after[text]]).float(), dim=-1).sum(1)
+    return stack.uv_scores(before, after, prompt.visual.nonzero()[:, 0].to(stack.device), directions)
 
 
 def attention_scores(stack: TextStack, layer: int, prompt: Prompt, inputs: Tensor, cache: KVCache) -> Tensor:
     """The baseline: the question's attention to each visual row in a layer that has just run on `inputs`."""
     text, count = question_rows(prompt)[-SCORING_ROWS:], len(prompt.ids)
-    queries = stack.layers[layer].queries(inputs[text], *stack.rotation(prompt.positions[:, text]))
     keys = cache.layers[layer][0, :, :count]
+    arguments = (inputs[text], *stack.rotation(prompt.positions[:, text]))
+    queries = stack.layers[layer].queries(*(tensor.to(keys.device) for tensor in arguments))
     future = (torch.arange(count) > text[:, None]).to(keys.device)
     total = keys.new_zeros(count, dtype=torch.float32)
     for group, head in zip(queries.chunk(len(keys)), keys, strict=True):
@@ -81,7 +80,7 @@ class Scout:
         if layer != self._layer:
             return None
         if self._selector == "uv":
-            scores = uv_scores(prompt, hidden, question_rows(prompt)).cpu()
+            scores = uv_scores(self._stack, prompt, hidden, question_rows(prompt)).cpu()
         elif self._selector == "attention":
             scores = attention_scores(self._stack, layer, prompt, self._inputs, self._cache).cpu()
         return Guide(prompt.frames[prompt.visual], scores, frame_likeness(prompt).cpu())

@@ -41,7 +41,7 @@ class Roster:
         return scene
 
     def pilot(self, scene: Scene) -> Pilot:
-        return Pilot(self._options, self._costs, scene.block)
+        return Pilot(self._options, self._costs, scene.block, self._target.ranks)
 
     def start(self, pilot: Pilot, brief: Brief, scene: Scene, hidden_seconds: float) -> None:
         """`hidden_seconds` is how long the target's prefill will still run."""
@@ -53,7 +53,8 @@ class Roster:
         shared = CROWDING["same cpu" if stack.device.type == "cpu" else "same accelerator"]
 
         if "self" in self._names:
-            chains.append(Chain(SelfWriter(stack), self._agreement["self"], pruned_share, shared))
+            beside = not self._target.turns.needed and self._target.ranks.count == 1  # it runs the target's modules
+            chains.append(Chain(SelfWriter(stack), self._agreement["self"], pruned_share, shared, can_overlap=beside))
         # It needs some text to go on from.
         if self._small and "small" in self._names and len(brief.ids) > scene.footage.end:
             small, frames = self._small, max(scene.footage.frame_count, 1)

@@ -1,7 +1,6 @@
 """From logits to a token: the checkpoint's generation config, with noise that depends only on the seed."""
 
 import math
-import secrets
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -75,7 +74,7 @@ class Sampler:
 
         self.max_new_tokens = int(options.max_new_tokens)
         self.vocabulary = vocabulary
-        self.seed = int(settings.get("seed", secrets.randbits(32))) if settings.get("do_sample") else None
+        self.seed = int(settings["seed"]) if settings.get("do_sample") else None
         self.temperature = float(settings.get("temperature", 1)) if settings.get("do_sample") else 1.0
         self._top_k = min(int(settings["top_k"]), vocabulary)
         self._prompt = torch.tensor(prompt)

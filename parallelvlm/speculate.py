@@ -44,7 +44,7 @@ def accept(draft: Draft, logits: Tensor, answer: list[int], sampler: Sampler) ->
 def verify(stack: TextStack, cache: KVCache, anchor: int, position: int, draft: Draft, tap: Tap | None) -> Tensor:
     """One pass of the target: logits for the anchor and for each drafted token."""
     positions = position + torch.tensor([draft.depths()])
-    return stack.logits(stack.forward(stack.embed([anchor, *draft.tokens]), positions, cache, tap, draft.mask()))
+    return stack.step([anchor, *draft.tokens], positions, cache, tap, draft.mask())
 
 
 def speculate(

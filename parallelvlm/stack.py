@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parallelvlm import ops
 from parallelvlm.cache import KVCache
 from parallelvlm.kernels.cpu import PackedMatrix
 from parallelvlm.layers import ModuleLayer, PackedLayer, Rows
 from parallelvlm.packing import Packer, is_plain_linear
+from parallelvlm.placement import device_of, is_resident, whole_weight
 from parallelvlm.prompt import Prompt, text_positions
 
 # Called with a layer's index and its output [rows, width]. The next layer may overwrite that: copy what you keep.
@@ -30,14 +32,17 @@ class Recorder:
 
     def states(self) -> Tensor:
         """[rows, layers * width], from the last pass."""
-        return torch.cat([self._outputs[layer] for layer in self._layers], 1)
+        device = self._outputs[self._layers[0]].device
+        return torch.cat([self._outputs[layer].to(device) for layer in self._layers], 1)
 
 
 class TextStack:
     def __init__(self, decoder: Any, head: Any, axes: int, packer: Packer | None = None) -> None:
         self._embedding, self._rotary, self._norm = decoder.get_input_embeddings(), decoder.rotary_emb, decoder.norm
         self._axes = axes
-        self._key_heads, self._head_size = decoder.config.num_key_value_heads, decoder.layers[0].self_attn.head_dim
+        self.device = device_of(self._embedding)
+        weights = (*decoder.parameters(), *head.parameters())
+        self.is_whole = all(is_resident(weight) and weight.device == self.device for weight in weights)
         self.vocabulary: int = head.out_features
         self.layers = [
             PackedLayer(layer, packer) if packer and PackedLayer.fits(layer, packer) else ModuleLayer(layer)
@@ -54,31 +59,27 @@ class TextStack:
         return sum(part.nbytes for part in (*self.layers, *head))
 
     @property
-    def device(self) -> torch.device:
-        return torch.device(self._embedding.weight.device)
-
-    @property
     def dtype(self) -> torch.dtype:
         return self._embedding.weight.dtype  # type: ignore[no-any-return]
 
     @torch.inference_mode(False)
     def new_cache(self, capacity: int) -> KVCache:
-        shape = (2, self._key_heads, capacity, self._head_size)
-        return KVCache([self._embedding.weight.new_empty(shape) for _ in self.layers])
+        shapes = [((2, layer.key_heads, capacity, layer.head_size), layer.device) for layer in self.layers]
+        return KVCache([torch.empty(shape, dtype=self.dtype, device=device) for shape, device in shapes])
 
     @torch.no_grad()
     def embed(self, ids: Sequence[int] | Tensor) -> Tensor:
         # A larger model of the family may emit a padding id that this one has no row for.
-        rows = torch.as_tensor(ids, device=self.device).clamp(max=self._embedding.num_embeddings - 1)
+        rows = ops.to_device(ids, self.device).clamp(max=self._embedding.num_embeddings - 1)
         return self._embedding(rows)  # type: ignore[no-any-return]
 
     @torch.no_grad()
     def rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """cos and sin, [rows, head size] each, for positions [axes or 1, rows]."""
-        positions = positions.to(self.device)
+        positions = ops.to_device(positions, self.device)
         batched = positions.expand(3, -1)[:, None] if self._axes == 3 else positions
-        cos, sin = self._rotary(self._embedding.weight, batched)  # the weight only gives the type and device
-        return cos[0].contiguous(), sin[0].contiguous()
+        cos, sin = self._rotary(positions.new_empty(0, dtype=self.dtype), batched)  # it takes their type from this
+        return cos[0].to(self.device).contiguous(), sin[0].to(self.device).contiguous()
 
     @torch.no_grad()
     def forward(
@@ -88,6 +89,8 @@ class TextStack:
         rows = Rows(*self.rotation(positions), cache.length, cache.slots(len(embeddings)), mask)
         hidden = embeddings.clone()
         for index, (layer, layer_cache) in enumerate(zip(self.layers, cache.layers, strict=True)):
+            if layer.device != hidden.device:
+                hidden, rows = hidden.to(layer.device), rows.to(layer.device)
             hidden = layer(hidden, rows, layer_cache)
             if tap:
                 tap(index, hidden)
@@ -100,19 +103,28 @@ class TextStack:
 
     def head_rows(self, ids: Tensor) -> Tensor:
         """The head's weights for some tokens, [ids, width]."""
-        return self.head.rows(ids) if isinstance(self.head, PackedMatrix) else self.head.weight.data[ids]
+        return self.head.rows(ids) if isinstance(self.head, PackedMatrix) else whole_weight(self.head)[ids]
 
     def prefill(self, prompt: Prompt, cache: KVCache, tap: Tap | None = None) -> Tensor:
         """The logits after the prompt, [1, vocabulary]."""
 
         def after_layer(index: int, hidden: Tensor) -> None:
             if index < len(prompt.deepstack):
-                hidden[prompt.visual] += prompt.deepstack[index]
+                hidden[prompt.visual] += prompt.deepstack[index].to(hidden.device)
             if tap:
                 tap(index, hidden)
 
         return self.logits(self.forward(prompt.embeddings, prompt.positions, cache, after_layer)[-1:])
 
+    def step(
+        self, ids: Sequence[int], positions: Tensor, cache: KVCache, tap: Tap | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        """A decode pass: the logits after each of these tokens, on the host."""
+        return self.logits(self.forward(self.embed(ids), positions, cache, tap, mask)).cpu()
+
     def extend(self, ids: Sequence[int], position: int, cache: KVCache, tap: Tap | None = None) -> Tensor:
         """The logits after more text, [1, vocabulary]."""
         return self.logits(self.forward(self.embed(ids), text_positions(position, len(ids)), cache, tap)[-1:])
+
+    def uv_scores(self, before: Tensor, after: Tensor, visual: Tensor, directions: Tensor) -> Tensor:
+        return ops.uv_scores(before, after, visual, directions)

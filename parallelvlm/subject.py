@@ -1,10 +1,6 @@
 """A video that is being asked about: finds its prefill on the shelf, or makes one."""
 
-import os
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -13,14 +9,13 @@ from parallelvlm.options import FrameOptions, GenerationOptions, check_text
 from parallelvlm.scene import Scene, Shelf
 from parallelvlm.stats import Monitor
 from parallelvlm.stream import Deliver, Pieces
-from parallelvlm.video import Reindexed, Video, VideoFile, VideoSource
+from parallelvlm.video import Reindexed, Video, VideoFile, VideoSource, open_video
 from parallelvlm.video.frames import fingerprint, subsample
+from parallelvlm.video.source import Source
 
 
-def with_default_count(frames: FrameOptions, device: torch.device) -> FrameOptions:
-    if frames.num_frames is None and frames.fps is None:
-        return replace(frames, num_frames=8 if device.type == "cpu" else 32)
-    return frames
+def default_frames(device: torch.device) -> int:
+    return 8 if device.type == "cpu" else 32
 
 
 class Subject:
@@ -32,24 +27,14 @@ class Subject:
         self._engine, self._shelf, self._system = engine, shelf, system
         self._scene: Scene | None = None
         self._video: Video | VideoFile
+        identity: Hashable = None
         if isinstance(source, Video):
             self._video = subsample(source, frames)
         else:
-            frames = with_default_count(frames, engine.target.stack.device)
-            self._video = VideoFile(source, frames)
-        self._key: Hashable = None
-        if isinstance(source, str | os.PathLike):
-            with suppress(OSError):
-                status = Path(source).expanduser().stat()
-                self._key = (
-                    status.st_dev,
-                    status.st_ino,
-                    status.st_size,
-                    status.st_mtime_ns,
-                    status.st_ctime_ns,
-                    frames,
-                )
-        self._key = (self._key or fingerprint(self.load()), system)
+            file = source if isinstance(source, Source) else Source(source)
+            frames = frames.with_default_count(default_frames(engine.target.stack.device))
+            self._video, identity = open_video(file, frames), file.identity and (file.identity, frames)
+        self._key = (identity or fingerprint(self.load()), system)
 
     def load(self) -> Video:
         """Decodes the frames now, after which the file may go away."""

@@ -1,7 +1,13 @@
 import functools
+import os
 import threading
 
 import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported, which transformers may do
+
 import tiny
 from hypothesis import HealthCheck, settings
 
@@ -11,6 +17,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA card")
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,13 @@
 import io
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 import tiny
 
-from parallelvlm import VideoSpecDecoder
+from parallelvlm import VideoSpecDecoder, load_video
 from parallelvlm.cli import main
 from parallelvlm.stream import Detokenizer
 
@@ -101,3 +102,46 @@ def test_a_stream_gives_whole_characters(smol):
     ids, pieces = tokenizer.encode(text + "<end_of_utterance>"), Detokenizer(tokenizer)
     written = [pieces.piece(ids[:count], count == len(ids)) for count in range(1, len(ids) + 1)]
     assert ("".join(written), "🎾" in written, len(ids) > 12) == (text, True, True)
+
+
+def test_the_synthetic_bench_needs_no_download_and_no_video_library(tmp_path):
+    code = "import sys; sys.modules['av'] = None; from parallelvlm.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", code, "bench", "--synthetic", "tiny", "--json", tmp_path / "report.json"]
+    out = subprocess.check_output(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, text=True)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["checks"]["failed"], len(report["contexts"]), out.count("| projection: ")) == ([], 2, 3)
+    timed = {name.split()[0].strip(",") for name in report["contexts"][1]["seconds"]}
+    assert timed >= {"stock", "plain", "verify", "lookup", "self", "small", "block"}
+
+
+def test_the_synthetic_bench_fails_on_wrong_logits(monkeypatch, capsys):
+    monkeypatch.setattr("parallelvlm.eval.synthetic.REPEATS", 1)
+    monkeypatch.setattr("parallelvlm.layers.PackedLayer.__call__", lambda self, hidden, *_: hidden)
+    assert main(["bench", "--synthetic", "tiny", "--device", "cpu"]) == 1
+    assert "FAILED: the logits are off" in capsys.readouterr().out
+
+
+def test_the_frame_options_and_stdin(run, checkpoint, clip):
+    folder, options = checkpoint("qwen2_5"), {"fps": 0.5, "start": "0:02", "end": "9.5", "max_pixels": 2000}
+    decoder = VideoSpecDecoder.from_pretrained(folder)
+    wanted = decoder.generate(load_video(clip, **options), "Why?", max_new_tokens=6)
+    assert (
+        wanted.stats.visual_tokens < decoder.generate(clip, "Why?", num_frames=4, max_new_tokens=1).stats.visual_tokens
+    )
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    command = [
+        sys.executable,
+        "-m",
+        "parallelvlm",
+        "ask",
+        "-",
+        "Why?",
+        "--model",
+        folder,
+        "--max-new-tokens=6",
+        "--json",
+    ]
+    assert (
+        json.loads(subprocess.check_output(command + flags, input=clip.read_bytes()))["token_ids"] == wanted.token_ids
+    )
+    assert run("chat", "-")[0] == 2

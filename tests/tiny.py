@@ -60,15 +60,15 @@ def make_tokenizer(family, corpus):
     return hf.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=eos, pad_token="<|endoftext|>")
 
 
-def make_parts(family, tokenizer, padding, layers):
+def make_parts(family, tokenizer, padding, layers, key_heads):
     token = tokenizer.convert_tokens_to_ids
     text = {
         "vocab_size": len(tokenizer) + padding,
         "hidden_size": 48,
         "intermediate_size": 72,
         "num_hidden_layers": layers,
-        "num_attention_heads": 3,
-        "num_key_value_heads": 1,
+        "num_attention_heads": 3 * key_heads,
+        "num_key_value_heads": key_heads,
         "max_position_embeddings": 2048,
         "bos_token_id": None,
         "eos_token_id": tokenizer.eos_token_id,
@@ -111,6 +111,8 @@ def make_parts(family, tokenizer, padding, layers):
     ids = {f"{kind}_token_id": token(f"<|{kind}_pad|>") for kind in ("image", "video")}
     ids |= {f"vision_{edge}_token_id": token(f"<|vision_{edge}|>") for edge in ("start", "end")}
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    if family == "qwen2_5" and key_heads == 2:
+        text["rope_parameters"]["mrope_section"] = [2, 1, 1]
     vit = {
         "hidden_size": 32,
         "intermediate_size": 40,
@@ -132,9 +134,9 @@ def make_parts(family, tokenizer, padding, layers):
     return hf.Qwen3VLProcessor(images, video_processor=videos, **shared), config
 
 
-def save_checkpoint(family, folder, *, seed=0, padding=8, layers=4, corpus=CORPUS):
+def save_checkpoint(family, folder, *, seed=0, padding=8, layers=4, key_heads=1, corpus=CORPUS):
     tokenizer = make_tokenizer(family, corpus)
-    processor, config = make_parts(family, tokenizer, padding, layers)
+    processor, config = make_parts(family, tokenizer, padding, layers, key_heads)
     model = hf.AutoModelForImageTextToText.from_config(config)
     noise = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():  # large enough that every input and position sways the tokens

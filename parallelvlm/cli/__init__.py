@@ -1,15 +1,17 @@
 """The `parallelvlm` command. Nothing slow is imported until the arguments have been checked."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 
 from parallelvlm import __version__
 from parallelvlm.cli import ask, chat, export, train
 from parallelvlm.cli.arguments import Parser
-from parallelvlm.cli.terminal import note
+from parallelvlm.cli.terminal import is_first_rank, note
 from parallelvlm.errors import ParallelVLMError
 from parallelvlm.eval import bench
 
@@ -37,7 +39,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), ExitStack() as silence:
+            if not is_first_rank(arguments):
+                for redirect in (redirect_stdout, redirect_stderr):
+                    silence.enter_context(redirect(io.StringIO()))
             warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
             return int(arguments.run(arguments))
     except ParallelVLMError as error:

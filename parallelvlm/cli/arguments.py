@@ -1,17 +1,23 @@
 """The options that the commands share. Each flag is the Python argument of the same name."""
 
 import argparse
-from dataclasses import fields
+import sys
+import warnings
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from parallelvlm import options
 from parallelvlm.cli.terminal import note, quiet_loading
+from parallelvlm.errors import OptionError
 from parallelvlm.options import DraftOptions, FrameOptions, GenerationOptions
 
 if TYPE_CHECKING:
     from parallelvlm import VideoSpecDecoder
+    from parallelvlm.video import Video, VideoFile
+    from parallelvlm.video.source import Source
 
 Keywords = dict[str, Any]
+DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,6 +30,12 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--model", default=options.DEFAULT_MODEL, help="hub id or folder (default: %(default)s)")
     group.add_argument("--device", default="auto", help="such as cpu or cuda:1 (default: auto)")
     group.add_argument("--dtype", default="auto", choices=options.DTYPES, help="auto is float32 on a CPU")
+
+
+def add_spread_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("a model that is larger than one card")
+    group.add_argument("--device-map", choices=DEVICE_MAPS, help="spread its layers, through accelerate")
+    group.add_argument("--tensor-parallel", action="store_true", help="shard each layer; needs torchrun")
 
 
 def add_draft_options(parser: argparse.ArgumentParser, drafter: bool = True) -> None:
@@ -42,8 +54,10 @@ def add_frame_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("frames")
     group.add_argument("--num-frames", type=int, metavar="N", help="(default: 8 on a CPU, 32 on a GPU)")
     group.add_argument("--fps", type=float, metavar="X", help="frames a second, in place of --num-frames")
-    group.add_argument("--start", type=float, metavar="SECONDS")
-    group.add_argument("--end", type=float, metavar="SECONDS")
+    group.add_argument("--start", metavar="TIME", help="seconds, or a time such as 1:30")
+    group.add_argument("--end", metavar="TIME")
+    group.add_argument("--max-pixels", type=int, metavar="N", help="scale larger frames down to this many")
+    group.add_argument("--reader", choices=options.READERS, help="decord gives published benchmarks' frames")
 
 
 def add_generation_options(parser: argparse.ArgumentParser) -> None:
@@ -70,27 +84,49 @@ def given(arguments: argparse.Namespace, kind: type[Any]) -> Keywords:
     return values
 
 
-def prepare(arguments: argparse.Namespace, video: Any, question: str) -> tuple["VideoSpecDecoder", Keywords, Keywords]:
+def add_video(parser: argparse.ArgumentParser, stdin: bool) -> None:
+    kinds = "a video, a picture or a .npy array of frames" + "; - reads stdin" * stdin
+    parser.add_argument("video", nargs="?", help=f"{kinds} (default: a small rendered sample)")
+
+
+def _peek(source: "Source", frames: FrameOptions) -> "Video | VideoFile":
+    """Opens a file only to check it. Its warnings are left for the real read."""
+    from parallelvlm.video import open_video
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return open_video(source, replace(frames, reader="pyav"))
+
+
+def prepare(arguments: argparse.Namespace, question: str) -> tuple["VideoSpecDecoder", Keywords, Keywords]:
     """The decoder, and the video's and the generation's arguments. Each check comes before the slow work it can."""
     frames, generation, drafting = (given(arguments, kind) for kind in (FrameOptions, GenerationOptions, DraftOptions))
-    from parallelvlm.video.file import peek
+    from parallelvlm.video.render import sample_clip
+    from parallelvlm.video.source import Source
 
-    peek(video, FrameOptions(**frames))
+    if arguments.video == "-" and (sys.stdin.isatty() or arguments.tensor_parallel):
+        raise OptionError("the video - is read from a pipe or a redirected file, by a single process")
+    source = Source(
+        sample_clip() if arguments.video is None else sys.stdin.buffer if arguments.video == "-" else arguments.video
+    )
+    _peek(source, FrameOptions(**frames))
     quiet_loading()
     from parallelvlm import VideoSpecDecoder
     from parallelvlm.models.loading import Checkpoint, choose_device
     from parallelvlm.models.pairs import known_drafter
     from parallelvlm.models.template import Template
-    from parallelvlm.subject import with_default_count
+    from parallelvlm.subject import default_frames
 
     device, checkpoint = choose_device(arguments.device), Checkpoint.open(arguments.model)
-    file = peek(video, with_default_count(FrameOptions(**frames), device))
+    file = _peek(source, FrameOptions(**frames).with_default_count(default_frames(device)))
     Template(checkpoint.processor, checkpoint.family).check_fit(file, question, arguments.system)
-    drafting |= {name: getattr(arguments, name) for name in ("draft_model", "dtype", "draft_device")}
-    decoder = VideoSpecDecoder.from_pretrained(checkpoint, device=device, **drafting)
+    loading = ("draft_model", "draft_device", "device", "dtype", "device_map", "tensor_parallel")
+    decoder = VideoSpecDecoder.from_pretrained(
+        checkpoint, **drafting, **{name: getattr(arguments, name) for name in loading}
+    )
 
     # The default model has a better drafter bundled.
     unaided = arguments.drafter == "auto" and not arguments.draft_model and arguments.model != options.DEFAULT_MODEL
     if unaided and (small := known_drafter(arguments.model)):
         note(f"hint: --draft-model {small} may speed up long answers")
-    return decoder, frames | {"system": arguments.system}, generation
+    return decoder, frames | {"video": source, "system": arguments.system}, generation

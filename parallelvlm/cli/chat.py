@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from parallelvlm.cli import arguments as shared
-from parallelvlm.cli.terminal import Bars, note, show
-from parallelvlm.errors import ParallelVLMError
+from parallelvlm.cli.terminal import Bars, is_first_rank, note, show
+from parallelvlm.errors import OptionError, ParallelVLMError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("video", nargs="?", help="a video file (default: a small rendered sample)")
+    shared.add_video(parser, stdin=False)
     parser.add_argument("--json", action="store_true", help="print each answer as one line of JSON")
     shared.add_frame_options(parser)
     shared.add_generation_options(parser)
     shared.add_model_options(parser)
+    shared.add_spread_options(parser)
     shared.add_draft_options(parser)
 
 
@@ -36,12 +37,12 @@ def _questions() -> Iterator[str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from parallelvlm.video.render import sample_clip
-
-    video = sample_clip() if arguments.video is None else arguments.video
-    decoder, about, generation = shared.prepare(arguments, video, "?")
-    chat = decoder.chat(video, **about)
-    for question in filter(None, map(str.strip, _questions())):
+    if arguments.video == "-":
+        raise OptionError("chat reads its questions from stdin, so the video must be a file")
+    decoder, about, generation = shared.prepare(arguments, "?")
+    chat = decoder.chat(**about)
+    questions = filter(None, map(str.strip, _questions())) if is_first_rank(arguments) else iter(())
+    while question := decoder._engine.target.ranks.agree(next(questions, "")):
         try:
             with closing(Bars()) as bars:
                 show(chat.stream(question, on_progress=bars, **generation), arguments.json)

@@ -1,6 +1,8 @@
 """Answers go to stdout. Progress, figures and warnings go to stderr."""
 
+import argparse
 import json
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +16,11 @@ STAGES = {"vision": ("encoding frames", "frame"), "prefill": ("reading the promp
 
 def note(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
+
+
+def is_first_rank(arguments: argparse.Namespace) -> bool:
+    """Under tensor parallelism every process works out the same answer, and only the first talks to the user."""
+    return not getattr(arguments, "tensor_parallel", False) or os.environ.get("RANK", "0") == "0"
 
 
 def quiet_loading() -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from parallelvlm import ops
 from parallelvlm.drafters.protocol import Brief
 from parallelvlm.options import MAX_DRAFT_SIZE
 from parallelvlm.stack import TextStack
@@ -30,7 +31,7 @@ class SelfWriter:
         brief, end = self._brief, self._brief.footage.end
         verified = len(brief.ids) + committed - 1  # the target has rows for all but the anchor
         seen = torch.cat([brief.keep()[:end].nonzero()[:, 0], torch.arange(end, verified)])
-        view = brief.cache.view(seen.to(self.device), brief.cache.capacity - SCRATCH_ROWS)
+        view = brief.cache.view(ops.to_device(seen, self.device), brief.cache.capacity - SCRATCH_ROWS)
         fresh = answer[committed - 1 :]
         while True:
             logits = self._stack.extend(fresh, verified + view.length - view.base + brief.footage.shift, view)

@@ -78,9 +78,7 @@ class Reel:
         self.count = len(video.timestamps)
         self._unread = iter(video.frames.copy()) if isinstance(video, Video) else video.read()
         self._pictures: list[NDArray[np.uint8]] = []
-        self.nbytes = (
-            video.frames.nbytes if isinstance(video, Video) else 3 * self.count * video.size[0] * video.size[1]
-        )
+        self.nbytes = 3 * self.count * video.size[0] * video.size[1]
 
     def preprocess(self, family: Family, frames: list[int], whole: Inputs) -> Inputs:
         each = family.pictures_per_frame

@@ -18,13 +18,17 @@ from transformers import (
     AutoTokenizer,
     PreTrainedConfig,
 )
+from transformers.distributed.configuration_utils import DistributedConfig
 from transformers.utils.hub import cached_file
 
+from parallelvlm.backends import cpu_backend
 from parallelvlm.errors import OptionError, ParallelVLMError, first_line
 from parallelvlm.models.families import FAMILIES, Family, family_of, unsupported
 from parallelvlm.models.vlm import Vlm
 from parallelvlm.options import DTYPES, check_choice
+from parallelvlm.placement import memory_advice
 
+DeviceMap = str | dict[str, int | str | torch.device] | None
 HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
@@ -52,7 +56,7 @@ def choose_dtype(dtype: str | torch.dtype, device: torch.device, config: Any) ->
 def _reading(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise ParallelVLMError(f"cannot load the model {name}: {first_line(error)}") from error
 
 
@@ -92,13 +96,21 @@ class Checkpoint:
     def of(cls, model: Vlm) -> "Checkpoint":
         return cls(model.name, model.family, model.processor)
 
-    def load(self, device: torch.device, wanted: torch.dtype) -> Vlm:
-        with _reading(self.name):
+    def load(
+        self, device: torch.device, wanted: torch.dtype, device_map: DeviceMap = None, tensor_parallel: bool = False
+    ) -> Vlm:
+        placement: dict[str, Any] = {} if device.type == "cpu" else {"device_map": {"": device}}
+        if device_map is not None:
+            placement = {"device_map": device_map}
+        if tensor_parallel:
+            placement = {"distributed_config": DistributedConfig(tp_size=self._ranks())}
+        remedy = 'try device_map="auto", tensor_parallel, a 16-bit dtype, or a quantised or smaller model'
+        with _reading(self.name), memory_advice(f"loading {self.name}", remedy):
             # Weights that will be packed back into 16 bits need never be widened all at once.
-            stored = self._half_type() if device.type == "cpu" and wanted == torch.float32 else None
-            placement = None if device.type == "cpu" else {"": device}
+            plain = not (placement or getattr(self.family.config, "quantization_config", None))
+            stored = self._half_type() if plain and cpu_backend(device, wanted) else None
             loaded: Any = AutoModelForImageTextToText.from_pretrained(
-                self.name, dtype=stored or wanted, device_map=placement, output_loading_info=True
+                self.name, dtype=stored or wanted, output_loading_info=True, **placement
             )
         model, report = loaded
         if missing := sorted(report["missing_keys"]):
@@ -106,6 +118,14 @@ class Checkpoint:
                 f"{self.name} lacks {len(missing)} tensors, such as {missing[0]}: they are random", stacklevel=2
             )
         return Vlm(model, self.processor, ours=True, dtype=wanted)
+
+    def _ranks(self) -> int:
+        if "WORLD_SIZE" not in os.environ:
+            raise OptionError("tensor_parallel needs a process for each device: start the program with torchrun")
+        ranks, heads = int(os.environ["WORLD_SIZE"]), self.family.config.get_text_config().num_key_value_heads
+        if heads % ranks:
+            raise OptionError(f"{ranks} processes cannot share the {heads} key-value heads of {self.name} evenly")
+        return ranks
 
     def _half_type(self) -> torch.dtype | None:
         """The 16-bit type of every stored tensor, if there is one. A config's word for it is not enough."""

@@ -77,10 +77,9 @@ class Template:
         timestamps = video.timestamps
         if len(timestamps) == 1:  # Qwen3-VL refuses less than a pair
             timestamps = timestamps * self._family.pictures_per_frame
-        size = video.frames.shape[1:3] if isinstance(video, Video) else video.size
         # On the meta device the processor works out the prompt without touching a pixel. So a prompt that is
         # too long is refused at once, and frames can be read and preprocessed while others are encoded.
-        shapes = torch.empty(len(timestamps), 3, *size, dtype=torch.uint8, device="meta")
+        shapes = torch.empty(len(timestamps), 3, *video.size, dtype=torch.uint8, device="meta")
         bos = self._tokenizer.bos_token
         with self._lock:
             try:

@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 
 from parallelvlm.models.families import Inputs
 from parallelvlm.packing import PackedLinear, Packer, is_plain_linear
+from parallelvlm.placement import device_of
 
 GELU_TANH_MLPS = {"fc1": "activation_fn", "linear_fc1": "act_fn"}  # a projection, and the activation after it
 
@@ -85,11 +86,10 @@ class Tower:
     @torch.no_grad()
     def __call__(self, ids: Tensor, pixels: Inputs) -> tuple[Tensor, list[Tensor]]:
         """The embeddings of `ids` with the pixels merged in, and Qwen3-VL's deepstack features."""
-        like = self.model.get_input_embeddings().weight
+        embedding = self.model.get_input_embeddings()
+        device, dtype = device_of(embedding), embedding.weight.dtype
         inputs = {
-            name: value.to(like.device, like.dtype if value.is_floating_point() else None)
-            if isinstance(value, Tensor)
-            else value
+            name: value.to(device, dtype if value.is_floating_point() else None) if isinstance(value, Tensor) else value
             for name, value in {**pixels, "input_ids": ids[None]}.items()
         }
         unused = torch.zeros(3, 1, len(ids), dtype=torch.long)  # given, so that Qwen works out none
@@ -97,5 +97,6 @@ class Tower:
             self.model(**inputs, position_ids=unused, use_cache=False)
         except _Captured as captured:
             arguments = captured.args[0]
-            return arguments["inputs_embeds"][0], list(arguments.get("deepstack_visual_embeds") or ())
+            deepstack = [features.to(device) for features in arguments.get("deepstack_visual_embeds") or ()]
+            return arguments["inputs_embeds"][0].to(device), deepstack
         raise AssertionError("the model never called its language model")

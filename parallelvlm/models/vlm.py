@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from parallelvlm import ops
+from parallelvlm.backends import cpu_backend, text_stack
 from parallelvlm.errors import OptionError
 from parallelvlm.models.families import Inputs, family_of, unsupported
 from parallelvlm.models.footage import Footage, Reel, lay_out
 from parallelvlm.models.template import Template
 from parallelvlm.models.tower import Tower
 from parallelvlm.packing import Packer
+from parallelvlm.placement import Ranks, Turns, device_of
 from parallelvlm.prompt import TEXT, Prompt
-from parallelvlm.stack import TextStack
 from parallelvlm.stats import Monitor
 from parallelvlm.video import Video, VideoFile
 
@@ -40,18 +41,18 @@ class Vlm:
             raise unsupported(f"{type(model).__name__}, which has no language-model head,")
         if not hasattr(processor, "video_processor"):
             raise OptionError(f"expected the model's processor (from AutoProcessor), not {type(processor).__name__}")
-        if len({weight.device for weight in model.get_decoder().parameters() if not weight.is_meta}) > 1:
-            raise OptionError("a language model that is split over several devices is not supported")
         self.name = str(model.name_or_path)
         self.model, self.processor, self.tokenizer = model, processor, processor.tokenizer
         self.template = Template(processor, self.family)
+        self.ranks, self.turns = Ranks(model.tp_size or 1), Turns(model)
 
-        like = model.get_input_embeddings().weight
-        backend = ops.cpu_backend(like.device, dtype or like.dtype)
+        embedding = model.get_input_embeddings()
+        loaded_as = embedding.weight.dtype
+        backend = cpu_backend(device_of(embedding), dtype or loaded_as)
         packer = Packer(backend, model, ours) if backend else None
-        self.stack = TextStack(model.get_decoder(), model.lm_head, self.family.axes, packer)
+        self.stack = text_stack(model.get_decoder(), model.lm_head, self.family.axes, packer)
         self.tower = Tower(model, packer)
-        if dtype and dtype != like.dtype:  # what was not packed; the shadow shares these parameters
+        if dtype and dtype != loaded_as:  # what was not packed; the shadow shares these parameters
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(dtype)
 

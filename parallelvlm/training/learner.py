@@ -16,6 +16,7 @@ from parallelvlm.training.recipe import NetworkRecipe
 from parallelvlm.training.shards import Example
 
 LABEL_TEMPERATURE = 0.5  # between the target's distribution, which teaches more, and its pick, which is what counts
+HEAD_SIZE = 64
 SELECTOR_CANDIDATES = 32
 RELAY_WIDTH = 128
 SCALE_EXAMPLES = 256
@@ -36,27 +37,8 @@ def make_config(target: Vlm, recipe: NetworkRecipe, taps: list[int]) -> BlockCon
         "label_temperature": LABEL_TEMPERATURE,
         "relay_width": RELAY_WIDTH if recipe.relay_steps else 0,
     }
-    settings = {
-        "architectures": ["DFlash2DraftModel" if recipe.conv_taps or recipe.selector_rank else "DFlashDraftModel"],
-        "model_type": "qwen3",
-        "dtype": "bfloat16",
-        "vocab_size": text.vocab_size,
-        "hidden_size": text.hidden_size,
-        "intermediate_size": recipe.mlp_width,
-        "num_hidden_layers": recipe.layers,
-        "num_attention_heads": recipe.heads,
-        "num_key_value_heads": recipe.heads,
-        "head_dim": 64,
-        "hidden_act": "silu",
-        "attention_bias": False,
-        "rms_norm_eps": 1e-6,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
-        "max_position_embeddings": text.max_position_embeddings,
-        "tie_word_embeddings": False,
-        "num_target_layers": text.num_hidden_layers,
-        "block_size": recipe.block_size,
-    }
-    return BlockConfig(settings | {"dflash_config": dflash, OURS: ours})
+    shape = (recipe.layers, recipe.mlp_width, recipe.heads, recipe.heads, HEAD_SIZE)
+    return BlockConfig.for_target(text, *shape, {"dflash_config": dflash, OURS: ours})
 
 
 def common_tokens(examples: Sequence[Example], vocabulary: int, count: int) -> Tensor:

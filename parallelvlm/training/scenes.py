@@ -22,6 +22,7 @@ from parallelvlm.training import prompts
 from parallelvlm.training.answers import Reply, answer_all
 from parallelvlm.training.shards import write_shard
 from parallelvlm.video import Video, VideoFile
+from parallelvlm.video.source import Source
 
 HELD_OUT_EVERY = 8
 HELD_OUT_ANSWERS = 24
@@ -49,13 +50,14 @@ def plan_takes(videos: Sequence[str], each: int) -> list[Take]:
 
 
 def read_take(folder: Path, take: Take, num_frames: int) -> Video:
-    file = VideoFile(folder / take.video, FrameOptions(num_frames))
+    source = Source(folder / take.video)
+    file = VideoFile(source, FrameOptions(num_frames))
     if take.number:
         chance = random.Random(take.name)
         start = chance.uniform(0, file.timestamps[-1] / 2)
         end = next((time for time in file.timestamps if time > start + file.duration / 4), None)
         frames = chance.randint(max(1, num_frames // 2), num_frames)
-        file = VideoFile(folder / take.video, FrameOptions(frames, None, start, end))
+        file = VideoFile(source, FrameOptions(frames, None, start, end))
     return file.load()
 
 

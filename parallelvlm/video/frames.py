@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from parallelvlm.errors import VideoError
 from parallelvlm.options import FrameOptions
+from parallelvlm.video.limits import Size, check_kept, fitted
 
 DEFAULT_FRAMES = 8
 SLACK = 1e-6  # seconds: times that differ by rounding alone are the same time
@@ -50,6 +52,11 @@ class Video:
     def __len__(self) -> int:
         return len(self.frames)
 
+    @property
+    def size(self) -> Size:
+        """Height and width."""
+        return self.frames.shape[1], self.frames.shape[2]
+
     def __repr__(self) -> str:
         count, height, width, _ = self.frames.shape
         return f"Video({count} frames of {width}x{height}, {self.duration:.2f} s)"
@@ -65,13 +72,18 @@ def fingerprint(video: Video) -> tuple[object, ...]:
     return digest, video.frames.shape, tuple(video.timestamps), video.duration
 
 
-def sample(times: NDArray[np.float64], options: FrameOptions) -> list[int]:
-    """The frames nearest to evenly spaced times, none of them twice."""
-    start, end = options.start or 0.0, np.inf if options.end is None else options.end
+def within(times: NDArray[np.float64], options: FrameOptions) -> NDArray[np.intp]:
+    start, end = options.span
     inside = np.flatnonzero((times >= start - SLACK) & (times <= end + SLACK))
     if not len(inside):
         where = f"after {start:g} s" if options.end is None else f"between {start:g} s and {end:g} s"
         raise VideoError(f"there is no frame {where}; the last one is at {times[-1]:.2f} s")
+    return inside
+
+
+def sample(times: NDArray[np.float64], options: FrameOptions) -> list[int]:
+    """The frames nearest to evenly spaced times, none of them twice."""
+    inside = within(times, options)
     shown = times[inside]
     span = shown[-1] - shown[0]
     count = int(
@@ -88,11 +100,17 @@ def sample(times: NDArray[np.float64], options: FrameOptions) -> list[int]:
     return [int(index) for index in inside[spread]]
 
 
+def scaled(picture: NDArray[np.uint8], size: Size) -> NDArray[np.uint8]:
+    if picture.shape[:2] == size:
+        return picture
+    return np.asarray(Image.fromarray(picture).resize((size[1], size[0]), Image.Resampling.BICUBIC))
+
+
 def subsample(video: Video, options: FrameOptions) -> Video:
     """A video that is already decoded is used whole, unless the options ask for less."""
-    if options.num_frames is None and options.fps is None:
-        options = FrameOptions(len(video), None, options.start, options.end)
-    chosen = sample(np.asarray(video.timestamps), options)
-    if len(chosen) == len(video):
+    times, size = np.asarray(video.timestamps), fitted(video.size, options.max_pixels)
+    chosen = sample(times, options) if options.num_frames or options.fps else within(times, options).tolist()
+    check_kept(len(chosen), size)
+    if len(chosen) == len(video) and size == video.size:
         return video
-    return Video(video.frames[chosen], [video.timestamps[index] for index in chosen], video.duration)
+    return Video([scaled(video.frames[index], size) for index in chosen], times[chosen].tolist(), video.duration)

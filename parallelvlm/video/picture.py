@@ -4,25 +4,48 @@ from fractions import Fraction
 
 import av
 import numpy as np
-from av.sidedata.sidedata import Type as SideData
+from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
+
+from parallelvlm.video import hdr
+from parallelvlm.video.limits import fitted
+
+BT709_PRIMARIES = 1
+
+
+def _display_matrix(frame: av.VideoFrame) -> list[int]:
+    """a, b, c and d, where a stored pixel (x, y) is shown at (a x + c y, b x + d y)."""
+    try:
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+    except ValueError:  # PyAV has no name for some side data; it can still give the rotation, though not a flip
+        cos, sin = (round(turn(np.radians(frame.rotation))) for turn in (np.cos, np.sin))
+        return [cos, -sin, sin, cos]
+    return [1, 0, 0, 1] if matrix is None else np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]].tolist()
 
 
 class Painter:
     """Converts every frame of a stream to upright RGB, at the size and orientation of the first."""
 
-    def __init__(self, first: av.VideoFrame, pixel_aspect: Fraction | None) -> None:
-        self._width, self._height = max(1, round(first.width * (pixel_aspect or 1))), first.height
-        # The display matrix takes a stored pixel (x, y) to (a x + c y, b x + d y).
-        matrix = first.side_data.get(SideData.DISPLAYMATRIX)
-        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
+    def __init__(self, first: av.VideoFrame, pixel_aspect: Fraction | None, max_pixels: int | None) -> None:
+        self._height, self._width = fitted((first.height, max(1, round(first.width * (pixel_aspect or 1)))), max_pixels)
+        a, b, c, d = _display_matrix(first)
         self._transposed = abs(b) > abs(a)
         across, down = (c, b) if self._transposed else (a, d)
         self._steps = (-1 if down < 0 else 1, -1 if across < 0 else 1)
         self.size = (self._width, self._height) if self._transposed else (self._height, self._width)
+        self._reformatter = VideoReformatter()
+
+    def _rgb(self, frame: av.VideoFrame, layout: str) -> NDArray[np.uint8 | np.uint16]:
+        """With the matrix and the range that the frame is tagged with."""
+        converted = self._reformatter.reformat(frame, self._width, self._height, layout, interpolation="BICUBIC")
+        return np.asarray(converted.to_ndarray())
 
     def __call__(self, frame: av.VideoFrame) -> NDArray[np.uint8]:
-        picture = frame.reformat(self._width, self._height, "rgb24", interpolation="BICUBIC").to_ndarray()
+        if frame.color_trc in (hdr.PQ, hdr.HLG):
+            wide = np.asarray(self._rgb(frame, "rgb48le"), np.uint16)
+            picture = hdr.tone_map(wide, frame.color_trc, frame.color_primaries != BT709_PRIMARIES)
+        else:
+            picture = np.asarray(self._rgb(frame, "rgb24"), np.uint8)
         if self._transposed:
             picture = picture.transpose(1, 0, 2)
-        return np.ascontiguousarray(picture[:: self._steps[0], :: self._steps[1]], np.uint8)
+        return np.ascontiguousarray(picture[:: self._steps[0], :: self._steps[1]])

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from parallelvlm.drafters.block.config import FORMAT_VERSION, OURS, BlockConfig
+from parallelvlm.drafters.block.graphed import block_model
 from parallelvlm.drafters.block.model import BlockModel
 from parallelvlm.drafters.block.network import BlockNetwork
 from parallelvlm.errors import ParallelVLMError, first_line
@@ -111,4 +112,4 @@ class BlockCheckpoint:
             vocabulary = self.tensors["d2t"] + torch.arange(len(self.tensors["d2t"]))
         elif vocabulary is None and head is not None:
             vocabulary = torch.arange(len(head))
-        return BlockModel(self.network(), stack, None if vocabulary is None else vocabulary.long(), head)
+        return block_model(self.network(), stack, None if vocabulary is None else vocabulary.long(), head)

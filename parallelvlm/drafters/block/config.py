@@ -20,6 +20,42 @@ def is_block_config(settings: Mapping[str, Any]) -> bool:
 class BlockConfig:
     settings: dict[str, Any]  # config.json
 
+    @classmethod
+    def for_target(
+        cls,
+        text: Any,
+        layers: int,
+        mlp_width: int,
+        heads: int,
+        key_heads: int,
+        head_size: int,
+        sections: dict[str, Any],
+    ) -> "BlockConfig":
+        """`text` is the config of the target's language model, and `sections` holds `dflash_config` and ours."""
+        dflash = sections["dflash_config"]
+        second = "conv_kernel_size" in dflash or "selector_rank" in dflash
+        settings = {
+            "architectures": ["DFlash2DraftModel" if second else "DFlashDraftModel"],
+            "model_type": "qwen3",
+            "dtype": "bfloat16",
+            "vocab_size": text.vocab_size,
+            "hidden_size": text.hidden_size,
+            "intermediate_size": mlp_width,
+            "num_hidden_layers": layers,
+            "num_attention_heads": heads,
+            "num_key_value_heads": key_heads,
+            "head_dim": head_size,
+            "hidden_act": "silu",
+            "attention_bias": False,
+            "rms_norm_eps": 1e-6,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
+            "max_position_embeddings": text.max_position_embeddings,
+            "tie_word_embeddings": False,
+            "num_target_layers": text.num_hidden_layers,
+            "block_size": dflash["block_size"],
+        }
+        return cls(settings | sections)
+
     @property
     def qwen3(self) -> Any:
         return Qwen3Config.from_dict({name: value for name, value in self.settings.items() if name != OURS})

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from parallelvlm import ops
 from parallelvlm.drafters.block.context import video_context
 from parallelvlm.drafters.block.model import BlockModel, Rejection, rejection_of
 from parallelvlm.drafters.protocol import Brief, Draft
@@ -58,7 +59,7 @@ class BlockDrafter:
 
     def verified(self, draft: Draft, rows: Sequence[int]) -> None:
         states = self._unread.pop()
-        self._unread.append(states[list(rows)])
+        self._unread.append(states[ops.to_device(rows, states.device)])
         self._rejection = rejection_of(draft, rows[-1], states) if self._model.network.relay else None
 
     def commit(self, tokens: Sequence[int]) -> None:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from parallelvlm import ops
+from parallelvlm.backends import cpu_backend
 from parallelvlm.drafters.block.network import BlockNetwork
 from parallelvlm.drafters.protocol import Draft
 from parallelvlm.kernels.cpu import PackedMatrix
@@ -33,7 +34,7 @@ class Rejection(NamedTuple):
 def block_inputs(network: BlockNetwork, stack: TextStack, anchors: Tensor, rejection: Rejection | None) -> Tensor:
     """[blocks, size, width] for these anchor tokens."""
     config = network.config
-    ids = torch.full((len(anchors), config.block_size), config.value("mask_token_id"))
+    ids = anchors.new_full((len(anchors), config.block_size), config.value("mask_token_id"))
     ids[:, 0] = anchors
     like = network.norm.weight
     blocks: Tensor = stack.embed(ids).to(like) * config.value("input_embedding_scale", 1.0)
@@ -58,9 +59,10 @@ class BlockModel:
         self.network = network.requires_grad_(False)
         for parameter in network.parameters():  # not `.to`, which would round the rotary frequencies too
             parameter.data = parameter.data.to(stack.device, stack.dtype)
-        self._vocabulary = vocabulary
+        network.rotary_emb.to(stack.device)
+        self._vocabulary = None if vocabulary is None else vocabulary.to(stack.device)
         self._head: Callable[[Tensor], Tensor] = stack.head
-        backend = ops.cpu_backend(stack.device, stack.dtype)
+        backend = cpu_backend(stack.device, stack.dtype)
         if vocabulary is not None:
             rows = (stack.head_rows(vocabulary) if head is None else head).to(stack.device, stack.dtype)
             self._head = PackedMatrix(backend, [rows], [None]) if backend else lambda x: nn.functional.linear(x, rows)
@@ -74,20 +76,46 @@ class BlockModel:
         """`memory`, each layer's context keys and values, with rows for more of the target's `states`."""
         if not len(states):
             return memory
-        context = self.network.context(states.to(self.network.norm.weight))
-        fresh = self.network.remember(context, memory[0].shape[2] if memory else 0)
+        fresh = self._keys_and_values(
+            states.to(self.network.norm.weight), self._one(memory[0].shape[2] if memory else 0)
+        )
         return [torch.cat(pair, 2) for pair in zip(memory, fresh, strict=True)] if memory else fresh
+
+    def _one(self, value: int) -> Tensor:
+        return ops.to_device([value], self._stack.device)
+
+    def _keys_and_values(self, states: Tensor, first: Tensor) -> list[Tensor]:
+        return self.network.remember(self.network.context(states), first)
 
     @torch.no_grad()
     def slots(self, memory: list[Tensor], anchor: int, rejection: Rejection | None = None) -> tuple[Tensor, Tensor]:
         """One pass: each slot's hidden state, and its logits over the draft vocabulary."""
-        blocks = block_inputs(self.network, self._stack, torch.tensor([anchor]), rejection)
-        hidden = self.network(blocks, torch.tensor([memory[0].shape[2]], device=blocks.device), memory)[0]
-        logits = self._head(hidden).float() * self.config.value("output_multiplier", 1.0)
+        return self._slots(memory, self._one(anchor), self._one(memory[0].shape[2]), rejection)
+
+    def _slots(
+        self, memory: list[Tensor], anchor: Tensor, position: Tensor, rejection: Rejection | None
+    ) -> tuple[Tensor, Tensor]:
+        hidden = self.network(block_inputs(self.network, self._stack, anchor, rejection), position, memory)[0]
+        logits = self._head(hidden).to(hidden.device, torch.float32) * self.config.value("output_multiplier", 1.0)
         if cap := self.config.value("final_logit_softcapping"):
             logits = torch.tanh(logits / cap) * cap
         return hidden, logits
 
+    def _score(
+        self, memory: list[Tensor], anchor: Tensor, position: Tensor, rejection: Rejection | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each slot's candidates; their scores [slot, candidate before, candidate]; and the chance of a right one."""
+        hidden, logits = self._slots(memory, anchor, position, rejection)
+        best = logits.log_softmax(-1).topk(min(logits.shape[1], self.config.value("selector_top_k") or CANDIDATES))
+        ids = best.indices if self._vocabulary is None else self._vocabulary[best.indices]
+        scores = best.values[:, None].expand(-1, ids.shape[1], -1)
+        if selector := self.network.candidate_selector:
+            before = torch.cat([anchor.expand_as(ids[:1]), ids[:-1]])
+            asked = selector.predecessor_codebook[before] * selector.hidden_projection(hidden)[:, None]
+            scores = scores + asked @ selector.successor_codebook[ids].mT
+        return ids, scores, best.values.exp().sum(-1)
+
+    @torch.no_grad()
     def draft(
         self,
         memory: list[Tensor],
@@ -98,16 +126,8 @@ class BlockModel:
         branches: int = BRANCHES,
     ) -> Draft:
         """The `size` likeliest paths through the slots' candidates. With one branch, the greedy chain."""
-        hidden, logits = self.slots(memory, anchor, rejection)
-        best = logits.log_softmax(-1).topk(min(logits.shape[1], self.config.value("selector_top_k") or CANDIDATES))
-        ids = best.indices.cpu() if self._vocabulary is None else self._vocabulary[best.indices.cpu()]
-        scores = best.values[:, None].expand(-1, ids.shape[1], -1)  # [slot, candidate before it, candidate]
-        if selector := self.network.candidate_selector:
-            before = torch.cat([torch.full_like(ids[:1], anchor), ids[:-1]])
-            asked = selector.predecessor_codebook[before] * selector.hidden_projection(hidden)[:, None]
-            scores = scores + asked @ selector.successor_codebook[ids].mT
-        table, tokens = scores.float().cpu().numpy(), ids.numpy()
-        covered = best.values.exp().sum(-1).tolist()  # the chance that the token is among the candidates at all
+        scored = self._score(memory, self._one(anchor), self._one(memory[0].shape[2]), rejection)
+        tokens, table, covered = (tensor.numpy() for tensor in ops.to_host(*scored))
 
         def following(node: tuple[int, int]) -> Iterator[tuple[int, float, tuple[int, int]]]:
             slot, before = node
@@ -128,4 +148,4 @@ def rejection_of(draft: Draft, last_row: int, states: Tensor) -> Rejection | Non
     if not (rows := draft.likeliest(last_row)):
         return None
     valid = torch.ones(1, len(rows), dtype=torch.bool)
-    return Rejection(torch.tensor([draft.tokens[rows[0] - 1]]), states[rows][None], valid)
+    return Rejection(torch.tensor([draft.tokens[rows[0] - 1]]), states[ops.to_device(rows, states.device)][None], valid)

@@ -171,9 +171,9 @@ class BlockNetwork(nn.Module):
     def _rotation(self, like: Tensor, positions: Tensor) -> list[Tensor]:
         return [part[0] for part in self.rotary_emb(like, positions.flatten()[None])]
 
-    def remember(self, context: Tensor, first: int = 0) -> list[Tensor]:
+    def remember(self, context: Tensor, first: int | Tensor = 0) -> list[Tensor]:
         """Each layer's keys and values for context rows that stand from position `first` on."""
-        rotation = self._rotation(context, torch.arange(first, first + len(context), device=context.device))
+        rotation = self._rotation(context, first + torch.arange(len(context), device=context.device))
         return [layer.self_attn.keys_and_values(context, *rotation) for layer in self.layers]
 
     def forward(self, blocks: Tensor, anchors: Tensor, memory: list[Tensor]) -> Tensor:

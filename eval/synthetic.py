@@ -1,0 +1,152 @@
+"""`parallelvlm bench --synthetic`: checks the kernels and graphs on this machine, and times every kind of pass.
+
+Random weights give true costs and no acceptance, so a speed-up with a drafter can only be projected.
+"""
+
+import time
+import warnings
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import torch
+
+from parallelvlm import ops
+from parallelvlm.control import LONGEST_CHAIN, sequential_rate
+from parallelvlm.errors import OptionError
+from parallelvlm.eval import machine
+from parallelvlm.eval.methods import run_stock
+from parallelvlm.eval.rig import VERIFIED_ROWS, Rig, Work
+from parallelvlm.eval.shapes import SHAPES
+from parallelvlm.eval.tables import table
+from parallelvlm.graphs import padded_rows
+from parallelvlm.models.families import family_of
+from parallelvlm.models.loading import choose_device
+from parallelvlm.placement import memory_advice
+from parallelvlm.stack import TextStack
+
+FORMAT_VERSION = 1
+REPEATS, STOCK_TOKENS = 15, 33
+LOGIT_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.25}  # of the logits' root mean square
+ASSUMED = {"self": 0.9, "small": 0.75, "block": 3.0}  # agreement for a token; for `block`, tokens per pass
+STOCK = "stock generate, a step"
+
+
+def _seconds(works: dict[str, Work], device: torch.device) -> dict[str, float]:
+    """Medians. The works take turns, after a round that warms up."""
+    readings: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(REPEATS + 1):
+        for name, work in works.items():
+            began = time.perf_counter()
+            work()
+            ops.synchronize(device)
+            readings[name].append(time.perf_counter() - began)
+    return {name: median(own[1:]) for name, own in readings.items()}
+
+
+def _logit_error(rig: Rig) -> float:
+    """Against the reference, over a tree of each size. The second pass of a size is the one that a graph replays."""
+    reference = TextStack(rig.model.get_decoder(), rig.model.lm_head, family_of(rig.model.config).axes)
+    errors = []
+    for rows in (1, 3, *VERIFIED_ROWS):
+        rig.logits(rig.stack, rig.tree(padded_rows(rows)))
+        ours, theirs = (rig.logits(stack, rig.tree(rows)).float() for stack in (rig.stack, reference))
+        errors.append((ours - theirs).norm() / theirs.norm())
+    return float(torch.stack(errors).max())
+
+
+def _projections(seconds: dict[str, float]) -> dict[str, float]:
+    """Decode speed over our own plain step, if the drafters were right as often as is ASSUMED."""
+    step = seconds["plain step"]
+    passes = [seconds[f"verify {max(padded_rows(rows), 4)} rows"] / step for rows in range(LONGEST_CHAIN + 2)]
+    rates = {
+        name: max(
+            sequential_rate(ASSUMED[name], size, seconds[f"{name}, a token"] / step, passes)
+            for size in range(1, LONGEST_CHAIN + 1)
+        )
+        for name in ("self", "small")
+    }
+    return rates | {"block": ASSUMED["block"] / (passes[16] + seconds["block, a tree of 15"] / step)}
+
+
+def _context(rig: Rig, visual_tokens: int, bandwidth: float) -> dict[str, Any]:
+    rig.prefill(visual_tokens)
+    error, device = _logit_error(rig), rig.stack.device
+    ids = torch.tensor([rig.ids])
+    run_stock(rig.model, {"input_ids": ids[:, :64]}, 4)
+    stock = run_stock(rig.model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, STOCK_TOKENS)
+    seconds = {"memory floor": rig.step_bytes / bandwidth, STOCK: stock.decode_seconds / stock.passes}
+    seconds |= _seconds(rig.passes() | (rig.attentions() if rig.stack.backend == "triton" else {}), device)
+    return {
+        "visual_tokens": visual_tokens,
+        "logit_error": error,
+        "seconds": seconds,
+        "projected": _projections(seconds),
+    }
+
+
+def measure(
+    shape: str, device_name: str, dtype_name: str, keep_ratio: float, say: Callable[[str], None]
+) -> dict[str, Any]:
+    device, pair, contexts = choose_device(device_name), SHAPES[shape], []
+    if device.type == "cpu" and shape != "tiny":
+        raise OptionError(f"--synthetic {shape} needs a GPU; on a CPU, use --synthetic tiny")
+    default = torch.float32 if device.type == "cpu" else torch.bfloat16
+    dtype = default if dtype_name == "auto" else getattr(torch, dtype_name)
+    torch.manual_seed(0)
+    with warnings.catch_warnings(record=True) as caught, memory_advice(f"timing {shape}", "it needs a card of 40 GB"):
+        warnings.simplefilter("always", RuntimeWarning)
+        bandwidth = machine.Bandwidth(device)()
+        say("building the models, and checking the kernels")
+        rig = Rig(pair, device, dtype, keep_ratio)
+        for visual_tokens in pair.visual_tokens:
+            say(f"timing at {visual_tokens:,} visual tokens")
+            contexts.append(_context(rig, visual_tokens, bandwidth))
+
+    failed = [
+        str(warning.message)
+        for warning in caught
+        if "parallelvlm" in warning.filename and warning.category is RuntimeWarning
+    ]
+    error = max(context["logit_error"] for context in contexts)
+    if not all(context["logit_error"] <= LOGIT_TOLERANCE[dtype] for context in contexts):
+        failed.append(f"the logits are off by {error:.2g} of their size")
+    graphs = any(replay.capture for replay in getattr(rig.stack, "passes", {}).values())
+    return {
+        "format_version": FORMAT_VERSION,
+        **machine.describe(device),
+        "settings": {"synthetic": shape, "dtype": str(dtype), "keep_ratio": keep_ratio, "assumed": ASSUMED},
+        "checks": {"backend": rig.stack.backend, "graphs": graphs, "logit_error": error, "failed": failed},
+        "bytes_per_second": bandwidth,
+        "contexts": contexts,
+    }
+
+
+RATIOS = {
+    "plain step / memory floor": ("plain step", "memory floor"),
+    "stock step / plain step": (STOCK, "plain step"),
+    "16 rows / plain step": ("verify 16 rows", "plain step"),
+    "dense / pruned attention": ("attention, 1 row: Triton", "attention, 1 row, pruned: Triton"),
+}
+
+
+def describe(report: dict[str, Any]) -> list[str]:
+    contexts, checks = report["contexts"], report["checks"]
+    times = [context["seconds"] for context in contexts]
+    rows = [[f"{name}, ms", *(f"{own[name] * 1e3:.2f}" for own in times)] for name in times[0]]
+    rows += [
+        [name, *(f"{own[top] / own[bottom]:.2f}x" for own in times)]
+        for name, (top, bottom) in RATIOS.items()
+        if top in times[0]
+    ]
+    for name, assumed in ASSUMED.items():
+        premise = f"{assumed:g} tokens a pass" if name == "block" else f"agreement {assumed:g}"
+        speeds = (f"{context['projected'][name]:.2f}x" for context in contexts)
+        rows.append([f"projection: {name} / plain, at {premise}", *speeds])
+    return [
+        table(["visual tokens", *(f"{context['visual_tokens']:,}" for context in contexts)], rows),
+        "\nThe weights are random: costs are measured, and acceptance is assumed. All figures are of decoding alone.",
+        f"Kernels: {checks['backend']}. CUDA graphs: {'yes' if checks['graphs'] else 'no'}."
+        f" Logits differ from the reference's by {checks['logit_error']:.2g} of their size.",
+        *(f"FAILED: {problem}" for problem in checks["failed"]),
+    ]

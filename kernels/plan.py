@@ -1,0 +1,36 @@
+"""Where a pass stands, as int64s that the Triton kernels read from device memory.
+
+Nothing that changes from pass to pass is a launch argument, not even the cache's address. So one
+CUDA graph serves every length, every mask and every video.
+"""
+
+import numpy as np
+from torch import Tensor
+
+MAX_ROWS = 64  # a row's mask is one word
+START, ROWS, CONTEXT, SLOTS, MASKS = range(5)
+PLAN_SIZE = MASKS + MAX_ROWS
+ADDRESS, CAPACITY = range(2)
+
+_CAUSAL = np.tri(MAX_ROWS, dtype=bool)
+
+
+def describe_pass(start: int, rows: int, slots: Tensor | None = None, mask: Tensor | None = None) -> list[int]:
+    """`rows` rows are written from slot `start` on; rows of the tensors beyond those are padding.
+
+    They attend to `slots` (int64, on the device, ending with their own), or to all slots up to theirs.
+    `mask` [rows, rows] says which of their own each sees; it is causal by default.
+    """
+    seen = _CAUSAL
+    if mask is not None:
+        seen = np.zeros_like(_CAUSAL)
+        seen[:rows, :rows] = mask.numpy()
+    words: list[int] = np.packbits(seen, bitorder="little").view("<i8").tolist()
+    return [start, rows, *((start, 0) if slots is None else (len(slots) - rows, slots.data_ptr())), *words]
+
+
+def describe_cache(cache: Tensor, end: int) -> list[int]:
+    """One layer's [2, key heads, capacity, head size], which a pass will write up to slot `end`."""
+    if end > cache.shape[2] or not cache.is_contiguous() or cache.data_ptr() % 16:  # the kernels trust the address
+        raise ValueError(f"rows up to slot {end} do not fit a cache of {tuple(cache.shape)}")
+    return [cache.data_ptr(), cache.shape[2]]

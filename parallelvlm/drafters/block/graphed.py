@@ -1,0 +1,57 @@
+"""The block drafter's two passes on fixed buffers, so that each is one CUDA graph."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from parallelvlm.drafters.block.model import BlockModel, Rejection
+from parallelvlm.drafters.block.network import BlockNetwork
+from parallelvlm.graphs import ROW_COUNTS, Replay, can_capture, padded_rows
+from parallelvlm.stack import TextStack
+
+LEAST_CONTEXT = 256
+
+
+def _grown(tensor: Tensor, rows: int) -> Tensor:
+    return pad(tensor, (0, 0, 0, rows - tensor.shape[-2]))
+
+
+class GraphedBlockModel(BlockModel):
+    """The context is padded to a power of two. A block sees only what stands before its anchor."""
+
+    def __init__(
+        self, network: BlockNetwork, stack: TextStack, vocabulary: Tensor | None = None, head: Tensor | None = None
+    ) -> None:
+        super().__init__(network, stack, vocabulary, head)
+        capture = stack.is_whole and can_capture(stack.device)  # it calls the target's embedding and head
+        self._reading = Replay(super()._keys_and_values, stack.device, capture)
+        self._scoring = Replay(self._score_flat, stack.device, capture)
+
+    def _keys_and_values(self, states: Tensor, first: Tensor) -> list[Tensor]:
+        if len(states) > ROW_COUNTS[-1]:
+            return super()._keys_and_values(states, first)
+        return [layer[:, :, : len(states)] for layer in self._reading(_grown(states, padded_rows(len(states))), first)]
+
+    def _score_flat(self, anchor: Tensor, position: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        layers = len(self.network.layers)
+        rejection = Rejection(*rest[layers:]) if rest[layers:] else None
+        return super()._score(list(rest[:layers]), anchor, position, rejection)
+
+    def _score(
+        self, memory: list[Tensor], anchor: Tensor, position: Tensor, rejection: Rejection | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        rows = max(LEAST_CONTEXT, 1 << (memory[0].shape[2] - 1).bit_length())
+        inputs = [anchor, position, *(_grown(layer, rows) for layer in memory)]
+        if rejection:
+            slots = self.config.block_size - 1
+            valid = torch.arange(slots)[None] < rejection.valid.sum()
+            inputs += [rejection.token, _grown(rejection.states, slots), valid]
+        ids, scores, covered = self._scoring(*inputs)
+        return ids, scores, covered
+
+
+def block_model(
+    network: BlockNetwork, stack: TextStack, vocabulary: Tensor | None = None, head: Tensor | None = None
+) -> BlockModel:
+    """On fixed buffers if the target is."""
+    return (GraphedBlockModel if stack.backend == "triton" else BlockModel)(network, stack, vocabulary, head)

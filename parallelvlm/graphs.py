@@ -1,0 +1,100 @@
+"""CUDA graphs. A decode pass is hundreds of short kernels, and launching them one by one takes longer than they do."""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from parallelvlm.errors import first_line
+
+ROW_COUNTS = (1, 2, 4, 8, 16, 32, 64)
+_CAPTURING = threading.Lock()  # starting a capture waits for the whole device, which would break another
+
+
+def padded_rows(rows: int) -> int:
+    return next(count for count in ROW_COUNTS if count >= rows)
+
+
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda" and os.environ.get("PARALLELVLM_EAGER", "0") in ("", "0")
+
+
+@dataclass
+class Buffers:
+    inputs: list[Tensor]
+    outputs: Sequence[Tensor] = ()
+    graph: torch.cuda.CUDAGraph | None = None
+
+
+class Replay:
+    """Runs `function` on fixed buffers, a set for each shape of inputs: as a graph if `capture` is set, else eagerly.
+
+    The function must never wait for the device, and running it twice must do no more than running it once.
+    """
+
+    def __init__(self, function: Callable[..., Sequence[Tensor]], device: torch.device, capture: bool) -> None:
+        self._function, self._device, self.capture = function, device, capture
+        self._buffers: dict[tuple[torch.Size, ...], Buffers] = {}
+        self._lock = threading.Lock()
+        if device.type == "cuda":
+            self._stream = torch.cuda.Stream(device)  # cuBLAS keeps a workspace for each, so two Replays can overlap
+            self._pool, self._free = torch.cuda.graph_pool_handle(), torch.cuda.Event()
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        with self._turn(), torch.inference_mode(False), torch.no_grad():
+            shapes = tuple(given.shape for given in inputs)
+            if shapes not in self._buffers:
+                self._buffers[shapes] = Buffers([given.new_empty(given.shape, device=self._device) for given in inputs])
+            buffers = self._buffers[shapes]
+            for buffer, given in zip(buffers.inputs, inputs, strict=True):
+                buffer.copy_(given, non_blocking=True)
+            if not self.capture:
+                return self._function(*buffers.inputs)
+            if buffers.graph is None:
+                return self._first_run(buffers)
+            buffers.graph.replay()
+            return [output.clone() for output in buffers.outputs]
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """The buffers serve one thread at a time, and one stream."""
+        with self._lock:
+            if self._device.type != "cuda":
+                yield
+                return
+            with torch.cuda.device(self._device):
+                self._free.wait()
+                try:
+                    yield
+                finally:
+                    self._free.record()
+
+    def _first_run(self, buffers: Buffers) -> Sequence[Tensor]:
+        """Runs eagerly, which also compiles, and keeps a graph only if it gives the same."""
+        eager = self._function(*buffers.inputs)
+        try:
+            graph, outputs = self._record(buffers.inputs)
+            graph.replay()
+            torch.testing.assert_close(list(outputs), list(eager), rtol=0.05, atol=0.05, equal_nan=True)
+            buffers.graph, buffers.outputs = graph, outputs
+        except Exception as error:  # each library under the function has errors of its own
+            self.capture = False
+            problem = f"a CUDA graph could not be captured ({first_line(error)})"
+            warnings.warn(f"{problem}; running eagerly, which is slower", RuntimeWarning, stacklevel=2)
+            return self._function(*buffers.inputs)  # over whatever a faulty graph wrote to a cache
+        return eager
+
+    def _record(self, inputs: Sequence[Tensor]) -> tuple[torch.cuda.CUDAGraph, Sequence[Tensor]]:
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with _CAPTURING, torch.cuda.stream(self._stream):  # which also puts the stream back if the capture fails
+            self._function(*inputs)  # libraries set themselves up for each new stream
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                outputs = self._function(*inputs)
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return graph, outputs

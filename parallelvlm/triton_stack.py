@@ -1,0 +1,123 @@
+"""The layer loop on the Triton kernels. The products stay the model's own modules, whatever kind they are."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parallelvlm import ops
+from parallelvlm.cache import KVCache
+from parallelvlm.graphs import Replay, can_capture, padded_rows
+from parallelvlm.kernels import gpu
+from parallelvlm.kernels.plan import MAX_ROWS, describe_cache, describe_pass
+from parallelvlm.layers import ModuleLayer, Rows
+from parallelvlm.placement import is_resident
+from parallelvlm.prompt import text_positions
+from parallelvlm.stack import Tap, TextStack
+
+
+class TritonLayer(ModuleLayer):
+    @staticmethod
+    def fits(module: Any) -> bool:
+        """The kernels stand in for the norms and the MLP's own code, so nothing may have hooked into those."""
+        norms = [part for name, part in module.named_modules() if name.endswith("norm")]
+        return (
+            module.self_attn.config.hidden_act == "silu"
+            and gpu.fits_head(module.self_attn.head_dim)
+            and all(is_resident(norm.weight) for norm in norms)
+            and not any(part._forward_hooks or part._forward_pre_hooks for part in (module.mlp, *norms))
+        )
+
+    def __call__(self, hidden: Tensor, rows: Rows, cache: Tensor) -> Tensor:
+        """A pass of any length, such as a prefill, with PyTorch's flash attention."""
+        plan = ops.to_device(describe_pass(rows.start, len(hidden)), self.device)
+        where = ops.to_device(describe_cache(cache, rows.start + len(hidden)), self.device)
+        return self._run(hidden, rows.cos, rows.sin, plan, where, lambda q: self.attend(q.transpose(0, 1), rows, cache))
+
+    def step(self, hidden: Tensor, cos: Tensor, sin: Tensor, plan: Tensor, cache: Tensor, pruned: bool) -> Tensor:
+        """A decode pass, which reads where it stands from the device: `plan` and `cache` are as in plan.py."""
+
+        def attend(queries: Tensor) -> Tensor:
+            return gpu.attention(queries, plan, cache, self.key_heads, self.scale, pruned).flatten(1)
+
+        return self._run(hidden, cos, sin, plan, cache, attend)
+
+    def _run(
+        self, hidden: Tensor, cos: Tensor, sin: Tensor, plan: Tensor, cache: Tensor, attend: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        module, attention, mlp = self._module, self._attention, self._module.mlp
+        epsilon = attention.config.rms_norm_eps
+        gains = (attention.q_norm.weight, attention.k_norm.weight) if hasattr(attention, "q_norm") else None
+        with torch.cuda.device_of(hidden):  # Triton launches on the current device
+            _, normed = gpu.add_rms_norm(hidden, None, module.input_layernorm.weight, epsilon)
+            queries, keys, values = (
+                project(normed).unflatten(-1, (-1, self.head_size))
+                for project in (attention.q_proj, attention.k_proj, attention.v_proj)
+            )
+            queries = gpu.rope_and_cache(queries, keys, values, cos, sin, plan, cache, gains, epsilon)
+            update = attention.o_proj(attend(queries))
+            hidden, normed = gpu.add_rms_norm(hidden, update, module.post_attention_layernorm.weight, epsilon)
+            return torch.add(hidden, mlp.down_proj(gpu.swiglu(mlp.gate_proj(normed), mlp.up_proj(normed))))
+
+
+class TritonStack(TextStack):
+    """Decode passes run on fixed buffers, padded to a few row counts, and as CUDA graphs where they can."""
+
+    def __init__(self, decoder: Any, head: Any, axes: int) -> None:
+        super().__init__(decoder, head, axes)
+        self._layers = [TritonLayer(layer) for layer in decoder.layers]
+        self.layers, self.backend = list(self._layers), "triton"
+        # A graph holds addresses, so the weights must outlive it even if their owner moves the model.
+        self._weights = [weight.data for module in (decoder, head) for weight in module.parameters()]
+        capture = self.is_whole and can_capture(self.device)
+        self.passes = {pruned: Replay(partial(self._pass, pruned), self.device, capture) for pruned in (False, True)}
+
+    def _pass(self, pruned: bool, tokens: Tensor, plan: Tensor, caches: Tensor) -> tuple[Tensor, Tensor]:
+        """`tokens` is [2, rows]: ids, then positions. Gives the logits, and each layer's output."""
+        hidden, (cos, sin), outputs = self.embed(tokens[0]), self.rotation(tokens[1:]), []
+        for index, layer in enumerate(self._layers):
+            if layer.device != hidden.device:
+                hidden, cos, sin, plan, caches = (part.to(layer.device) for part in (hidden, cos, sin, plan, caches))
+            hidden = layer.step(hidden, cos, sin, plan, caches[index], pruned)
+            outputs.append(hidden.to(self.device))
+        return self.logits(hidden), torch.stack(outputs)
+
+    def _replay(
+        self, ids: Sequence[int], positions: Tensor, cache: KVCache, tap: Tap | None, mask: Tensor | None
+    ) -> Tensor:
+        rows, slots = len(ids), cache.slots(len(ids))
+        padding = [0] * (padded_rows(rows) - rows)
+        logits, outputs = self.passes[slots is not None](
+            torch.tensor([[*ids, *padding], [*positions[0].tolist(), *padding]]),
+            torch.tensor(describe_pass(cache.length, rows, slots, mask)),
+            torch.tensor([describe_cache(layer, cache.length + rows) for layer in cache.layers]),
+        )
+        if tap:
+            for index, hidden in enumerate(outputs[:, :rows]):
+                tap(index, hidden)
+        cache.length += rows
+        return logits[:rows]
+
+    def _replays(self, ids: Sequence[int], cache: KVCache) -> bool:
+        """A plan holds one address for the kept slots, which layers on another device could not read."""
+        return len(ids) <= MAX_ROWS and (
+            cache.seen is None or all(layer.device == self.device for layer in self.layers)
+        )
+
+    def step(
+        self, ids: Sequence[int], positions: Tensor, cache: KVCache, tap: Tap | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        if not self._replays(ids, cache):
+            return super().step(ids, positions, cache, tap, mask)
+        return ops.to_host(self._replay(ids, positions, cache, tap, mask))[0]
+
+    def extend(self, ids: Sequence[int], position: int, cache: KVCache, tap: Tap | None = None) -> Tensor:
+        if not self._replays(ids, cache):
+            return super().extend(ids, position, cache, tap)
+        return self._replay(ids, text_positions(position, len(ids)), cache, tap, None)[-1:]
+
+    def uv_scores(self, before: Tensor, after: Tensor, visual: Tensor, directions: Tensor) -> Tensor:
+        with torch.cuda.device_of(before):
+            return gpu.uv_scores(before, after, visual, directions)

@@ -1,0 +1,88 @@
+"""FFmpeg's view of a source: opening it so that it can reach nothing else, and decoding past damage."""
+
+import io
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO
+
+import av
+from av.container import InputContainer
+
+from parallelvlm.errors import VideoError
+from parallelvlm.video.limits import MAX_FRAME_PIXELS
+from parallelvlm.video.source import Source
+
+DECODER_OPTIONS = {"max_pixels": str(MAX_FRAME_PIXELS)}
+PLAYLISTS = (b"#EXTM3U", b"ffconcat", b"[playlist]", b"<MPD", b"v=0")
+SMALL_FRAME_PIXELS = 1 << 24  # each decoding thread holds frames of its own, so larger ones get a single thread
+
+
+class _Nameless:
+    def __init__(self, file: BinaryIO) -> None:
+        self.read, self.tell, self._file = file.read, file.tell, file
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        try:
+            self._file.seek(offset, whence)
+        except (OSError, ValueError, OverflowError):  # a damaged index points anywhere
+            return -1
+        return self._file.tell()
+
+
+def why_unreadable(source: Source) -> VideoError:
+    head = source.head(256)
+    if head[4:8] == b"ftyp":
+        return VideoError(f"{source.name} has no index; it may be cut off")
+    if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(PLAYLISTS):
+        return VideoError(f"{source.name} is a playlist, not a video")
+    return VideoError(f"{source.name} is not a video")
+
+
+@contextmanager
+def open_container(source: Source) -> Iterator[InputContainer]:
+    # FFmpeg gets bytes and no name: it would take "12:30.mp4" for an address. With no protocol
+    # allowed, a playlist or a concat script cannot make it open anything else.
+    with source.open() as file:
+        try:
+            container = av.open(
+                _Nameless(file),
+                "r",
+                options=DECODER_OPTIONS,
+                container_options={"protocol_whitelist": "none"},
+                metadata_errors="ignore",
+            )
+        except av.FFmpegError as error:
+            raise why_unreadable(source) from error
+        with container:
+            yield container
+
+
+def packets(container: InputContainer, *streams: av.VideoStream) -> Iterator[av.Packet]:  # type: ignore[type-arg]
+    """Up to any damage that stops the demuxer. A stream that appears in mid-file can make PyAV raise IndexError."""
+    with suppress(av.FFmpegError, IndexError):
+        yield from container.demux(*streams)
+
+
+def decode(container: InputContainer, number: int, wanted: Container[int] | None = None) -> Iterator[av.VideoFrame]:
+    """The frames from where the container stands, without those that do not decode.
+
+    Given the ticks that are `wanted`, it uses every core, and may leave out others that no frame is built from.
+    """
+    stream = container.streams[number]
+    assert isinstance(stream, av.VideoStream)
+    codec = stream.codec_context
+    if not codec.is_open:
+        codec.options = dict(DECODER_OPTIONS)
+        if wanted is not None and codec.width * codec.height <= SMALL_FRAME_PIXELS:
+            codec.thread_type = "AUTO"
+    for packet in packets(container, stream):
+        if wanted is not None and codec.name == "h264":  # in HEVC, a higher layer may need a "non-reference" frame
+            codec.skip_frame = "DEFAULT" if packet.pts is None or packet.pts in wanted else "NONREF"
+        if not (packet.is_corrupt and is_last(container, packet)):
+            with suppress(av.FFmpegError):
+                yield from codec.decode(packet)
+
+
+def is_last(container: InputContainer, packet: av.Packet) -> bool:  # type: ignore[type-arg]
+    """It runs up to the end of the file. If it is corrupt too, that is where the file was cut."""
+    return packet.pos is not None and container.size is not None and packet.pos + packet.size >= container.size

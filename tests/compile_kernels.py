@@ -1,0 +1,51 @@
+"""Compiles each Triton kernel as the engine launches it, with no card or driver, and prints what it needs.
+
+python compile_kernels.py CAPABILITY DTYPE, in a process without TRITON_INTERPRET.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from parallelvlm.triton_check import Shape, results
+
+TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.int64: "i64"}
+SHAPES = [Shape(28, 4, 128, 3584, False), Shape(15, 5, 64, 960, False), Shape(64, 8, 128, 8192, True)]
+capability, dtype, built = int(sys.argv[1]), getattr(torch, sys.argv[2]), {}
+
+
+def compile_only(kernel, *arguments, grid, warmup, **options):
+    signature, constants, attributes = {}, {}, {}
+    for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
+        if parameter.is_constexpr or value is None:
+            signature[parameter.name], constants[parameter.name] = "constexpr", value
+        elif isinstance(value, float):
+            signature[parameter.name] = "fp32"
+        else:
+            signature[parameter.name] = f"*{TYPES[value.dtype]}" if torch.is_tensor(value) else "i32"
+            if (value.data_ptr() if torch.is_tensor(value) else value) % 16 == 0:
+                attributes[index,] = [["tt.divisibility", 16]]
+    if (name := f"{kernel.__name__} {constants}") in built:
+        return
+    source = ASTSource(kernel, signature, constants, attributes)
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    built[name] = {key: int(value) for key, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
+    wide_copies = re.search(r"cp\.async\.cg\.shared\.global.*0x10", compiled.asm["ptx"])
+    built[name] |= {"shared": compiled.metadata.shared, "wide_copies": bool(wide_copies)}
+
+
+triton.JITFunction.run = compile_only
+for shape in SHAPES[: int(sys.argv[3])]:
+    list(results(shape, torch.device("cpu"), dtype, 4, 8))
+print(json.dumps(built))

@@ -1,0 +1,232 @@
+"""The Triton kernels and the fixed-buffer passes: on the card if there is one, and else in the interpreter."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from test_block import random_checkpoint
+
+from parallelvlm import VideoSpecDecoder, backends, ops
+from parallelvlm.drafters import Draft
+from parallelvlm.drafters.block.graphed import GraphedBlockModel
+from parallelvlm.drafters.block.model import Rejection
+from parallelvlm.graphs import Replay
+from parallelvlm.kernels.plan import describe_cache, describe_pass
+from parallelvlm.prompt import text_positions
+from parallelvlm.speculate import verify
+from parallelvlm.stack import Recorder
+
+pytest.importorskip("triton")
+from triton.runtime.interpreter import GridExecutor
+
+from parallelvlm import triton_check
+from parallelvlm.kernels import gpu
+from parallelvlm.triton_check import TOLERANCE, Shape
+
+pytestmark = pytest.mark.triton
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# The interpreter's bfloat16 arithmetic is wrong.
+DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.cuda)]
+
+
+@pytest.fixture(autouse=True)
+def few_splits(monkeypatch):
+    """Then a short cache gives each split several chunks, and the interpreter has few programs to run."""
+    monkeypatch.setattr(sys.modules[gpu.attention.__module__], "MAX_SPLITS", 2)
+
+
+@pytest.fixture(autouse=True)
+def one_launch_at_a_time(monkeypatch):
+    """The interpreter keeps its grid in a global, and a drafter prefills on a thread of its own."""
+    lock, launch = threading.Lock(), GridExecutor.__call__
+
+    def locked(*arguments, **options):
+        with lock:
+            return launch(*arguments, **options)
+
+    monkeypatch.setattr(GridExecutor, "__call__", locked)
+
+
+def attend(queries, cache, start, rows=None, slots=None, mask=None):
+    plan = ops.to_device(describe_pass(start, rows or len(queries), slots, mask), DEVICE)
+    where = ops.to_device(describe_cache(cache, start + (rows or len(queries))), DEVICE)
+    return gpu.attention(queries, plan, where, cache.shape[1], 0.1, slots is not None)
+
+
+def random(*shape, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "rows", "context"),
+    [
+        (Shape(7, 1, 128, 3584, False), 1, 321),
+        (Shape(6, 2, 64, 960, True), 5, 126),
+        (Shape(3, 3, 16, 50, True), 2, 0),
+        (Shape(1, 1, 32, 1025, False), 64, 1),
+        (Shape(7, 1, 64, 16, False), 11, 128),
+    ],
+)
+def test_every_kernel_gives_its_references_numbers(shape, rows, context, dtype):
+    errors = triton_check.errors(shape, DEVICE, dtype, rows, context)
+    assert errors.keys() == {"add_rms_norm", "swiglu", "uv_scores", "rope_and_cache", "attention", "pruned attention"}
+    assert max(errors.values()) <= TOLERANCE[dtype]
+
+
+def test_a_block_sees_itself_both_ways():
+    queries, cache = random(16, 3, 64), random(2, 1, 150, 64)
+    wanted = (queries @ cache[0, 0, :136].T * 0.1).softmax(-1) @ cache[1, 0, :136]
+    torch.testing.assert_close(attend(queries, cache, 120, mask=torch.ones(16, 16, dtype=torch.bool)), wanted)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_rows_bits_do_not_depend_on_the_rows_beside_it(dtype, monkeypatch):
+    # The interpreter's product is BLAS's, which unlike a card's rounds by a row's place in the tile.
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ik,kj", a.astype(dtype), b.astype(dtype)))
+    queries, cache = random(10, 7, 64, dtype=dtype), random(2, 1, 270, 64, dtype=dtype)
+    alone = [attend(queries[row : row + 1], cache, 251 + row) for row in range(10)]
+    assert torch.equal(attend(queries, cache, 251), torch.cat(alone))
+
+
+def test_padding_rows_and_unwritten_slots_are_never_touched():
+    cache = torch.full((2, 1, 80, 16), torch.nan, device=DEVICE)
+    cache[:, :, :70] = random(2, 1, 70, 16)
+    plan, where = (ops.to_device(part, DEVICE) for part in (describe_pass(70, 3), describe_cache(cache, 73)))
+    heads, angles = [random(8, count, 16) for count in (3, 1, 1)], random(8, 16)
+    mixed = attend(gpu.rope_and_cache(*heads, angles.cos(), angles.sin(), plan, where), cache, 70, rows=3)
+    assert (cache.isnan().all(3).all(0)[0].tolist(), bool(mixed.isfinite().all())) == ([False] * 73 + [True] * 7, True)
+    with pytest.raises(ValueError, match="do not fit"):
+        describe_cache(cache, 81)
+
+
+def test_a_cache_of_more_than_two_billion_elements():
+    """Only the pages that are touched take memory on a CPU."""
+    capacity = 2**22 + 5
+    large = torch.empty(2, 4, capacity, 128, dtype=torch.float16, device=DEVICE)
+    small, start = random(2, 4, 42, 128, dtype=torch.float16), capacity - 2
+    slots = torch.cat([torch.arange(20), torch.arange(capacity - 22, capacity)]).to(DEVICE)
+    large[:, :, slots] = small
+    heads, angles = (
+        [random(2, count, 128, dtype=torch.float16) for count in (12, 4, 4)],
+        random(2, 64).half().repeat(1, 2),
+    )
+    plan, where = (ops.to_device(part, DEVICE) for part in (describe_pass(start, 2), describe_cache(large, capacity)))
+    queries = gpu.rope_and_cache(*heads, angles.cos(), angles.sin(), plan, where)
+    ops.rope_and_cache(*heads, angles.cos(), angles.sin(), 40, small)
+    torch.testing.assert_close(large[:, :, slots], small, atol=1e-2, rtol=0)
+    assert torch.equal(attend(queries, large, start, slots=slots), attend(queries, large[:, :, slots], 40))
+    assert torch.equal(attend(queries, large, 18), attend(queries, small, 18))
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "shapes"), [(80, "bfloat16", 3), (90, "bfloat16", 3), (80, "float32", 1)]
+)
+def test_every_kernel_compiles_with_no_spills(capability, dtype, shapes):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability), dtype, str(shapes)]
+    built = json.loads(subprocess.check_output(command, env=environment))
+    kernels = {"_attend", "_merge", "_rope_and_cache", "_add_rms_norm", "_swiglu", "_uv_scores"}
+    assert {name.split()[0] for name in built} == kernels
+    for name, needs in built.items():
+        assert needs["STACK"] == needs["LOCAL"] == 0 or dtype == "float32", name
+        assert needs["shared"] <= (227 if capability == 90 else 99) * 1024, "sm_86 and sm_89 have 99 kB"
+        assert needs["wide_copies"] or not name.startswith("_attend"), "the cache must be read 16 bytes at a time"
+
+
+@pytest.fixture
+def load(monkeypatch):
+    def on(kernels, folder):
+        monkeypatch.setenv("PARALLELVLM_KERNELS", kernels)
+        decoder = VideoSpecDecoder.from_pretrained(folder, "none", device=DEVICE, dtype="float32")
+        assert decoder._engine.target.stack.backend == kernels
+        return decoder
+
+    monkeypatch.setattr("parallelvlm.roster.time_passes", lambda *_: {1: 1.0, 64: 1.0})
+    return on
+
+
+def test_a_whole_speculative_decode_gives_the_references_tokens(load, stock, clip, family, tmp_path):
+    options = {"num_frames": 2, "max_new_tokens": 8, "min_new_tokens": 8}
+    wanted = load("pytorch", stock.folder).generate(clip, "Why?", **options).token_ids
+    decoder = load("triton", stock.folder)
+    random_checkpoint(decoder).save(tmp_path)
+    drafter, model = {"smolvlm": ("block", tmp_path), "llava": ("small", stock.folder)}.get(family, ("self", None))
+    drafting = decoder.with_drafter(drafter, model, keep_ratio=0.9, draft_size=3, schedule="sequential")
+    answer = drafting.generate(clip, "Why?", **options)
+    assert (answer.token_ids, answer.stats.drafter) == (wanted, drafter)
+    assert answer.stats.drafted_tokens > 3
+    assert answer.stats.accepted_tokens > 0 or drafter == "block"
+
+
+def test_one_set_of_buffers_serves_every_cache_length_and_mask(load, smol):
+    stacks = [load(kernels, smol)._engine.target.stack for kernels in ("triton", "pytorch")]
+    for length, draft in [(5, Draft([7, 8], [0, 0])), (70, Draft.chain([9, 8, 7])), (3, Draft([1, 2, 3], [0, 0, 1]))]:
+        results = []
+        for stack in stacks:
+            cache, recorder = stack.new_cache(length + len(draft) + 1), Recorder([0, 2])
+            stacks[1].forward(random(length, 48), text_positions(0, length), cache)
+            results.append(
+                (verify(stack, cache, 4, 99, draft, recorder), recorder.states(), cache.layers, cache.length)
+            )
+        torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+    assert len(stacks[0].passes[False]._buffers) == 1
+
+
+@pytest.mark.parametrize("rejected", [0, 2, 9])
+def test_the_block_drafter_on_fixed_buffers_drafts_the_same(load, smol, rejected):
+    decoders = [load(kernels, smol) for kernels in ("triton", "pytorch")]
+    models = [random_checkpoint(decoders[1]).model(decoder._engine.target.stack) for decoder in decoders]
+    assert [type(model) is GraphedBlockModel for model in models] == [True, False]
+    rejection = Rejection(torch.tensor([3]), random(1, rejected, 96), torch.ones(1, rejected, dtype=torch.bool))
+    memories = [[], []]
+    for rows in (253, 3, 3):
+        memories = [model.remember(memory, random(rows, 96)) for model, memory in zip(models, memories, strict=True)]
+        ours, wanted = (
+            model.draft(memory, 7, 9, rejection if rejected else None)
+            for model, memory in zip(models, memories, strict=True)
+        )
+        assert (ours.tokens, ours.chances) == (wanted.tokens, pytest.approx(wanted.chances, rel=1e-2))
+
+
+@pytest.mark.parametrize("fault", ["wrong", "nan", "compile"])
+def test_a_faulty_kernel_warns_and_leaves_the_reference(smol, video, monkeypatch, fault):
+    def faulty(gate, up):
+        if fault == "compile":
+            raise RuntimeError("ptxas failed")
+        return gate * up * (torch.nan if fault == "nan" else 1)
+
+    monkeypatch.setenv("PARALLELVLM_KERNELS", "triton")
+    monkeypatch.setattr(gpu, "swiglu", faulty)
+    triton_check.check.cache_clear(), backends._warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match="ptxas failed" if fault == "compile" else "swiglu is off"):
+        decoder = VideoSpecDecoder.from_pretrained(smol, "none", device=DEVICE, dtype="float32")
+    answer = decoder.generate(video, "Why?", max_new_tokens=5)
+    wanted = tiny.load_stock(smol).answer(video, "Why?", max_new_tokens=5)
+    assert (answer.stats.backend, answer.token_ids) == ("pytorch", wanted)
+
+
+@pytest.mark.parametrize("capture", ["good", "wrong", "fails"])
+def test_a_graph_is_kept_only_if_it_replays_rightly(monkeypatch, capture):
+    """A stand-in for the driver: its graph rewrites fixed outputs from fixed inputs."""
+    calls = []
+
+    def record(self, inputs):
+        if capture == "fails":
+            raise RuntimeError("operation not permitted when stream is capturing")
+        outputs = [torch.empty_like(inputs[0])]
+        return SimpleNamespace(replay=lambda: outputs[0].copy_(inputs[0] * (2 if capture == "good" else 3))), outputs
+
+    monkeypatch.setattr(Replay, "_record", record)
+    replay = Replay(lambda x: calls.append(x) or [2 * x], torch.device("cpu"), capture=True)
+    with pytest.warns(RuntimeWarning, match="running eagerly") if capture != "good" else torch.inference_mode():
+        results = [replay(torch.tensor([value]))[0] for value in (1.0, 2.0, 3.0)]
+    assert (torch.cat(results).tolist(), len(calls)) == ([2, 4, 6], 1 if capture == "good" else 4)
