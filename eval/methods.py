@@ -98,16 +98,7 @@ class Lineup:
         )
 
     def inputs(self, video: Video, question: str) -> Inputs:
-        processor = self.checkpoint.processor
-        messages = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": question}]}]
-        inputs: Inputs = processor(
-            text=[processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)],
-            videos=[[video.frames]],
-            video_metadata=[video_metadata(video.timestamps, video.duration)],
-            do_sample_frames=False,
-            return_tensors="pt",
-        )
-        return inputs
+        return stock_inputs(self.checkpoint.processor, video, question)
 
     def method(self, name: str) -> Method:
         """Raises a ParallelVLMError if this model has no such drafter. `auto` has all those made before it at hand."""
@@ -122,7 +113,21 @@ class Lineup:
         draft_model = {"small": self.small, "block": self._given("block"), "auto": self.draft_model}.get(name)
         device = self.draft_device if draft_model and kind_of(draft_model) == "small" else None
         self.decoder = self.decoder.with_drafter(name, draft_model, draft_device=device)
-        return partial(_run_ours, self.decoder)
+        return partial(run_ours, self.decoder)
+
+
+def stock_inputs(processor: Any, video: Video, question: str) -> Inputs:
+    if len(video) == 1 and "Qwen" in type(processor).__name__:  # it takes frames in pairs
+        video = Video(video.frames.repeat(2, 0), video.timestamps * 2, video.duration)
+    messages = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": question}]}]
+    inputs: Inputs = processor(
+        text=[processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)],
+        videos=[[video.frames]],
+        video_metadata=[video_metadata(video.timestamps, video.duration)],
+        do_sample_frames=False,
+        return_tensors="pt",
+    )
+    return inputs
 
 
 def run_stock(model: Any, inputs: Inputs, max_new_tokens: int, **options: Any) -> Run:
@@ -137,8 +142,8 @@ def run_stock(model: Any, inputs: Inputs, max_new_tokens: int, **options: Any) -
     )
 
 
-def _run_ours(decoder: VideoSpecDecoder, inputs: Inputs, max_new_tokens: int) -> Run:
-    answer = decoder.generate_from_inputs(inputs, max_new_tokens=max_new_tokens, do_sample=False)
+def run_ours(decoder: VideoSpecDecoder, inputs: Inputs, max_new_tokens: int, **options: Any) -> Run:
+    answer = decoder.generate_from_inputs(inputs, max_new_tokens=max_new_tokens, do_sample=False, **options)
     stats = answer.stats
     times = (stats.first_token_seconds, stats.decode_seconds)
     return Run(answer.token_ids, *times, stats.target_passes, stats.drafter, answer.gaps, answer.timeline)

@@ -11,6 +11,7 @@ from parallelvlm.errors import first_line
 from parallelvlm.kernels.cpu import CpuBackend
 from parallelvlm.options import check_choice
 from parallelvlm.packing import Packer
+from parallelvlm.placement import Ranks
 from parallelvlm.stack import TextStack
 
 
@@ -38,21 +39,26 @@ def cpu_backend(device: torch.device, dtype: torch.dtype) -> CpuBackend | None:
         return None
 
 
-def text_stack(decoder: Any, head: Any, axes: int, packer: Packer | None) -> TextStack:
-    stack, choice = TextStack(decoder, head, axes, packer), _choice()
-    devices = {layer.device for layer in stack.layers}
-    if choice == "pytorch" or not (choice == "triton" or all(device.type == "cuda" for device in devices)):
-        return stack
+def _triton_works(decoder: Any, stack: TextStack) -> bool:
     try:
         from parallelvlm.triton_check import Shape, check
-        from parallelvlm.triton_stack import TritonLayer, TritonStack
+        from parallelvlm.triton_stack import TritonLayer
 
         if not all(map(TritonLayer.fits, decoder.layers)):
             raise ValueError("some layers are offloaded, hooked or of an unusual shape")
-        shape = Shape.of(decoder, stack.layers[0].key_heads)
-        for device in devices:
-            check(shape, device, stack.dtype)
+        for device in {layer.device for layer in stack.layers}:
+            check(Shape.of(decoder, stack.layers[0].key_heads), device, stack.dtype)
     except Exception as error:  # Triton, its compiler and the driver each have errors of their own
         _warn_once("Triton", first_line(error))
+        return False
+    return True
+
+
+def text_stack(decoder: Any, head: Any, axes: int, packer: Packer | None, ranks: Ranks | None = None) -> TextStack:
+    stack, choice = TextStack(decoder, head, axes, packer), _choice()
+    wanted = choice == "triton" or (choice != "pytorch" and all(layer.device.type == "cuda" for layer in stack.layers))
+    if not (wanted and (ranks or Ranks()).all(_triton_works(decoder, stack))):  # it pads rows, so all ranks or none
         return stack
+    from parallelvlm.triton_stack import TritonStack
+
     return TritonStack(decoder, head, axes)

@@ -21,6 +21,7 @@ LONGEST_CHAIN = 15
 DEAREST_PASS = 2.0  # a tree may grow until its pass costs this many plain steps: a few nodes on a CPU, dozens on a GPU
 SMALLEST_BUDGET = 3
 GAIN_PER_COST = 3  # a tree drafter is benched if it foresees fewer tokens than this for each step that it costs
+RETRYING = 0.005  # the share of the decode time that goes to trying a benched one again
 WORTH_DRAFTING = 1.03  # a smaller promised gain is within the error of the estimates
 WAGER = 0.02  # the share of the decode time that may be staked on starting an unproven drafter
 PROVEN_TRIALS = 16
@@ -67,7 +68,17 @@ class TreeRecord:
 
     trust: Tally = field(default_factory=lambda: Tally(1.0))  # tokens foreseen over tokens promised
     gain: Tally = field(default_factory=lambda: Tally(1.0))  # tokens foreseen in a round
-    cost: Recent = field(default_factory=lambda: Recent(0.0))  # of proposing, in plain steps
+    # Of proposing, in plain steps. The least of late, since a GPU's first few proposals each capture a graph.
+    cost: Recent = field(default_factory=lambda: Recent(0.0, min))
+    benched_rounds: int = 0
+
+    def plays(self) -> bool:
+        """Whether it proposes in this round. Its cost is known only from trying it, so no bench is for ever."""
+        earns = self.gain.value > GAIN_PER_COST * self.cost.value
+        self.benched_rounds = (
+            0 if earns or self.benched_rounds * RETRYING >= self.cost.value else self.benched_rounds + 1
+        )
+        return not self.benched_rounds
 
     def score(self, tree: Draft, tokens: Sequence[int]) -> None:
         """The tree need not have been verified: the emitted tokens show what it foresaw."""
@@ -170,7 +181,7 @@ class Pilot:
         affordable = max(SMALLEST_BUDGET, bisect_right(passes, DEAREST_PASS) - 2)
         budget, spent = min(room, self._options.draft_size or affordable), 0.0
         for drafter, record in self._trees.items():
-            if self._forced or self._agree(record.gain.value > GAIN_PER_COST * record.cost.value):
+            if self._forced or self._agree(record.plays()):
                 began = self._now()
                 self._offers[drafter] = drafter.propose(budget)
                 record.cost.add((self._now() - began) / self._costs.step_seconds)

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from statistics import median
 
 import numpy as np
@@ -18,12 +19,12 @@ FRESH_PASSES = 8  # a plain step this recent is a fair yardstick for another pas
 class Recent:
     """The median of the last few readings: one stall of the machine changes nothing."""
 
-    def __init__(self, prior: float) -> None:
-        self.value, self._readings = prior, deque([prior], maxlen=5)
+    def __init__(self, prior: float, summary: Callable[[list[float]], float] = median) -> None:
+        self.value, self._readings, self._summary = prior, deque([prior], maxlen=5), summary
 
     def add(self, reading: float) -> None:
         self._readings.append(reading)
-        self.value = median(list(self._readings))
+        self.value = self._summary(list(self._readings))
 
 
 class Tally:

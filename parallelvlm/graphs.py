@@ -1,11 +1,13 @@
 """CUDA graphs. A decode pass is hundreds of short kernels, and launching them one by one takes longer than they do."""
 
+import gc
 import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -13,7 +15,9 @@ from torch import Tensor
 from parallelvlm.errors import first_line
 
 ROW_COUNTS = (1, 2, 4, 8, 16, 32, 64)
+POOLED_STREAMS = 32  # PyTorch hands out this many of a priority, in turn
 _CAPTURING = threading.Lock()  # starting a capture waits for the whole device, which would break another
+_STREAMS: "WeakKeyDictionary[Replay, torch.cuda.Stream]" = WeakKeyDictionary()
 
 
 def padded_rows(rows: int) -> int:
@@ -22,6 +26,27 @@ def padded_rows(rows: int) -> int:
 
 def can_capture(device: torch.device) -> bool:
     return device.type == "cuda" and os.environ.get("PARALLELVLM_EAGER", "0") in ("", "0")
+
+
+def _own_stream(owner: "Replay", device: torch.device) -> torch.cuda.Stream:
+    """cuBLAS keeps a workspace for each stream. Graphs that shared one could not overlap, or outlive one another."""
+    with _CAPTURING:
+        candidates = [torch.cuda.Stream(device, priority=-1) for _ in range(POOLED_STREAMS)]  # no drafter's pool
+        stream = next((each for each in candidates if each not in _STREAMS.values()), None)
+        owner.capture &= stream is not None
+        return _STREAMS.setdefault(owner, stream or candidates[0])
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting an old graph would break the capture of a new one."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @dataclass
@@ -42,11 +67,16 @@ class Replay:
         self._buffers: dict[tuple[torch.Size, ...], Buffers] = {}
         self._lock = threading.Lock()
         if device.type == "cuda":
-            self._stream = torch.cuda.Stream(device)  # cuBLAS keeps a workspace for each, so two Replays can overlap
+            self._stream = _own_stream(self, device)
             self._pool, self._free = torch.cuda.graph_pool_handle(), torch.cuda.Event()
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        with self._turn(), torch.inference_mode(False), torch.no_grad():
+        with (
+            self._turn(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(self._device.type, enabled=False),
+        ):
             shapes = tuple(given.shape for given in inputs)
             if shapes not in self._buffers:
                 self._buffers[shapes] = Buffers([given.new_empty(given.shape, device=self._device) for given in inputs])
@@ -92,7 +122,7 @@ class Replay:
     def _record(self, inputs: Sequence[Tensor]) -> tuple[torch.cuda.CUDAGraph, Sequence[Tensor]]:
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
-        with _CAPTURING, torch.cuda.stream(self._stream):  # which also puts the stream back if the capture fails
+        with _CAPTURING, _no_collection(), torch.cuda.stream(self._stream):
             self._function(*inputs)  # libraries set themselves up for each new stream
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 outputs = self._function(*inputs)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from numbers import Integral, Real
@@ -34,7 +35,10 @@ def check_integer(name: str, value: object, low: int, high: float = math.inf) ->
 
 
 def check_number(name: str, value: object, high: float = math.inf, *, zero: bool = False) -> None:
-    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    number = math.nan
+    if isinstance(value, Real) and not isinstance(value, bool):
+        with suppress(OverflowError):
+            number = float(value)
     if not (math.isfinite(number) and 0 <= number <= high and (zero or number > 0)):
         bounds = ("of at least 0" if zero else "above 0") + ("" if high == math.inf else f" and at most {high}")
         raise OptionError(f"{name} must be a number {bounds}; got {value!r}")
@@ -84,6 +88,9 @@ class FrameOptions:
         start, end = self.span
         if start >= end:
             raise OptionError(f"start ({self.start or 0}) must come before end ({self.end})")
+        for name, plain in {"num_frames": int, "fps": float, "max_pixels": int}.items():  # NumPy's would overflow
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, plain(value))
 
     @property
     def span(self) -> tuple[float, float]:

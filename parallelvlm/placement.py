@@ -69,6 +69,12 @@ class Ranks:
             dist.broadcast_object_list(values, 0, self._group)
         return values[0]
 
+    def all(self, condition: bool) -> bool:
+        met = torch.tensor(int(condition))
+        if self._group:
+            dist.all_reduce(met, dist.ReduceOp.MIN, self._group)
+        return bool(met)
+
 
 @contextmanager
 def memory_advice(doing: str, remedy: str) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """The layer loop on the Triton kernels. The products stay the model's own modules, whatever kind they are."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -53,11 +54,11 @@ class TritonLayer(ModuleLayer):
         with torch.cuda.device_of(hidden):  # Triton launches on the current device
             _, normed = gpu.add_rms_norm(hidden, None, module.input_layernorm.weight, epsilon)
             queries, keys, values = (
-                project(normed).unflatten(-1, (-1, self.head_size))
+                project(normed).to(hidden.dtype).unflatten(-1, (-1, self.head_size))  # which is the cache's type
                 for project in (attention.q_proj, attention.k_proj, attention.v_proj)
             )
             queries = gpu.rope_and_cache(queries, keys, values, cos, sin, plan, cache, gains, epsilon)
-            update = attention.o_proj(attend(queries))
+            update = attention.o_proj(attend(queries)).to(hidden.dtype)
             hidden, normed = gpu.add_rms_norm(hidden, update, module.post_attention_layernorm.weight, epsilon)
             return torch.add(hidden, mlp.down_proj(gpu.swiglu(mlp.gate_proj(normed), mlp.up_proj(normed))))
 
@@ -72,7 +73,10 @@ class TritonStack(TextStack):
         # A graph holds addresses, so the weights must outlive it even if their owner moves the model.
         self._weights = [weight.data for module in (decoder, head) for weight in module.parameters()]
         capture = self.is_whole and can_capture(self.device)
-        self.passes = {pruned: Replay(partial(self._pass, pruned), self.device, capture) for pruned in (False, True)}
+        self.passes = {
+            pruned: Replay(partial(TritonStack._pass, weakref.proxy(self), pruned), self.device, capture)
+            for pruned in (False, True)
+        }  # through a proxy, so that dropping a decoder frees the card at once
 
     def _pass(self, pruned: bool, tokens: Tensor, plan: Tensor, caches: Tensor) -> tuple[Tensor, Tensor]:
         """`tokens` is [2, rows]: ids, then positions. Gives the logits, and each layer's output."""

@@ -58,7 +58,10 @@ def test_a_playlist_opens_no_other_file_and_no_address(counted, monkeypatch):
             server.accept()
 
 
-@pytest.mark.parametrize(("name", "muxing"), [("a.mkv", {}), ("a.mp4", {"movflags": "faststart"})])
+@pytest.mark.parametrize(
+    ("name", "muxing"),
+    [("a.mkv", {}), ("a.avi", {"codec": "mjpeg", "layout": "yuvj420p"}), ("a.mp4", {"movflags": "faststart"})],
+)
 def test_a_cut_off_file_gives_what_it_has_and_says_how_much(tmp_path, name, muxing):
     data = write(tmp_path / name, **muxing).read_bytes()
     with pytest.warns(UserWarning, match=r"cut off: [345].\d s of 6.\d s") as said:

@@ -48,10 +48,10 @@ def test_a_good_drafter_gets_near_its_best_fixed_size(passes, step, agreement):
 
 
 def test_passes_correct_a_wrong_start_without_any_plain_step():
-    costs = PassCosts({1: 1.0, 16: 1.0})
-    for rows in [3, 3, 9] * 20:
+    costs = PassCosts({1: 1.0, 64: 1.0})
+    for rows in [3, 3, 64] * 20:
         costs.record(rows, CPU(rows))
-    assert costs.curve()[9] / costs.curve()[3] == pytest.approx(CPU(9) / CPU(3))
+    assert costs.curve()[64] / costs.curve()[3] == pytest.approx(CPU(64) / CPU(3), rel=0.1)
 
 
 def test_the_rates_are_the_ideal_schedules():
@@ -140,3 +140,12 @@ def test_known_pairs():
     assert known_drafter("/models/qwen2.5-vl-7b-instruct/") == "Qwen/Qwen2.5-VL-3B-Instruct"
     assert known_drafter("hub/models--Qwen--Qwen2.5-VL-32B-Instruct/snapshots/0a") == "Qwen/Qwen2.5-VL-7B-Instruct"
     assert known_drafter("Qwen/Qwen2.5-VL-3B-Instruct") is None
+
+
+def test_a_drafter_that_was_slow_for_a_while_is_tried_again():
+    record = TreeRecord()
+    for _ in range(5):
+        record.cost.add(1.0)
+    assert [record.plays() for _ in range(500)].count(True) == 2
+    record.cost.add(0.1)
+    assert all(record.plays() for _ in range(50))

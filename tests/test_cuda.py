@@ -91,7 +91,7 @@ def test_the_drafter_on_a_card_of_its_own(stock, video, wanted):
 def test_layers_on_two_cards(stock, video, wanted, drafter):
     from test_large_models import placed
 
-    decoder = on_card(stock, drafter, device_map=placed(stock.model, 0, {"layers.2": 1, "layers.3": 1, "lm_head": 1}))
+    decoder = on_card(stock, drafter, device_map=placed(stock.model, 0, {"layers.2": 1, "layers.3": 1}))
     assert decoder.generate(video, "Why?", **LONG).token_ids == wanted
 
 

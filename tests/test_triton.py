@@ -181,6 +181,16 @@ def test_one_set_of_buffers_serves_every_cache_length_and_mask(load, smol):
     assert len(stacks[0].passes[False]._buffers) == 1
 
 
+def test_autocast_cannot_change_the_type_that_the_cache_is_read_as(load, smol):
+    stack, logits = load("triton", smol)._engine.target.stack, []
+    for enabled in (False, True):
+        with torch.autocast(DEVICE.type, torch.float16, enabled=enabled):
+            cache = stack.new_cache(9)
+            stack.forward(random(8, 48), text_positions(0, 8), cache)
+        logits.append(verify(stack, cache, 4, 8, Draft(), None))
+    torch.testing.assert_close(*logits, atol=0.1, rtol=0)
+
+
 @pytest.mark.parametrize("rejected", [0, 2, 9])
 def test_the_block_drafter_on_fixed_buffers_drafts_the_same(load, smol, rejected):
     decoders = [load(kernels, smol) for kernels in ("triton", "pytorch")]

@@ -73,7 +73,12 @@ def test_when_seeking_lands_wrongly_it_decodes_in_order(counted, tmp_path, monke
     with pytest.warns(UserWarning, match="no timestamps; taking it to have 10 frames a second"):
         raw = load_video(write(tmp_path / "a.h264"), 4)
     unordered = load_video(write(tmp_path / "a.avi"), 4)
-    monkeypatch.setattr(track, "decode", lambda *given, decode=track.decode: iter(()) if given[2:] else decode(*given))
+    assert numbers(load_video(tmp_path / "a.avi", fps=3)) == [round(beat * 10 / 3) for beat in range(18)]
+    with pytest.warns(UserWarning, match="no timestamps"):
+        assert numbers(load_video(write(tmp_path / "a.mjpeg", range(3), "mjpeg", layout="yuvj420p"))) == [0, 1, 2]
+    monkeypatch.setattr(
+        track, "decode", lambda *given, decode=track.decode: iter(()) if any(given[2:]) else decode(*given)
+    )
     for video in (raw, unordered, load_video(counted, 4)):
         assert (numbers(video), video.timestamps) == ([0, 20, 39, 59], pytest.approx([0, 2, 3.9, 5.9]))
 
@@ -88,7 +93,8 @@ def test_joined_recordings_keep_one_size_and_one_timeline(tmp_path, second_start
     larger = converted(width=128, height=96)
     parts = [write(tmp_path / "a.ts", range(100, 130))]
     parts += [write(tmp_path / "b.ts", range(100 + second_start, 130 + second_start), store=larger, first=30)]
-    video = load_video(io.BytesIO(b"".join(part.read_bytes() for part in parts)), 4)
+    with pytest.warns(UserWarning, match="a break in its data"):
+        video = load_video(io.BytesIO(b"".join(part.read_bytes() for part in parts)), 4)
     assert (numbers(video), video.size) == ([0, 20, 39, 59], (48, 64))
     assert video.timestamps == pytest.approx([0, 2, 3.9, 5.9])
 
@@ -120,6 +126,36 @@ def test_a_photo_comes_upright(tmp_path, orientation, stored):
     exif[0x0112] = orientation
     Image.fromarray(picture(77)).transpose(Image.Transpose[stored]).save(tmp_path / "a.jpg", exif=exif, quality=95)
     assert numbers(load_video(tmp_path / "a.jpg")) == [77]
+
+
+@pytest.mark.parametrize("kind", ["png", "webp", "gif"])
+def test_what_is_transparent_is_white(tmp_path, kind):
+    drawing = Image.new("RGBA", (64, 48))
+    drawing.paste("black", (0, 0, 32, 48))
+    drawing.save(tmp_path / "a", kind)
+    for video in (load_video(tmp_path / "a"), Video([drawing])):
+        assert video.frames[0, 9, [9, 55]].tolist() == [[0] * 3, [255] * 3]
+
+
+def test_pictures_that_hold_more_than_one(tmp_path):
+    first, *rest = (Image.fromarray(picture(number)) for number in (5, 6, 7))
+    first.save(tmp_path / "gain map.jpg", "MPO", save_all=True, append_images=rest)
+    first.save(tmp_path / "a.tiff", compression="jpeg")
+    first.save(tmp_path / "a.webp", save_all=True, append_images=rest, duration=[100, 900, 500])
+    assert [numbers(load_video(tmp_path / name)) for name in ("gain map.jpg", "a.tiff")] == [[5], [5]]
+    video = load_video(tmp_path / "a.webp")
+    assert (numbers(video), video.timestamps, video.duration) == ([5, 6, 7], [0, 0.1, 1], 1.5)
+
+
+def test_a_pause_does_not_bunch_the_frames(tmp_path):
+    path = write(tmp_path / "a.mkv", [*range(41), *range(600, 641)])
+    assert load_video(path, fps=0.5).timestamps == [0, 2, 4, 60, 62, 64]
+    assert load_video(path, 6).timestamps == [0, 2, 4, 60, 62, 64]
+    assert numbers(load_video(path, start=10, end=20)) == [40]
+
+
+def test_one_slide_with_narration_is_a_video(tmp_path):
+    assert numbers(load_video(remux(tmp_path / "a.mp4", write(tmp_path / "in.mp4", [0]), seconds_of_sound=3))) == [0]
 
 
 def test_highlights_roll_off_and_keep_their_order():

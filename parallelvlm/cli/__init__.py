@@ -12,10 +12,11 @@ from parallelvlm import __version__
 from parallelvlm.cli import ask, chat, export, train
 from parallelvlm.cli.arguments import Parser
 from parallelvlm.cli.terminal import is_first_rank, note
+from parallelvlm.demos import app as demo
 from parallelvlm.errors import ParallelVLMError
 from parallelvlm.eval import bench
 
-COMMANDS = {"ask": ask, "chat": chat, "bench": bench, "train": train, "export": export}
+COMMANDS = {"ask": ask, "chat": chat, "demo": demo, "bench": bench, "train": train, "export": export}
 
 
 def parser() -> argparse.ArgumentParser:

@@ -13,6 +13,7 @@ from parallelvlm.options import DraftOptions, FrameOptions, GenerationOptions
 
 if TYPE_CHECKING:
     from parallelvlm import VideoSpecDecoder
+    from parallelvlm.models.loading import Checkpoint
     from parallelvlm.video import Video, VideoFile
     from parallelvlm.video.source import Source
 
@@ -32,10 +33,11 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--dtype", default="auto", choices=options.DTYPES, help="auto is float32 on a CPU")
 
 
-def add_spread_options(parser: argparse.ArgumentParser) -> None:
+def add_spread_options(parser: argparse.ArgumentParser, tensor_parallel: bool = True) -> None:
     group = parser.add_argument_group("a model that is larger than one card")
     group.add_argument("--device-map", choices=DEVICE_MAPS, help="spread its layers, through accelerate")
-    group.add_argument("--tensor-parallel", action="store_true", help="shard each layer; needs torchrun")
+    if tensor_parallel:
+        group.add_argument("--tensor-parallel", action="store_true", help="shard each layer; needs torchrun")
 
 
 def add_draft_options(parser: argparse.ArgumentParser, drafter: bool = True) -> None:
@@ -98,9 +100,17 @@ def _peek(source: "Source", frames: FrameOptions) -> "Video | VideoFile":
         return open_video(source, replace(frames, reader="pyav"))
 
 
+def load_decoder(arguments: argparse.Namespace, model: "str | Checkpoint") -> "VideoSpecDecoder":
+    from parallelvlm import VideoSpecDecoder
+
+    names = ("draft_model", "draft_device", "device", "dtype", "device_map", "tensor_parallel")
+    loading = {name: value for name, value in vars(arguments).items() if name in names}
+    return VideoSpecDecoder.from_pretrained(model, **given(arguments, DraftOptions), **loading)
+
+
 def prepare(arguments: argparse.Namespace, question: str) -> tuple["VideoSpecDecoder", Keywords, Keywords]:
     """The decoder, and the video's and the generation's arguments. Each check comes before the slow work it can."""
-    frames, generation, drafting = (given(arguments, kind) for kind in (FrameOptions, GenerationOptions, DraftOptions))
+    frames, generation, _ = (given(arguments, kind) for kind in (FrameOptions, GenerationOptions, DraftOptions))
     from parallelvlm.video.render import sample_clip
     from parallelvlm.video.source import Source
 
@@ -111,7 +121,6 @@ def prepare(arguments: argparse.Namespace, question: str) -> tuple["VideoSpecDec
     )
     _peek(source, FrameOptions(**frames))
     quiet_loading()
-    from parallelvlm import VideoSpecDecoder
     from parallelvlm.models.loading import Checkpoint, choose_device
     from parallelvlm.models.pairs import known_drafter
     from parallelvlm.models.template import Template
@@ -120,10 +129,7 @@ def prepare(arguments: argparse.Namespace, question: str) -> tuple["VideoSpecDec
     device, checkpoint = choose_device(arguments.device), Checkpoint.open(arguments.model)
     file = _peek(source, FrameOptions(**frames).with_default_count(default_frames(device)))
     Template(checkpoint.processor, checkpoint.family).check_fit(file, question, arguments.system)
-    loading = ("draft_model", "draft_device", "device", "dtype", "device_map", "tensor_parallel")
-    decoder = VideoSpecDecoder.from_pretrained(
-        checkpoint, **drafting, **{name: getattr(arguments, name) for name in loading}
-    )
+    decoder = load_decoder(arguments, checkpoint)
 
     # The default model has a better drafter bundled.
     unaided = arguments.drafter == "auto" and not arguments.draft_model and arguments.model != options.DEFAULT_MODEL

@@ -50,9 +50,9 @@ class Vlm:
         loaded_as = embedding.weight.dtype
         backend = cpu_backend(device_of(embedding), dtype or loaded_as)
         packer = Packer(backend, model, ours) if backend else None
-        self.stack = text_stack(model.get_decoder(), model.lm_head, self.family.axes, packer)
+        self.stack = text_stack(model.get_decoder(), model.lm_head, self.family.axes, packer, self.ranks)
         self.tower = Tower(model, packer)
-        if dtype and dtype != loaded_as:  # what was not packed; the shadow shares these parameters
+        if packer and dtype and dtype != loaded_as:  # what was not packed; the shadow shares these parameters
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(dtype)
 

@@ -1,8 +1,10 @@
 """Decoded frames, and which to take of many."""
 
 import hashlib
+import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,8 @@ class Video:
 
     def __init__(self, frames: Any, timestamps: Sequence[float] | None = None, duration: float | None = None) -> None:
         try:
+            if isinstance(frames, list | tuple):
+                frames = [as_rgb(frame) if isinstance(frame, Image.Image) else frame for frame in frames]
             pixels = np.asarray(frames)
             times = np.arange(len(pixels), dtype=float) if timestamps is None else np.asarray(timestamps, float)
             length = None if duration is None else float(duration)
@@ -73,31 +77,57 @@ def fingerprint(video: Video) -> tuple[object, ...]:
 
 
 def within(times: NDArray[np.float64], options: FrameOptions) -> NDArray[np.intp]:
+    """The frames from `start` to `end`; if that is all inside a pause, the one that is on screen."""
     start, end = options.span
-    inside = np.flatnonzero((times >= start - SLACK) & (times <= end + SLACK))
-    if not len(inside):
+    if start > times[-1] + SLACK or end < times[0] - SLACK:
         where = f"after {start:g} s" if options.end is None else f"between {start:g} s and {end:g} s"
         raise VideoError(f"there is no frame {where}; the last one is at {times[-1]:.2f} s")
-    return inside
+    first, last = times.searchsorted(start - SLACK), times.searchsorted(end + SLACK, "right")
+    return np.arange(min(first, last - 1), last)
 
 
 def sample(times: NDArray[np.float64], options: FrameOptions) -> list[int]:
     """The frames nearest to evenly spaced times, none of them twice."""
     inside = within(times, options)
-    shown = times[inside]
-    span = shown[-1] - shown[0]
-    count = int(
-        min(len(shown), (span + SLACK) * options.fps + 1 if options.fps else options.num_frames or DEFAULT_FRAMES)
-    )
-    if options.fps:
-        wanted = shown[0] + np.arange(count) / options.fps
+    shown = times[inside] - times[inside[0]]
+    borders, count = (shown[1:] + shown[:-1]) / 2, options.num_frames or DEFAULT_FRAMES
+    if options.fps:  # those between whose borders a beat falls
+        beats = np.floor(np.append(borders, shown[-1] + SLACK) * min(options.fps, 1 / SLACK))
+        chosen = np.flatnonzero(np.diff(beats, prepend=-1)).tolist()
+    elif count >= len(shown):
+        chosen = list(range(len(shown)))
+    elif count == 1:
+        chosen = [int(borders.searchsorted(shown[-1] / 2))]
     else:
-        wanted = np.linspace(shown[0], shown[-1], count) if count > 1 else np.array([shown[0] + span / 2])
-    nearest = np.searchsorted((shown[1:] + shown[:-1]) / 2, wanted)
-    # Where frames are sparse, neighbours would share one: push them apart, forward and then back from the end.
-    steps = np.arange(count)
-    spread = np.minimum(np.maximum.accumulate(nearest - steps), len(shown) - count) + steps
-    return [int(index) for index in inside[spread]]
+        nearest = borders.searchsorted(np.linspace(0, shown[-1], count)[:-1]).tolist()
+        chosen = _filled(shown, sorted({*nearest, len(shown) - 1}), count)
+    return [int(index) for index in inside[chosen]]
+
+
+def _filled(times: NDArray[np.float64], chosen: list[int], count: int) -> list[int]:
+    """In a pause, several times share a frame. Each pick left over goes to the frame farthest from any taken."""
+    gaps: list[tuple[float, int, int, int]] = []
+
+    def offer(left: int, right: int) -> None:
+        if right - left > 1:
+            room = np.minimum(times[left + 1 : right] - times[left], times[right] - times[left + 1 : right])
+            heapq.heappush(gaps, (-float(room.max()), left, left + 1 + int(room.argmax()), right))
+
+    for pair in pairwise(chosen) if len(chosen) < count else ():
+        offer(*pair)
+    while len(chosen) < count:
+        _, left, middle, right = heapq.heappop(gaps)
+        chosen.append(middle)
+        offer(left, middle)
+        offer(middle, right)
+    return sorted(chosen)
+
+
+def as_rgb(picture: Image.Image) -> NDArray[np.uint8]:
+    """What is transparent comes out white, as on a page."""
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return np.asarray(picture.convert("RGB"))
 
 
 def scaled(picture: NDArray[np.uint8], size: Size) -> NDArray[np.uint8]:

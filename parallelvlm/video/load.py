@@ -9,6 +9,7 @@ from parallelvlm.options import FrameOptions
 from parallelvlm.video.file import VideoFile
 from parallelvlm.video.frames import DEFAULT_FRAMES, Video, subsample
 from parallelvlm.video.source import Source, VideoSource
+from parallelvlm.video.stills import read_still
 
 
 def open_video(source: Source, options: FrameOptions) -> Video | VideoFile:
@@ -19,7 +20,7 @@ def open_video(source: Source, options: FrameOptions) -> Video | VideoFile:
         from parallelvlm.video.with_decord import read_with_decord
 
         return read_with_decord(source, options)
-    return VideoFile(source, options)
+    return read_still(source, options) or VideoFile(source, options)
 
 
 def _saved_frames(source: Source) -> Video:

@@ -6,8 +6,10 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
+from PIL import Image
 
 from parallelvlm.video import hdr
+from parallelvlm.video.frames import as_rgb
 from parallelvlm.video.limits import fitted
 
 BT709_PRIMARIES = 1
@@ -44,6 +46,8 @@ class Painter:
         if frame.color_trc in (hdr.PQ, hdr.HLG):
             wide = np.asarray(self._rgb(frame, "rgb48le"), np.uint16)
             picture = hdr.tone_map(wide, frame.color_trc, frame.color_primaries != BT709_PRIMARIES)
+        elif frame.format.has_palette or any(part.is_alpha for part in frame.format.components):
+            picture = as_rgb(Image.fromarray(self._rgb(frame, "rgba")))
         else:
             picture = np.asarray(self._rgb(frame, "rgb24"), np.uint8)
         if self._transposed:

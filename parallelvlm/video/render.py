@@ -1,9 +1,9 @@
-"""Renders the clip that `parallelvlm ask` answers about when it is given none."""
+"""Renders small clips: the sample that `parallelvlm ask` answers about, and shapes that do known things."""
 
 import io
 import math
-from collections.abc import Iterable
-from typing import BinaryIO
+from collections.abc import Callable, Iterable, Sequence
+from typing import BinaryIO, NamedTuple
 
 import av
 from PIL import Image, ImageDraw
@@ -11,10 +11,12 @@ from PIL import Image, ImageDraw
 WIDTH, HEIGHT, RATE, SECONDS = 512, 288, 12, 4
 
 
-def write_clip(file: BinaryIO, pictures: Iterable[Image.Image], rate: int) -> None:
-    """Writes an MP4 with a codec that every build of FFmpeg has."""
+def write_clip(file: BinaryIO, pictures: Iterable[Image.Image], rate: int, codec: str = "mpeg4") -> None:
+    """Writes an MP4. Every build of FFmpeg has the default codec; a browser needs libx264, if that is there."""
+    codec = codec if codec in av.codecs_available else "mpeg4"
     with av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("mpeg4", rate=rate, options={"qmax": "2"})
+        stream = container.add_stream(codec, rate=rate, options={"qmax": "2"} if codec == "mpeg4" else {})
+        assert isinstance(stream, av.VideoStream)
         for index, picture in enumerate(pictures):
             if index == 0:
                 stream.width, stream.height = picture.size
@@ -34,9 +36,38 @@ def _draw(progress: float) -> Image.Image:
     return picture
 
 
-def sample_clip() -> io.BytesIO:
-    """A red ball bounces across the grass towards a tree, under a blue sky and a yellow sun."""
+def _clip(draw: Callable[[float], Image.Image], codec: str) -> io.BytesIO:
     file, count = io.BytesIO(), RATE * SECONDS
-    write_clip(file, (_draw(index / (count - 1)) for index in range(count)), RATE)
+    write_clip(file, (draw(index / (count - 1)) for index in range(count)), RATE, codec)
     file.seek(0)
     return file
+
+
+def sample_clip(codec: str = "mpeg4") -> io.BytesIO:
+    """A red ball bounces across the grass towards a tree, under a blue sky and a yellow sun."""
+    return _clip(_draw, codec)
+
+
+class Mover(NamedTuple):
+    """Places are of its centre, from 0 to 1 across and down; times are shares of the clip."""
+
+    colour: str
+    shape: str  # "circle", "square" or "triangle"
+    start: tuple[float, float]
+    end: tuple[float, float]
+    shown: tuple[float, float] = (0, 1)
+    radius: int = 36
+
+
+def shapes_clip(movers: Sequence[Mover], codec: str = "mpeg4") -> io.BytesIO:
+    def draw(progress: float) -> Image.Image:
+        picture = Image.new("RGB", (WIDTH, HEIGHT), "whitesmoke")
+        pen = ImageDraw.Draw(picture)
+        for colour, shape, start, end, shown, radius in movers:
+            if shown[0] <= progress <= shown[1]:
+                x, y = ((a + (b - a) * progress) * side for a, b, side in zip(start, end, picture.size, strict=True))
+                sides = {"circle": 48, "square": 4, "triangle": 3}[shape]
+                pen.regular_polygon((x, y, radius * (1 + 1 / sides)), sides, fill=colour)
+        return picture
+
+    return _clip(draw, codec)

@@ -17,6 +17,13 @@ VideoSource = str | os.PathLike[str] | BinaryIO
 SPOOL_BYTES = 1 << 20
 
 
+def _can_seek(file: BinaryIO) -> bool:
+    try:
+        return file.seekable()
+    except AttributeError:  # also from inside it, in a member of a streamed tar file
+        return False
+
+
 class Source:
     """It can be read many times over: a stream that cannot seek is first copied to a temporary file."""
 
@@ -27,14 +34,14 @@ class Source:
             self.place = Path(os.path.expanduser(os.fsdecode(given)))  # noqa: PTH111 - Path's raises on "~clip.mp4"
             self.name = str(self.place) if str(self.place).isprintable() else repr(str(self.place))
             self._check_path(self.place, os.fsdecode(given))
-        elif not hasattr(given, "read") or isinstance(given, io.TextIOBase):
+        elif not hasattr(given, "read") or isinstance(getattr(given, "file", given), io.TextIOBase):
             raise VideoError(f"a video is a path, a binary file object or a Video; got {type(given).__name__}")
         elif getattr(given, "closed", False):
             raise VideoError("the video's file object is closed")
         else:
             self.name = name if isinstance(name := getattr(given, "name", None), str) else "the video"
             with self._reading():
-                self.place = given if getattr(given, "seekable", bool)() else self._spool(given)
+                self.place = given if _can_seek(given) else self._spool(given)
         with self.open() as file:
             file.seek(0, io.SEEK_END)
             check_file(self.name, file.tell())
@@ -63,8 +70,10 @@ class Source:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
-            raise VideoError(f"cannot read {self.name}: {(error.strerror or str(error)).lower()}") from error
+        except (OSError, EOFError) as error:
+            raise VideoError(
+                f"cannot read {self.name}: {(getattr(error, 'strerror', None) or str(error)).lower()}"
+            ) from error
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:

@@ -38,7 +38,7 @@ def read_with_decord(source: Source, options: FrameOptions) -> Video:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         _place(source, folder / "video")  # under a name in which FFmpeg can find no address or pattern
-        command = [sys.executable, "-c", CHILD, name, json.dumps(asdict(options), default=lambda number: number.item())]
+        command = [sys.executable, "-c", CHILD, name, json.dumps(asdict(options), default=float)]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         try:
             done = subprocess.run(

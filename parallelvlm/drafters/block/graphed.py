@@ -1,5 +1,8 @@
 """The block drafter's two passes on fixed buffers, so that each is one CUDA graph."""
 
+import weakref
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -24,8 +27,10 @@ class GraphedBlockModel(BlockModel):
     ) -> None:
         super().__init__(network, stack, vocabulary, head)
         capture = stack.is_whole and can_capture(stack.device)  # it calls the target's embedding and head
-        self._reading = Replay(super()._keys_and_values, stack.device, capture)
-        self._scoring = Replay(self._score_flat, stack.device, capture)
+        passes = (BlockModel._keys_and_values, GraphedBlockModel._score_flat)
+        self._reading, self._scoring = (
+            Replay(partial(run, weakref.proxy(self)), stack.device, capture) for run in passes
+        )
 
     def _keys_and_values(self, states: Tensor, first: Tensor) -> list[Tensor]:
         if len(states) > ROW_COUNTS[-1]:
@@ -35,7 +40,7 @@ class GraphedBlockModel(BlockModel):
     def _score_flat(self, anchor: Tensor, position: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         layers = len(self.network.layers)
         rejection = Rejection(*rest[layers:]) if rest[layers:] else None
-        return super()._score(list(rest[:layers]), anchor, position, rejection)
+        return BlockModel._score(self, list(rest[:layers]), anchor, position, rejection)
 
     def _score(
         self, memory: list[Tensor], anchor: Tensor, position: Tensor, rejection: Rejection | None

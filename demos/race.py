@@ -1,0 +1,67 @@
+"""The same question through stock transformers and through the decoder, one after the other."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch import nn
+from transformers import AutoModelForImageTextToText
+
+from parallelvlm import Progress, Video, VideoSpecDecoder
+from parallelvlm.errors import OptionError
+from parallelvlm.eval.methods import Run, run_ours, run_stock, stock_inputs
+from parallelvlm.placement import memory_advice
+
+Report = Callable[[str, float | None], None]  # takes a stage and how much of it is done, and raises to stop
+
+
+class Lap(NamedTuple):
+    name: str
+    run: Run
+
+
+class Track:
+    def __init__(self, decoder: VideoSpecDecoder) -> None:
+        self._target = decoder._engine.target
+
+    @cached_property
+    def _stock(self) -> Any:
+        """On a CPU the decoder has repacked its model's weights, so stock needs a copy of its own."""
+        target = self._target
+        model = target.model
+        if target.stack.device.type == "cpu":
+            model = AutoModelForImageTextToText.from_pretrained(target.name, dtype=target.stack.dtype)
+        run_stock(model, target.tokenizer("Ready", return_tensors="pt", return_token_type_ids=False), 2)  # warms up
+        return model
+
+    def race(
+        self, decoder: VideoSpecDecoder, video: Video, question: str, tokens: int, report: Report
+    ) -> Iterator[Lap]:
+        """Both are greedy, and both start from the processor's output with nothing cached."""
+        if any(token in question for token in map(str, self._target.tokenizer.get_added_vocab())):
+            raise OptionError("Stock transformers would take part of that question for a control token. Reword it.")
+        inputs = stock_inputs(decoder.processor, video, question)
+
+        def on_progress(progress: Progress) -> None:
+            report(f"Racing parallelvlm: {'decoding' if progress.stage == 'decode' else 'encoding'}", None)
+
+        yield Lap("parallelvlm", run_ours(decoder, inputs, tokens, on_progress=on_progress))
+        report("Loading stock transformers", None)
+        with ExitStack() as hooks, memory_advice("running stock transformers", "lower the number of frames"):
+            stock, written = self._stock, [0]
+
+            def after_layer(*_: object) -> None:
+                report("Racing stock transformers: " + (f"token {written[0]}" if written[0] else "encoding"), None)
+
+            def after_token(*_: object) -> None:
+                written[0] += 1
+
+            # `generate` cannot be stopped while it encodes, so the layers of its towers look for the signal.
+            lists = [part for part in stock.modules() if isinstance(part, nn.ModuleList)]
+            text_layers = stock.get_decoder().layers
+            for layer in [text_layers[-1], *(layer for part in lists if part is not text_layers for layer in part)]:
+                hooks.enter_context(layer.register_forward_hook(after_layer))
+            hooks.enter_context(stock.lm_head.register_forward_hook(after_token))
+            run = run_stock(stock, inputs, tokens)
+        yield Lap("stock transformers", run)
