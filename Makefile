@@ -3,11 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard kernels/cpu/*.[ch])
 
-.PHONY: ask test lint
+.PHONY: ask demo test lint lmms-eval
 
 # make ask ARGS='clip.mp4 "What happens?"'
 ask: $(VENV)/.installed
 	@$(BIN)/parallelvlm ask $(ARGS)
+
+demo: $(VENV)/.installed-demo
+	@$(BIN)/parallelvlm demo $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest $(ARGS)
@@ -17,6 +20,13 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# lmms-eval's pins clash with ours, so it gets an environment of its own, on top of the usual one.
+lmms-eval: $(VENV)/.installed
+	$(BIN)/python -m venv --without-pip $(VENV)/lmms-eval
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo $(VENV)/lmms-eval/lib/python*/site-packages)/parallelvlm.pth"
+	$(VENV)/lmms-eval/bin/python -m pip install 'lmms-eval>=0.7'
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -24,6 +34,10 @@ $(VENV)/.installed: $(SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install -e .
 	touch $@
 
+$(VENV)/.installed-demo: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install -e '.[demo]'
+	touch $@ $(VENV)/.installed
+
 $(VENV)/.installed-dev: $(SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install -e '.[dev]'
-	touch $@ $(VENV)/.installed
+	touch $@ $(VENV)/.installed $(VENV)/.installed-demo

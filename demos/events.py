@@ -112,7 +112,7 @@ class Events:
             if len(visit.turns) == asked:  # nothing was answered, so the question goes back in its box
                 return {parts.chat: text, parts.question: question}
             return {parts.chat: text} | (
-                {parts.frames: views.frames(visit.video, visit.turns[-1][1])} if visit.video else {}
+                {parts.frames: views.frames(visit.video, visit.turns[-1][1], studio.blind_block)} if visit.video else {}
             )
 
         yield {parts.question: ""}

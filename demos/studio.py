@@ -79,6 +79,7 @@ class Studio:
         self.name, self.tokenizer = decoder._engine.target.name, decoder.processor.tokenizer
         decoder = decoder.with_drafter("auto")  # which loads the bundled drafter if it suits
         lacking = {name for name, model in decoder._engine.models._asdict().items() if model is None}
+        self.blind_block = bool((block := decoder._engine.models.block) and not block.config.visual_rows)
         self.drafters = [name for name in DRAFTERS if name not in lacking]  # no visitor can start a download
         self._decoder = lru_cache(4)(lambda drafter, keep_ratio: decoder.with_drafter(drafter, keep_ratio=keep_ratio))
         self._track, self._thread = Track(decoder), ThreadPoolExecutor(1, "demo")

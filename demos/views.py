@@ -75,15 +75,17 @@ def _picture(frame: Any, kept: list[list[bool]] | None) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def frames(video: Video | None, answer: Answer | None = None) -> str:
+def frames(video: Video | None, answer: Answer | None = None, blind_block: bool = False) -> str:
     if video is None:
         return ""
     kept = answer.kept if answer and answer.kept and len(answer.kept) == len(video) else None
     note = f"The model sees all of these {len(video)} frames." if len(video) > 1 else "The model sees this frame."
     if answer and kept:
         stats = answer.stats
-        note += " Pruning kept the bright patches for the drafter:"
+        note += " Pruning kept the bright patches for drafting:"
         note += f" {stats.kept_visual_tokens:,} of {stats.visual_tokens:,}."
+        if blind_block and stats.drafter == "block":
+            note += " The drafter self uses them. This block drafter does without, and reads the model's own states."
     figures = (
         f'<figure><img alt="The frame at {time:.1f} seconds" src="{_picture(frame, kept[number] if kept else None)}">'
         f"<figcaption>{int(round(time, 1) // 60)}:{round(time, 1) % 60:04.1f}</figcaption></figure>"
@@ -115,7 +117,7 @@ def race(question: str, laps: Sequence[Lap]) -> str:
             ]
         ]
         verdict = f"The tokens are equal: all {len(ours.token_ids)}."
-        if difference := first_difference(ours, stock):
+        if difference := first_difference(ours.token_ids, stock.token_ids, ours.gaps):
             verdict = f"The tokens differ from number {difference['index'] + 1} on."
             verdict += (
                 "" if difference["gap"] is None else f" The best two were {difference['gap']:.2g} logits apart there."

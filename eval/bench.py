@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from parallelvlm.cli.ask import QUESTION
 from parallelvlm.cli.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError
 from parallelvlm.eval.shapes import SHAPES
+from parallelvlm.eval.tables import machine_line
 from parallelvlm.options import DraftOptions, check_choice, check_integer, check_text
 
 METHODS = ("stock", "stock-lookup", "stock-assistant", "none", "lookup", "self", "small", "block", "auto")
@@ -29,13 +31,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timeline", metavar="FILE", help="write each method's last run as a trace for ui.perfetto.dev")
     add("--synthetic", choices=SHAPES, help="time random weights of this shape instead: no download, and no video")
     shared.add_model_options(parser)
+    shared.add_spread_options(parser, tensor_parallel=False)
     shared.add_draft_options(parser, drafter=False)
 
 
-def _check(arguments: argparse.Namespace) -> list[str]:
-    names = list(dict.fromkeys(map(str.strip, arguments.methods.split(",")))) if arguments.methods else list(METHODS)
+def method_names(listed: str) -> list[str]:
+    names = list(dict.fromkeys(map(str.strip, listed.split(","))))
     for name in names:
         check_choice("each of --methods", name, METHODS)
+    return names
+
+
+def _check(arguments: argparse.Namespace) -> list[str]:
+    names = method_names(arguments.methods) if arguments.methods else list(METHODS)
     check_text("the question", arguments.question)
     for name, least in {"num_frames": 2, "max_new_tokens": 2, "repeats": 1}.items():
         check_integer(name, getattr(arguments, name), least)
@@ -48,12 +56,7 @@ def _check(arguments: argparse.Namespace) -> list[str]:
 
 
 def _publish(arguments: argparse.Namespace, lines: list[str], report: dict[str, Any]) -> None:
-    hardware = report["hardware"]
-    machine = (
-        f"{hardware['cpu']}, {hardware['threads']} threads, {hardware['vector_width']}; device {hardware['device']}; "
-    )
-    machine += ", ".join(f"{name} {number}" for name, number in report["versions"].items())
-    print("\n".join([*lines, machine]), file=sys.stderr if arguments.json == "-" else sys.stdout)
+    print("\n".join([*lines, machine_line(report)]), file=sys.stderr if arguments.json == "-" else sys.stdout)
     if arguments.json == "-":
         print(json.dumps(report))
     elif arguments.json:
@@ -83,14 +86,9 @@ def run(arguments: argparse.Namespace) -> int:
     from parallelvlm.eval.methods import Lineup
     from parallelvlm.eval.report import summary_table, trace
 
-    settings = (arguments.model, arguments.draft_model, arguments.device, arguments.dtype, arguments.draft_device)
-    lineup, question, tokens = Lineup(*settings, options), arguments.question, arguments.max_new_tokens
+    lineup, question, tokens = Lineup.from_arguments(arguments, options), arguments.question, arguments.max_new_tokens
     dtype = str(lineup.dtype)  # this also refuses an unknown model
-    peaks = (
-        {}
-        if arguments.no_memory
-        else peak_memories(Lineup(*settings, options), names, videos[0], question, tokens, note)
-    )
+    peaks = {} if arguments.no_memory else peak_memories(replace(lineup), names, videos[0], question, tokens, note)
     methods = warm_up(lineup, names, not arguments.methods, videos[0], question, note)
     report, last_runs = compare(lineup, methods, videos, question, tokens, arguments.repeats, note)
     for name, row in report["methods"].items():

@@ -1,5 +1,6 @@
 """Stock transformers and each of our drafters, as functions from the same inputs to the same kind of record."""
 
+import argparse
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForImageTextToText
 
-from parallelvlm import Video, VideoSpecDecoder
+from parallelvlm import Answer, Video, VideoSpecDecoder
 from parallelvlm.draft_models import kind_of
 from parallelvlm.errors import OptionError
 from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype
@@ -58,10 +59,18 @@ class Lineup:
 
     model: str
     draft_model: str | None
-    device_name: str
+    device_name: str | torch.device
     dtype_name: str
     draft_device: str | None
     options: dict[str, Any]  # of VideoSpecDecoder
+    device_map: str | None = None
+
+    @classmethod
+    def from_arguments(
+        cls, given: argparse.Namespace, options: dict[str, Any], device: torch.device | None = None
+    ) -> "Lineup":
+        place = device or given.device
+        return cls(given.model, given.draft_model, place, given.dtype, given.draft_device, options, given.device_map)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -83,7 +92,9 @@ class Lineup:
         return self._given("small") or known_drafter(self.model)
 
     def _load_stock(self, name: str) -> Any:
-        return AutoModelForImageTextToText.from_pretrained(name, dtype=self.dtype, device_map={"": self.device})
+        return AutoModelForImageTextToText.from_pretrained(
+            name, dtype=self.dtype, device_map=self.device_map or {"": self.device}
+        )
 
     @cached_property
     def stock(self) -> Any:
@@ -101,7 +112,7 @@ class Lineup:
         return stock_inputs(self.checkpoint.processor, video, question)
 
     def method(self, name: str) -> Method:
-        """Raises a ParallelVLMError if this model has no such drafter. `auto` has all those made before it at hand."""
+        """Raises a ParallelVLMError if this model has no such drafter."""
         if name in ("small", "stock-assistant") and not self.small:
             raise OptionError("no small drafter is known for this model; name one with --draft-model")
         if name == "stock-assistant" and self.small:
@@ -110,10 +121,14 @@ class Lineup:
             return partial(run_stock, self.stock, prompt_lookup_num_tokens=LOOKUP_TOKENS)
         if name == "stock":
             return partial(run_stock, self.stock)
+        return partial(run_ours, self.drafting(name))
+
+    def drafting(self, name: str, **options: Any) -> VideoSpecDecoder:
+        """`auto` has the models of all those made before it at hand."""
         draft_model = {"small": self.small, "block": self._given("block"), "auto": self.draft_model}.get(name)
         device = self.draft_device if draft_model and kind_of(draft_model) == "small" else None
-        self.decoder = self.decoder.with_drafter(name, draft_model, draft_device=device)
-        return partial(run_ours, self.decoder)
+        self.decoder = self.decoder.with_drafter(name, draft_model, draft_device=device, **options)
+        return self.decoder
 
 
 def stock_inputs(processor: Any, video: Video, question: str) -> Inputs:
@@ -143,7 +158,10 @@ def run_stock(model: Any, inputs: Inputs, max_new_tokens: int, **options: Any) -
 
 
 def run_ours(decoder: VideoSpecDecoder, inputs: Inputs, max_new_tokens: int, **options: Any) -> Run:
-    answer = decoder.generate_from_inputs(inputs, max_new_tokens=max_new_tokens, do_sample=False, **options)
+    return run_of(decoder.generate_from_inputs(inputs, max_new_tokens=max_new_tokens, do_sample=False, **options))
+
+
+def run_of(answer: Answer) -> Run:
     stats = answer.stats
     times = (stats.first_token_seconds, stats.decode_seconds)
     return Run(answer.token_ids, *times, stats.target_passes, stats.drafter, answer.gaps, answer.timeline)

@@ -19,11 +19,11 @@ def _ratio(top: float | None, bottom: float | None) -> float | None:
     return top / bottom if top and bottom else None
 
 
-def first_difference(run: Run, reference: Run) -> dict[str, Any] | None:
-    """Where two answers part, and how close the call was there for whichever of them knows."""
-    if run.token_ids == reference.token_ids:
+def first_difference(ids: list[int], others: list[int], gaps: list[float]) -> dict[str, Any] | None:
+    """Where two answers part, and how close the call was there by the `gaps` of either."""
+    if ids == others:
         return None
-    index, gaps = shared_prefix(run.token_ids, reference.token_ids), run.gaps or reference.gaps
+    index = shared_prefix(ids, others)
     return {"index": index, "gap": gaps[index] if index < len(gaps) else None}
 
 
@@ -31,7 +31,10 @@ def summarise(runs: Mapping[str, Sequence[Run]]) -> dict[str, dict[str, Any]]:
     """Each method's runs are paired with those of the first method, and ratios are of totals over all pairs."""
     baseline, summary = next(iter(runs.values())), {}
     for name, own in runs.items():
-        differences = [first_difference(*pair) for pair in zip(own, baseline, strict=True)]
+        differences = [
+            first_difference(run.token_ids, other.token_ids, run.gaps or other.gaps)
+            for run, other in zip(own, baseline, strict=True)
+        ]
         plain = [_ratio(_speed([run]), _speed([other])) for run, other in zip(own, runs.get("none", ()), strict=False)]
         summary[name] = {
             "first_token_seconds": median(run.first_token_seconds for run in own),

@@ -1,6 +1,7 @@
 """Figures as text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -10,3 +11,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [[cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in cells]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def machine_line(report: Mapping[str, Any]) -> str:
+    hardware = "{cpu}, {threads} threads, {vector_width}; device {device}; ".format(**report["hardware"])
+    return hardware + ", ".join(f"{name} {number}" for name, number in report["versions"].items())

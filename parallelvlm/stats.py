@@ -66,7 +66,7 @@ class Answer:
     stats: Stats
     drafted: list[bool] = field(repr=False)  # for each token: a drafter proposed it
     gaps: list[float] = field(repr=False)  # for each token: its score less the runner-up's
-    kept: list[list[list[bool]]] | None = field(repr=False)  # [frame][row][column]: a drafter saw this patch
+    kept: list[list[list[bool]]] | None = field(repr=False)  # [frame][row][column]: pruning kept this patch
     timeline: list[Span] = field(repr=False)
 
     def __str__(self) -> str:

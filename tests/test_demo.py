@@ -181,7 +181,7 @@ def test_settings_and_an_example(visitor):
     guest.press("Ask")
     expect(guest.page.locator("#chat .figures")).to_contain_text("drafter self · seed 7")
     expect(guest.page.locator("#frames figcaption")).to_have_text(["0:01.0", re.compile(r"0:02\.[45]"), "0:03.9"])
-    expect(guest.page.locator("#frames")).to_contain_text("for the drafter: 5 of 48")
+    expect(guest.page.locator("#frames")).to_contain_text("for drafting: 5 of 48")
     assert guest.page.locator("#chat .drafted").count() > 0
 
 

@@ -15,8 +15,17 @@ from parallelvlm.cli.terminal import is_first_rank, note
 from parallelvlm.demos import app as demo
 from parallelvlm.errors import ParallelVLMError
 from parallelvlm.eval import bench
+from parallelvlm.eval import command as evaluation
 
-COMMANDS = {"ask": ask, "chat": chat, "demo": demo, "bench": bench, "train": train, "export": export}
+COMMANDS = {
+    "ask": ask,
+    "chat": chat,
+    "demo": demo,
+    "bench": bench,
+    "eval": evaluation,
+    "train": train,
+    "export": export,
+}
 
 
 def parser() -> argparse.ArgumentParser:

@@ -2,8 +2,10 @@
 
 import argparse
 import sys
+import tempfile
 import warnings
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from parallelvlm import options
@@ -84,6 +86,14 @@ def given(arguments: argparse.Namespace, kind: type[Any]) -> Keywords:
     values = {name: value for name, value in values.items() if value is not None}
     kind(**values)
     return values
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise OptionError(f"cannot make the folder {path}: {error.strerror}") from error
 
 
 def add_video(parser: argparse.ArgumentParser, stdin: bool) -> None:

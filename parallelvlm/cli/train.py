@@ -33,22 +33,15 @@ def run(arguments: argparse.Namespace) -> int:
     list_videos(arguments.videos)
     if (out / "config.json").exists() and not any((out / own).exists() for own in ("state", "report.json")):
         raise OptionError(f"{out} holds a model that training would overwrite; give another --out")
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OptionError(f"cannot make the folder {out}: {error.strerror}") from error
+    shared.make_folder(out)
 
     quiet_loading()
-    from accelerate import Accelerator
-
-    from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype
+    from parallelvlm.cli.processes import start_processes
+    from parallelvlm.models.loading import Checkpoint, choose_dtype
     from parallelvlm.training.run import train
     from parallelvlm.training.teacher import Answers
 
-    device = choose_device(arguments.device)
-    accelerator = Accelerator(cpu=device.type == "cpu")
-    if accelerator.num_processes > 1 and device.type != "cpu":
-        device = accelerator.device
+    accelerator, device = start_processes(arguments.device)
     checkpoint = Checkpoint.open(arguments.model)
     target = checkpoint.load(device, choose_dtype(arguments.dtype, device, checkpoint.family.config))
     answers = Answers(target, arguments.videos, arguments.data or out / "data", data, accelerator)

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from parallelvlm.drafters.block.checkpoint import BlockCheckpoint
 from parallelvlm.models import Vlm
-from parallelvlm.storage import write_json
+from parallelvlm.storage import check_record, write_json
 from parallelvlm.training import folder
 from parallelvlm.training.acceptance import TREE_SIZE, block_proposer, lookup_proposer, tokens_per_pass
 from parallelvlm.training.fit import Fit, has_fast_bfloat16
@@ -39,7 +39,12 @@ def train(target: Vlm, answers: Answers, out: Path, recipe: NetworkRecipe, accel
     batch = recipe.batch_size * accelerator.num_processes
     settings = asdict(recipe) | {"answers": len(training), "processes": accelerator.num_processes}
     relay_steps = settings.pop("relay_steps")
-    folder.check_record(state / "settings.json", settings, f"give the same options, or delete {state} to train anew")
+    check_record(
+        state / "settings.json",
+        folder.FORMAT_VERSION,
+        settings,
+        f"give the same options, or delete {state} to train anew",
+    )
     accelerator.wait_for_everyone()
     if accelerator.is_main_process:
         state.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ from parallelvlm.drafters.block.checkpoint import same_weights, signature
 from parallelvlm.drafters.block.context import tap_layers
 from parallelvlm.errors import ParallelVLMError, VideoError
 from parallelvlm.models import Vlm
-from parallelvlm.storage import write_json
+from parallelvlm.storage import check_record, write_json
 from parallelvlm.training import folder
 from parallelvlm.training.recipe import DataRecipe
 from parallelvlm.training.scenes import Take, make_shard, plan_takes, read_take
@@ -32,7 +32,9 @@ class Answers:
         self._takes = {take.name: take for take in plan_takes(folder.list_videos(videos), recipe.takes)}
         # More takes or more videos only add files, so they may change between runs.
         settings = {name: value for name, value in asdict(recipe).items() if name != "takes"}
-        recorded = folder.check_record(path / "data.json", settings, "give the same options, or another folder")
+        recorded = check_record(
+            path / "data.json", folder.FORMAT_VERSION, settings, "give the same options, or another folder"
+        )
         if recorded and not same_weights(recorded["signature"], target.stack):
             raise ParallelVLMError(f"{path} holds the answers of another model, {recorded['model']}")
         accelerator.wait_for_everyone()

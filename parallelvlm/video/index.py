@@ -110,7 +110,9 @@ def index_packets(source: Source) -> Index:
         check_frame(source.name, (codec.height, codec.width))
         _warn_if_cut(source.name, container, stream, reached, cut)
         if tally.corrupt:
-            warnings.warn(f"{source.name} has a break in its data: the frames after it may be only partly right", stacklevel=2)
+            warnings.warn(
+                f"{source.name} has a break in its data: the frames after it may be only partly right", stacklevel=2
+            )
 
         stored, keyframes = np.asarray(tally.ticks, np.int64), np.sort(np.asarray(tally.keyframes, np.int64))
         ticks, base, rate = np.unique(stored), stream.time_base or Fraction(1), float(stream.guessed_rate or 25)

@@ -1,0 +1,162 @@
+"""Measure accuracy, exactness and speed on a standard set of videos, or on your own."""
+
+import argparse
+import hashlib
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from parallelvlm.cli import arguments as shared
+from parallelvlm.cli.terminal import note, quiet_loading
+from parallelvlm.errors import OptionError
+from parallelvlm.eval.bench import METHODS, method_names
+from parallelvlm.eval.sets.folder import SetFolder, download
+from parallelvlm.eval.sets.own import read_own
+from parallelvlm.eval.sets.sample import Benchmark, Sample, as_descriptions
+from parallelvlm.eval.sets.standard import STANDARD
+from parallelvlm.options import DraftOptions, FrameOptions, check_integer
+
+if TYPE_CHECKING:
+    from parallelvlm.eval.evaluate import Evaluator
+    from parallelvlm.eval.ledger import Ledger
+
+SETS = (*STANDARD, "rendered")
+
+
+def _list_of(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    def numbers(text: str) -> list[Any]:
+        return list(dict.fromkeys(map(kind, text.split(","))))
+
+    return numbers
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("set", metavar="SET", help=f"{', '.join(SETS)}, or your own CSV, JSON Lines, JSON or Parquet file")
+    add("--out", type=Path, required=True, metavar="DIR", help="run the same command again to resume")
+    add("--data", type=Path, metavar="FOLDER", help="a local copy of a standard set (default: download it)")
+    add("--methods", "--drafter", default="auto", metavar="A,B", help=f"of {', '.join(METHODS)} (default: auto)")
+    add("--keep-ratios", type=_list_of(float), metavar="X,Y", help="a sweep")
+    add("--draft-sizes", type=_list_of(int), metavar="M,N", help="a sweep")
+    add("--describe", action="store_true", help="ask for a long description of each video instead, to time decoding")
+    add("--limit", type=int, metavar="N", help="only the first N samples; it may be raised on resuming")
+    add(
+        "--max-new-tokens",
+        type=int,
+        metavar="N",
+        help="(default: 16 or 32 for a choice, else 256, or 512 for a caption)",
+    )
+    shared.add_frame_options(parser)
+    shared.add_model_options(parser)
+    shared.add_spread_options(parser, tensor_parallel=False)
+    shared.add_draft_options(parser, drafter=False)
+
+
+def _set_name(arguments: argparse.Namespace) -> str | None:
+    """None for a file. Names may be spelt in any case, with or without hyphens."""
+    names = {name.replace("-", ""): name for name in SETS}
+    name = None if Path(arguments.set).is_file() else names.get(re.sub(r"[-_]", "", arguments.set.lower()))
+    if not (name or Path(arguments.set).is_file()):
+        raise OptionError(f"{arguments.set} is no file, and none of the sets {', '.join(SETS)}")
+    if arguments.data and name not in STANDARD:
+        raise OptionError("--data is for a standard set; the videos of your own are found relative to its file")
+    return name
+
+
+def _named_set(name: str, arguments: argparse.Namespace) -> Benchmark:
+    if name == "rendered":
+        from parallelvlm.eval.sets.rendered import render
+
+        return render(arguments.out / "clips")
+    standard = STANDARD[name]
+    return standard.read(SetFolder(arguments.data or download(standard.hub_id, standard.revision), note))
+
+
+def _digest(samples: list[Sample]) -> str:
+    described = [(sample.video, sample.prompt, sample.options, sample.answer) for sample in samples]
+    return hashlib.sha256(ascii(described).encode()).hexdigest()[:16]
+
+
+def _answer_all(
+    samples: list[Sample], names: list[str], ledger: "Ledger", make: Callable[[], "Evaluator"], processes: Any
+) -> None:
+    """This process's share of the videos. What failed before is tried again."""
+    from tqdm import tqdm
+
+    videos: dict[Path, dict[int, Sample]] = defaultdict(dict)
+    for number, sample in enumerate(samples):
+        videos[sample.path][number] = sample
+    mine, evaluator = list(videos.values())[processes.process_index :: processes.num_processes], None
+    done = {key for key, result in ledger.read().items() if not result["error"]}
+    keys = [(number, name) for group in mine for number in group for name in names]
+    with tqdm(
+        total=len(keys), initial=len(done.intersection(keys)), unit="answer", disable=not processes.is_main_process
+    ) as bar:
+        for turn, group in enumerate(mine):
+            order = names[:: -1 if turn % 2 else 1]  # so that a drift in the machine's speed hits all alike
+            wanted = {
+                name: left for name in order if (left := [number for number in group if (number, name) not in done])
+            }
+            if not wanted:
+                continue
+            evaluator, said = evaluator or make(), set()
+            for number, name, result in evaluator.run(group, wanted):
+                ledger.add(processes.process_index, number, name, result)
+                for line in {result["error"], *result["warnings"]} - said - {None}:
+                    said.add(line)
+                    bar.write(f"warning: {line}", file=sys.stderr)
+                bar.update()
+
+
+def run(arguments: argparse.Namespace) -> int:
+    methods, set_name = method_names(arguments.methods), _set_name(arguments)
+    frames, options = FrameOptions(**shared.given(arguments, FrameOptions)), shared.given(arguments, DraftOptions)
+    drafting = DraftOptions(**options)
+    ratios = [replace(drafting, keep_ratio=each).keep_ratio for each in arguments.keep_ratios or [drafting.keep_ratio]]
+    sizes = [replace(drafting, draft_size=each).draft_size for each in arguments.draft_sizes or [drafting.draft_size]]
+    for name in ("limit", "max_new_tokens"):
+        if (value := getattr(arguments, name)) is not None:
+            check_integer(name, value, 1)
+    own = None if set_name else read_own(Path(arguments.set))
+    shared.make_folder(arguments.out)
+
+    quiet_loading()
+    from parallelvlm.cli.processes import start_processes
+    from parallelvlm.eval import machine
+    from parallelvlm.eval.evaluate import Evaluator, contenders
+    from parallelvlm.eval.ledger import Ledger
+    from parallelvlm.eval.methods import Lineup
+    from parallelvlm.eval.outputs import write_outputs
+    from parallelvlm.subject import default_frames
+
+    processes, device = start_processes(arguments.device)
+    lineup, named = Lineup.from_arguments(arguments, options, device), contenders(methods, ratios, sizes)
+    frames, dtype = frames.with_default_count(default_frames(device)), str(lineup.dtype)
+    with processes.main_process_first():
+        benchmark = own or _named_set(set_name or "", arguments)
+    benchmark = as_descriptions(benchmark) if arguments.describe else benchmark
+    settings = {name: getattr(arguments, name) for name in ("model", "draft_model", "describe", "max_new_tokens")}
+    settings |= {"methods": methods, "keep_ratios": ratios, "draft_sizes": sizes, **asdict(frames)}
+    settings |= {"selector": drafting.selector, "schedule": drafting.schedule, "device": device.type, "dtype": dtype}
+    ledger = Ledger(arguments.out, settings := settings | {"questions": _digest(benchmark.samples)})
+
+    chosen = benchmark.samples[: arguments.limit]
+    samples = [replace(sample, max_new_tokens=arguments.max_new_tokens or sample.max_new_tokens) for sample in chosen]
+    _answer_all(samples, list(named), ledger, lambda: Evaluator(lineup, named, frames), processes)
+    processes.wait_for_everyone()
+    if processes.is_main_process:
+        about = {"settings": {"set": arguments.set, "limit": arguments.limit} | settings} | machine.describe(device)
+        write_outputs(arguments.out, replace(benchmark, samples=samples), list(named), ledger.read(), about)
+        print((arguments.out / "table.md").read_text(encoding="utf-8"), end="")
+    processes.end_training()
+    return 0
+
+
+if __name__ == "__main__":
+    from parallelvlm.cli import main
+
+    sys.exit(main(["eval", *sys.argv[1:]]))

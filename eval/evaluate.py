@@ -1,0 +1,129 @@
+"""Runs each method on each sample, a video at a time."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any, NamedTuple
+
+from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder
+from parallelvlm.errors import first_line
+from parallelvlm.eval.methods import Lineup, Run, run_of
+from parallelvlm.eval.sets.sample import Sample
+from parallelvlm.options import FrameOptions, GenerationOptions
+from parallelvlm.stats import Monitor
+from parallelvlm.stream import Stream, drain
+from parallelvlm.video.load import read_video
+
+WARM_UP_TOKENS = 4
+Ask = Callable[[str, int], Run]  # a prompt, and max_new_tokens
+Result = dict[str, Any]
+
+
+class Contender(NamedTuple):
+    method: str
+    keep_ratio: float
+    draft_size: int | None
+
+
+def contenders(methods: Sequence[str], ratios: Sequence[float], sizes: Sequence[int | None]) -> dict[str, Contender]:
+    """By name. A method is swept over only what it uses."""
+    named = {}
+    for method in methods:
+        drafts = method != "none" and not method.startswith("stock")
+        own_ratios, own_sizes = ratios if drafts and method != "lookup" else ratios[:1], sizes if drafts else sizes[:1]
+        for ratio, size in product(own_ratios, own_sizes):
+            name = method + f" keep={ratio:g}" * (len(own_ratios) > 1) + f" size={size}" * (len(own_sizes) > 1)
+            named[name] = Contender(method, ratio, size)
+    return named
+
+
+def _ours(decoder: VideoSpecDecoder, video: Video) -> Ask:
+    """The prefill lasts as long as the function does, whatever its size, and no other video's is kept."""
+    subject = decoder._subject(video, FrameOptions(), None)
+    return lambda prompt, tokens: run_of(
+        drain(Stream(subject.ask(prompt, GenerationOptions(tokens, do_sample=False), Monitor())))
+    )
+
+
+class Evaluator:
+    def __init__(self, lineup: Lineup, named: Mapping[str, Contender], frames: FrameOptions) -> None:
+        self._lineup, self._frames, self._warm = lineup, frames, False
+        self._stock = {
+            name: lineup.method(each.method) for name, each in named.items() if each.method.startswith("stock")
+        }
+        self._decoders = {
+            name: lineup.drafting(each.method, keep_ratio=each.keep_ratio, draft_size=each.draft_size)
+            for name, each in named.items()
+            if name not in self._stock
+        }
+
+    def _about(self, name: str, video: Video) -> Ask:
+        """Every method's clock starts at the decoded frames."""
+        if name in self._decoders:
+            return _ours(self._decoders[name], video)
+
+        def ask(prompt: str, tokens: int) -> Run:
+            began = time.perf_counter()
+            try:
+                inputs = self._lineup.inputs(video, prompt)
+                preparing, run = time.perf_counter() - began, self._stock[name](inputs, tokens)
+            except Exception as error:  # one sample must not end a long run, however transformers fails on it
+                raise ParallelVLMError(f"transformers failed: {first_line(error)}") from error
+            return replace(run, first_token_seconds=run.first_token_seconds + preparing)
+
+        return ask
+
+    def _warm_up(self, video: Video) -> None:
+        if not self._warm:
+            for name in (*self._stock, *self._decoders):
+                self._result(self._about(name, Video(video.frames[:1])), "What is this?", WARM_UP_TOKENS, False)
+        self._warm = True
+
+    def _result(self, ask: Ask, prompt: str, tokens: int, timed: bool) -> Result:
+        try:
+            run = ask(prompt, tokens)
+        except ParallelVLMError as error:
+            return {"error": str(error)}
+        tokenizer = self._lineup.checkpoint.processor.tokenizer
+        return {
+            "error": None,
+            "text": tokenizer.decode(
+                run.token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            ).strip(),
+            "token_ids": run.token_ids,
+            "gaps": [float(f"{min(gap, 1e9):.4g}") for gap in run.gaps],
+            "drafter": run.drafter,
+            "passes": run.passes,
+            "first_token_seconds": run.first_token_seconds if timed else None,
+            "decode_seconds": run.decode_seconds,
+        }
+
+    def run(
+        self, samples: Mapping[int, Sample], wanted: Mapping[str, Sequence[int]]
+    ) -> Iterator[tuple[int, str, Result]]:
+        """One video's `samples`, and which of them each method still has to answer.
+
+        Only the first question has its first token timed: for the others, we have the video encoded already.
+        """
+        first, video, problem = min(samples), None, ""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            try:
+                video = read_video(samples[first].path, self._frames)
+            except ParallelVLMError as error:
+                problem = str(error)
+        about = {"warnings": sorted({str(each.message) for each in caught if each.category is UserWarning})}
+        if video:
+            self._warm_up(video)
+        for name, numbers in wanted.items():
+            ask = self._about(name, video) if video else None
+            for number in numbers:
+                sample = samples[number]
+                result = (
+                    self._result(ask, sample.prompt, sample.max_new_tokens, number == first)
+                    if ask
+                    else {"error": problem}
+                )
+                yield number, name, result | about

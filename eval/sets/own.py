@@ -1,0 +1,103 @@
+"""The user's own set: `video`, `question`, and optionally `options` and `answer`."""
+
+import ast
+import os
+import re
+import unicodedata
+import warnings
+from contextlib import suppress
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from parallelvlm.errors import OptionError
+from parallelvlm.eval.scoring.choice import plain
+from parallelvlm.eval.sets.rows import Row, read_rows
+from parallelvlm.eval.sets.sample import (
+    CHOICE_TOKENS,
+    DIRECTLY,
+    LETTERS,
+    OPEN_TOKENS,
+    Benchmark,
+    Sample,
+    lettered,
+    options_inside,
+    unlettered,
+)
+
+REQUIRED, OPTIONAL = ("video", "question"), ("options", "answer")
+OTHER_NAMES = {"choices": "options", "candidates": "options", "label": "answer", "solution": "answer"}
+
+
+def _text(value: Any, name: str, where: str) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if not isinstance(value, str | int | float):
+        raise OptionError(f"{where}: {name} must be text; got {value!r:.60}")
+    return unicodedata.normalize("NFC", str(value)).replace("\r\n", "\n").strip()
+
+
+def _options(row: Row) -> tuple[str, ...]:
+    given = row.cells.get("options")
+    if isinstance(given, str) and given.strip().startswith("["):  # a list, as a data frame writes one into a cell
+        with suppress(ValueError, SyntaxError):
+            given = given if re.search(r"['\"]\s+['\"]", given) else ast.literal_eval(given.strip())
+    if isinstance(given, str):
+        given = given.strip().strip("|").split("|")
+    if given is None or given == []:
+        return ()
+    if not isinstance(given, list) or not 2 <= len(given) <= len(LETTERS):
+        raise OptionError(
+            f"{row.where}: options must be a list of 2 to 26, or separated by |; got {row.cells['options']!r:.60}"
+        )
+    options = [_text(option, "an option", row.where) for option in given]
+    if not all(options):
+        raise OptionError(f"{row.where}: an option is empty")
+    return unlettered(options)
+
+
+def _letter(answer: str, options: tuple[str, ...], where: str) -> str:
+    choices = dict(zip(LETTERS, options, strict=False))
+    by_text = [letter for letter, text in choices.items() if text == answer]
+    by_text = by_text or [letter for letter, text in choices.items() if plain(text) == plain(answer)]
+    marked = re.fullmatch(r"\(?([A-Za-z])(?:[.):]\s*(.*))?", answer, re.DOTALL)
+    by_letter = [marked[1].upper()] if marked and marked[1].upper() in choices else []
+    if marked and marked[2] and by_letter and plain(marked[2]) != plain(choices[by_letter[0]]):
+        by_letter = []
+    if len(meant := sorted({*by_text, *by_letter})) == 1:
+        return meant[0]
+    if meant:
+        raise OptionError(
+            f"{where}: the answer {answer!r} could be option {' or '.join(meant)};"
+            f" give letter and text, as in ({meant[0]}) {choices[meant[0]]}"
+        )
+    hint = "a number could count from 0 or from 1, so give" if answer.isdecimal() else "give"
+    raise OptionError(f"{where}: the answer {answer!r} is none of the options; {hint} a letter or an option's text")
+
+
+def _path(folder: Path, name: str) -> Path:
+    """A table from Windows has backslashes, and one from a Mac may spell accents apart."""
+    spellings = [name, name.replace("\\", "/"), unicodedata.normalize("NFD", name)]
+    paths = [folder / os.path.expanduser(spelling) for spelling in spellings]  # noqa: PTH111 - Path's raises on "~x"
+    return next((path for path in paths if os.path.exists(path)), paths[0])  # noqa: PTH110 - Path's raises on long names
+
+
+def _sample(row: Row, folder: Path) -> Sample:
+    video, question = (_text(row.cells[name], name, row.where) for name in REQUIRED)
+    options, answer = _options(row), row.cells.get("answer")
+    prompt = f"{question}\n{lettered(options)}\n{DIRECTLY}" if options else question
+    options = options or options_inside(question)
+    if answer is not None:
+        answer = _text(answer, "answer", row.where)
+        answer = _letter(answer, options, row.where) if options else answer
+    return Sample(video, _path(folder, video), prompt, options, answer, {}, CHOICE_TOKENS if options else OPEN_TOKENS)
+
+
+def read_own(path: Path) -> Benchmark:
+    rows = read_rows(path, REQUIRED, OPTIONAL)
+    columns = {name for row in rows for name in row.cells}
+    for name in sorted(columns - {*REQUIRED, *OPTIONAL}):
+        meant = OTHER_NAMES.get(name) or next(iter(get_close_matches(name, OPTIONAL, 1, 0.6)), None)
+        if meant and meant not in columns:
+            warnings.warn(f"{path} has no column {meant}; its column {name} is ignored", stacklevel=2)
+    return Benchmark([_sample(row, path.parent) for row in rows])

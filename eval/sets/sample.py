@@ -1,0 +1,56 @@
+"""What every set is read into."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from string import ascii_uppercase as LETTERS
+
+DIRECTLY = "Answer with the option's letter from the given choices directly."
+DESCRIBE = "Describe this video in detail: its subjects, what they do, the setting, and how it unfolds."
+CHOICE_TOKENS, OPEN_TOKENS, CAPTION_TOKENS = 16, 256, 512
+
+
+@dataclass(frozen=True)
+class Sample:
+    video: str  # as the set names it
+    path: Path
+    prompt: str
+    options: tuple[str, ...] = ()  # without their letters
+    answer: str | None = None  # a letter if there are options, and else a reference text
+    groups: dict[str, str] = field(default_factory=dict)  # what the score is broken down by
+    max_new_tokens: int = CHOICE_TOKENS
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    samples: list[Sample]
+    mean_over: str | None = None  # the set's own score is the mean over these groups, and not over samples
+
+
+def lettered(options: Sequence[str], form: str = "{}. {}") -> str:
+    return "\n".join(form.format(*pair) for pair in zip(LETTERS, options, strict=False))
+
+
+def unlettered(options: Sequence[str]) -> tuple[str, ...]:
+    """Takes off "A. ", "(B) " and so on, if every option has its own."""
+    marks = [
+        re.match(rf"\(?{letter}[.):]\s*(?=\S)", text, re.IGNORECASE)
+        for letter, text in zip(LETTERS, options, strict=False)
+    ]
+    if len(options) > 1 and all(marks):
+        return tuple(text[mark.end() :] for text, mark in zip(options, marks, strict=True) if mark)
+    return tuple(options)
+
+
+def options_inside(question: str) -> tuple[str, ...]:
+    """Those that a question lists on lines of their own."""
+    lines = re.findall(r"^\s*(\(?[A-Z][.):].*\S)", question, re.MULTILINE)
+    options = unlettered(lines)
+    return () if list(options) == lines else options
+
+
+def as_descriptions(benchmark: Benchmark) -> Benchmark:
+    """One long description of each video, which is what the papers time."""
+    videos = {sample.video: sample.path for sample in benchmark.samples}
+    return Benchmark([Sample(*pair, DESCRIBE, max_new_tokens=CAPTION_TOKENS) for pair in videos.items()])

@@ -1,0 +1,238 @@
+"""Reading sets of questions, and reading replies."""
+
+import io
+import json
+import tarfile
+import zipfile
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from replies import OPTIONS, REPLIES
+
+from parallelvlm import ParallelVLMError, load_video
+from parallelvlm.eval.scoring.choice import choice
+from parallelvlm.eval.scoring.summary import method_summary, sample_record
+from parallelvlm.eval.sets.folder import SetFolder
+from parallelvlm.eval.sets.own import read_own
+from parallelvlm.eval.sets.rendered import render
+from parallelvlm.eval.sets.sample import as_descriptions
+from parallelvlm.eval.sets.standard import STANDARD
+
+
+@pytest.mark.parametrize(("reply", "wanted"), [case[:2] for case in REPLIES])
+def test_which_option_a_reply_chose(reply, wanted):
+    assert choice(reply, OPTIONS) == wanted
+
+
+def parquet(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+
+
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(name)
+
+
+def video_mme(root):
+    options = ["A. Red.", "B. Green.", "C. Blue.", "D. Grey."]
+    rows = [("x1", "short", "A"), ("x1", "short", "B"), ("-y2", "long", "C")]
+    about = {
+        "video_id": "001",
+        "domain": "Knowledge",
+        "task_type": "Counting",
+        "question": "Which?",
+        "options": options,
+    }
+    rows = [about | dict(zip(("videoID", "duration", "answer"), row, strict=True)) for row in rows]
+    parquet(root / "videomme/test-00000-of-00001.parquet", rows)
+    with zipfile.ZipFile(root / "videos_chunked_01.zip", "w") as archive:
+        for name in ("data/x1.mp4", "data/-y2.mkv"):
+            archive.writestr(name, name)
+    return rows
+
+
+def mvbench(root):
+    touch(root, "perception/videos/v.mp4", "data0613/clevrer/video_validation/w.mp4")
+    (root / "json").mkdir()
+    counts = [
+        {"video": "v.mp4", "question": "How many?", "candidates": ["3", "2", "1"], "answer": each} for each in "32"
+    ]
+    moves = [{"video": "w.mp4", "question": "Where?", "candidates": ["Up", "Down", "Still"], "answer": "Still"}]
+    for name, rows in {"action_count": counts, "moving_direction": moves}.items():
+        (root / f"json/{name}.json").write_text(json.dumps(rows))
+    return counts + moves
+
+
+def mlvu(root):
+    touch(root, "needle_1.mp4", "order_2.mp4")
+    question = "What is it?\n(A) A cat\n(B) A dog\n(C) A car\n(D) A cup\n"
+    rows = [("needle_1.mp4", "needle", "A"), ("needle_1.mp4", "needle", "B"), ("order_2.mp4", "order", "C")]
+    rows = [
+        {"video_name": name, "question": question, "task_type": kind, "answer": right} for name, kind, right in rows
+    ]
+    parquet(root / "mlvu/test-00000-of-00001.parquet", rows)
+    return rows
+
+
+def long_video_bench(root):
+    options = {f"option{number}": text for number, text in enumerate(["a hat", "a cup", "a pen", "a map", "N/A"])}
+    about = {"video_path": "z.mp4", "question": "What?", "question_category": "T3E", **options}
+    rows = [about | {"correct_choice": right, "duration_group": 15 if right < 2 else 600} for right in range(3)]
+    parquet(root / "validation-00000-of-00001.parquet", rows)
+    parquet(root / "test-00000-of-00001.parquet", [about | {"correct_choice": -1}])
+    with tarfile.open(fileobj=(whole := io.BytesIO()), mode="w") as archive:
+        (member := tarfile.TarInfo("videos/z.mp4")).size = 12
+        archive.addfile(member, io.BytesIO(b"videos/z.mp4"))
+    for name, part in {"aa": slice(517), "ab": slice(517, None)}.items():
+        (root / f"videos.tar.part.{name}").write_bytes(whole.getvalue()[part])
+    return rows
+
+
+def video_detail_caption(root):
+    touch(root, "Test_Videos/v_a.MP4")
+    rows = [{"video_name": "v_a", "question": "Describe it.", "answer": "A man rides a red bicycle."}]
+    parquet(root / "data/test-00000-of-00001.parquet", rows)
+    return rows
+
+
+LAYOUTS = dict(zip(STANDARD, (video_mme, mvbench, mlvu, long_video_bench, video_detail_caption), strict=True))
+
+
+@pytest.fixture
+def standard(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *parts: tmp_path.joinpath("assets", *parts))
+
+    def read(name):
+        (root := tmp_path / name).mkdir()
+        LAYOUTS[name](root)
+        return STANDARD[name].read(SetFolder(root, print))
+
+    return read
+
+
+def scores(benchmark, replies):
+    timing = {"error": None, "token_ids": [1], "gaps": [], "passes": 0, "first_token_seconds": 1, "decode_seconds": 0}
+    results = [{"error": "broken"} if reply is None else timing | {"text": reply} for reply in replies]
+    records = [
+        sample_record(0, *pair[:1], {"m": pair[1]}, "m") for pair in zip(benchmark.samples, results, strict=True)
+    ]
+    return method_summary(records, "m", "m", benchmark.mean_over)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "score", "last_file"),
+    [
+        ("video-mme", "duration", 2 / 3, "data/-y2.mkv"),
+        ("mvbench", "subtask", 3 / 4, "data0613/clevrer/video_validation/w.mp4"),
+        ("mlvu", "task_type", 3 / 4, "order_2.mp4"),
+        ("longvideobench", "duration_group", 2 / 3, "videos/z.mp4"),
+    ],
+)
+def test_a_standard_set_is_read_and_scored(standard, name, kind, score, last_file):
+    benchmark = standard(name)
+    assert [sample.answer for sample in benchmark.samples] == ["A", "B", "C"]
+    assert benchmark.samples[-1].path.read_text() == last_file
+    summary = scores(benchmark, ["A", None, benchmark.samples[2].options[2]])
+    assert (summary["correct"], summary["failed"], summary["score"]) == (2, 1, pytest.approx(score))
+    assert summary["accuracy_interval"] == pytest.approx([0.208, 0.939], abs=1e-3)
+    assert sorted(group["accuracy"] for group in summary["breakdown"][kind].values()) == [0.5, 1]
+    assert len(as_descriptions(benchmark).samples) == len({sample.video for sample in benchmark.samples}) < 3
+
+
+def test_captions_are_scored_by_chrf(standard):
+    benchmark = standard("videodetailcaption")
+    assert benchmark.samples[0].path.read_text() == "Test_Videos/v_a.MP4"
+    replies = ["A man rides a red bicycle.", "A man is on a bicycle.", None]
+    same, near, failed = (scores(benchmark, [reply])["chrf"]["score"] for reply in replies)
+    assert (same, 30 < near < 70, failed) == (100, True, 0)
+
+
+def test_a_folder_of_another_set_is_refused(tmp_path):
+    mlvu(tmp_path)
+    for name, problem in {"mvbench": "no table of questions", "video-mme": "there is no videoid"}.items():
+        with pytest.raises(ParallelVLMError, match=problem):
+            STANDARD[name].read(SetFolder(tmp_path, print))
+
+
+def test_the_rendered_set_shows_what_its_answers_say(tmp_path):
+    samples = render(tmp_path).samples
+    colours = {"red": (255, 0, 0), "green": (0, 128, 0), "blue": (0, 0, 255), "yellow": (255, 255, 0)}
+    for sample in samples:
+        kind, right = sample.groups["kind"], sample.options[ord(sample.answer) - ord("A")]
+        first, last = (frame.astype(int) for frame in load_video(sample.path, 2).frames)
+        shapes = [(frame.min(2) < 100).nonzero() for frame in (first, last)]
+        down, across = (after.mean() - before.mean() for before, after in zip(*shapes, strict=True))
+        if kind == "direction":
+            assert {"left": -across, "right": across, "up": -down, "down": down}[right] > 100
+        elif kind == "count":
+            assert round(len(shapes[0][0]) / 64**2) == sample.options.index(right) + 1
+        else:
+            assert first[shapes[0]].mean(0) == pytest.approx(colours[right], abs=20)
+    assert sorted(sample.answer for sample in samples) == sorted("ABCD" * 4)
+
+
+ROWS = [
+    {"video": "clips/é.mp4", "question": "Which, then?", "options": ["red", "2", "a; b"], "answer": "2"},
+    {"video": "b.mp4", "question": 'Say "what"\nyou see.', "options": None, "answer": None},
+]
+CSV = 'video,question,options,answer\nclips/é.mp4,"Which, then?",red|2|a; b,B\nb.mp4,"Say ""what""\nyou see.",,\n'
+FORMS = {
+    "csv": CSV.encode(),
+    "excel": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+    "windows": CSV.encode("cp1252"),
+    "utf-16 with tabs": CSV.replace(",", "\t").replace("\t then", ", then").encode("utf-16"),
+    "semicolons": "sep=;\nMy set;;;\n\n Video ;QUESTION;Options;Answer;\n"
+    'clips\\é.mp4;Which, then?;"A. red | B. 2 | C. a; b";(b)\n'
+    ';;;\nb.mp4;"Say ""what""\nyou see."\n'.encode(),
+    "data frame": ("," + CSV.replace("red|2|a; b", "\"['red', '2', 'a; b']\""))
+    .replace("\nc", "\n0,c")
+    .replace("\nb", "\n1,b")
+    .encode(),
+    "json": json.dumps(ROWS, indent=1).encode("utf-8-sig"),
+    "wrapped json": json.dumps({"version": 1, "data": ROWS}).encode(),
+    "json lines": "\n\n".join(map(json.dumps, ROWS)).replace('"2"', "2").encode(),
+}
+
+
+@pytest.mark.parametrize("form", [*FORMS, "parquet"])
+def test_a_table_is_read_as_people_save_it(tmp_path, form):
+    touch(tmp_path, "clips/é.mp4")
+    parquet(tmp_path / "set", ROWS) if form == "parquet" else (tmp_path / "set").write_bytes(FORMS[form])
+    first, second = read_own(tmp_path / "set").samples
+    assert (first.path, first.options, first.answer) == (tmp_path / "clips/é.mp4", ("red", "2", "a; b"), "B")
+    assert first.prompt.startswith("Which, then?\nA. red\nB. 2\nC. a; b\nAnswer with")
+    assert (second.prompt, second.options, second.answer) == ('Say "what"\nyou see.', (), None)
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("", "has no rows"),
+        ("file,prompt\na,b", "no header row with the columns video and question"),
+        ("video,question,Question\na,b,c", "two columns are called question"),
+        ("video,question\na,Why, then?", "line 2: more cells than the header"),
+        ('video,question\na,"Why\nb,What', "line 2: a quote is not closed"),
+        ("video,question\n\na,b\n,c", "line 4: there is no video"),
+        ("video,question,options\na,b,red; green", "options must be a list of 2 to 26, or separated by"),
+        ("video,question,options,answer\na,b,red|green,1", "could count from 0 or from 1"),
+        ("video,question,options,answer\na,b,red|green,C", "'C' is none of the options"),
+        ("video,question,options,answer\na,b,red|green,A. green", "is none of the options"),
+        ("video,question,options,answer\na,b,B|A,A", r"could be option A or B; .* as in \(A\) B"),
+        ('{"video": "a", "question": "b"}\n{"video": ', "line 2: not valid JSON"),
+        ('["a.mp4"]', "item 1: expected an object"),
+        ("PK\x03\x04\0", "is a workbook"),
+    ],
+)
+def test_what_is_ambiguous_is_named(tmp_path, text, problem):
+    (tmp_path / "set.csv").write_text(text)
+    with pytest.raises(ParallelVLMError, match=problem):
+        read_own(tmp_path / "set.csv")
+
+
+def test_a_misnamed_column_is_not_dropped_in_silence(tmp_path):
+    (tmp_path / "set.csv").write_text("video,question,Answers\na,b,c")
+    with pytest.warns(UserWarning, match="no column answer; its column answers is ignored"):
+        read_own(tmp_path / "set.csv")
