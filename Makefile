@@ -25,7 +25,7 @@ lmms-eval: $(VENV)/.installed
 	$(BIN)/python -m venv --without-pip $(VENV)/lmms-eval
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$(echo $(VENV)/lmms-eval/lib/python*/site-packages)/parallelvlm.pth"
-	$(VENV)/lmms-eval/bin/python -m pip install 'lmms-eval>=0.7'
+	$(VENV)/lmms-eval/bin/python -m pip install 'lmms-eval>=0.7' 'filelock<4'
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -34,7 +34,7 @@ def _text(value: Any, name: str, where: str) -> str:
         value = int(value)
     if not isinstance(value, str | int | float):
         raise OptionError(f"{where}: {name} must be text; got {value!r:.60}")
-    return unicodedata.normalize("NFC", str(value)).replace("\r\n", "\n").strip()
+    return unicodedata.normalize("NFC", str(value)).replace("\r\n", "\n").replace("\xa0", " ").strip()
 
 
 def _options(row: Row) -> tuple[str, ...]:

@@ -62,6 +62,8 @@ def _delimited(text: str, path: Path, required: Sequence[str], wanted: Sequence[
             header = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
             if set(required) <= set(map(_key, header)):
                 return _records(lines, skipped + 1, delimiter, header, path, wanted)
+    if path.suffix.lower() in (".json", ".jsonl"):
+        raise OptionError(f"{path} is not valid JSON: it starts with {text.lstrip()[:20]!r}")
     raise OptionError(f"{path} has no header row with the columns {' and '.join(required)}")
 
 
