@@ -4,8 +4,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import cache, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 import gradio as gr
 
@@ -73,14 +75,18 @@ class Events:
         """Runs a job, and draws what has changed until it is over or the visitor has moved on."""
         status, turns = self._parts.status, visit.turns
         shown: Updates = {}
+
+        def current() -> bool:
+            return visit.turns is turns and visit.stop is job.stop
+
         with closing(self._studio.run(job, work)) as moments:
-            for _ in moments:
+            for _ in takewhile(lambda _: current(), moments):
                 now = draw(False) | {status: views.status("Stopping" if job.stop.is_set() else job.stage, job.share)}
                 changed = {part: value for part, value in (now | self._busy(True)).items() if shown.get(part) != value}
-                if changed and visit.turns is turns:
+                if changed:
                     shown |= changed
                     yield changed
-        if visit.turns is turns and visit.stop is job.stop:
+        if current():
             last = job.problem or ("Stopped." if job.stop.is_set() else " ".join(job.warnings))
             yield draw(True) | {status: views.status(last, problem=bool(job.problem))} | self._busy(False)
         else:
@@ -136,15 +142,19 @@ class Events:
 
     def ask_once(self, video: str | None, question: str) -> str:
         """Answers one question about a video, with the settings that the demo was started with."""
-        studio, visit = self._studio, Visit()
+        studio, session = self._studio, uuid4().hex
+        visit = studio.visits[session]
         job = Job(visit.stop)
+        visit.uploads.add(video or "")  # so that a visitor who leaves with the same file does not delete it
         try:
             studio.check(video, question, studio.defaults)
-        except ParallelVLMError as error:
-            job.problem = str(error)
-        else:
             for _ in studio.run(job, partial(studio.answer, job, visit, video or "", question, studio.defaults)):
                 pass
-        if job.problem:
-            raise gr.Error(job.problem, print_exception=False)
+        except ParallelVLMError as error:
+            job.problem = str(error)
+        finally:
+            visit.uploads.clear()  # another client may have just sent it too, so it is left for the sweep
+            studio.visits.leave(session)
+        if job.problem or not visit.turns:
+            raise gr.Error(job.problem or "The server is stopping.", print_exception=False)
         return visit.turns[0][1].text

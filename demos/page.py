@@ -116,6 +116,7 @@ def serve(studio: Studio, host: str, port: int | None, share: bool, max_upload_m
     """Until Ctrl-C."""
     with tempfile.TemporaryDirectory() as examples:
         page = build(studio, Path(examples))
+        studio.visits.spare_examples()
         _, address, public = page.launch(
             server_name=host,
             server_port=port,

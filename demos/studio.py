@@ -2,6 +2,7 @@
 
 import io
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 from parallelvlm import Cancelled, ParallelVLMError, Progress, Video, VideoSpecDecoder, load_video
 from parallelvlm.demos.race import Lap, Track
 from parallelvlm.demos.visits import Visit, Visits
-from parallelvlm.errors import OptionError
+from parallelvlm.errors import OptionError, first_line
 from parallelvlm.options import DRAFTERS, FrameOptions, GenerationOptions, check_choice, check_integer, check_text
 
 REFRESH_SECONDS = 0.1
@@ -115,6 +116,9 @@ class Studio:
             pass
         except ParallelVLMError as error:
             job.problem = str(error)
+        except Exception as error:  # the page must come back to life whatever went wrong
+            traceback.print_exc()
+            job.problem = f"Something went wrong: {first_line(error)}"
         finally:
             if not future.done():
                 job.stop.set()

@@ -95,7 +95,7 @@ def frames(video: Video | None, answer: Answer | None = None, blind_block: bool 
 
 
 def _speed(lap: Lap) -> float | None:
-    return (len(lap.run.token_ids) - 1) / lap.run.decode_seconds if lap.run.passes else None
+    return lap.run.decoded / lap.run.decode_seconds if lap.run.passes else None
 
 
 def race(question: str, laps: Sequence[Lap]) -> str:

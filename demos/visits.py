@@ -32,6 +32,11 @@ class Visits:
         self._cached, self._uploads = cached, uploads
         self._visits: OrderedDict[str, Visit] = OrderedDict()
         self._lock = threading.RLock()
+        self._examples: set[Path] = set()
+
+    def spare_examples(self) -> None:
+        """Gradio serves them from among the uploads. Call this before the first visitor comes."""
+        self._examples = set(self._uploads.rglob("*"))
 
     def __getitem__(self, session: str) -> Visit:
         with self._lock:
@@ -54,7 +59,7 @@ class Visits:
             if visit := self._visits.pop(session, None):
                 visit.stop.set()
                 for path in map(Path, visit.uploads.difference(*(other.uploads for other in self._visits.values()))):
-                    if path.resolve().is_relative_to(self._uploads):
+                    if path.resolve().is_relative_to(self._uploads) and path.resolve() not in self._examples:
                         with suppress(OSError):
                             path.unlink()
                             path.parent.rmdir()

@@ -142,10 +142,12 @@ def run(arguments: argparse.Namespace) -> int:
     settings = {name: getattr(arguments, name) for name in ("model", "draft_model", "describe", "max_new_tokens")}
     settings |= {"methods": methods, "keep_ratios": ratios, "draft_sizes": sizes, **asdict(frames)}
     settings |= {"selector": drafting.selector, "schedule": drafting.schedule, "device": device.type, "dtype": dtype}
-    ledger = Ledger(arguments.out, settings := settings | {"questions": _digest(benchmark.samples)})
+    settings |= {"device_map": arguments.device_map, "draft_device": arguments.draft_device}
+    settings |= {"questions": _digest(benchmark.samples)}
 
     chosen = benchmark.samples[: arguments.limit]
     samples = [replace(sample, max_new_tokens=arguments.max_new_tokens or sample.max_new_tokens) for sample in chosen]
+    ledger = Ledger(arguments.out, settings, [sample.path for sample in samples])
     _answer_all(samples, list(named), ledger, lambda: Evaluator(lineup, named, frames), processes)
     processes.wait_for_everyone()
     if processes.is_main_process:

@@ -95,6 +95,7 @@ class Evaluator:
             "token_ids": run.token_ids,
             "gaps": [float(f"{min(gap, 1e9):.4g}") for gap in run.gaps],
             "drafter": run.drafter,
+            "decoded_tokens": run.decoded,
             "passes": run.passes,
             "first_token_seconds": run.first_token_seconds if timed else None,
             "decode_seconds": run.decode_seconds,

@@ -1,7 +1,11 @@
 """An evaluation's folder: its settings, and each result as soon as it is known."""
 
+import hashlib
 import json
 import os
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +17,21 @@ OUTPUTS = ("summary.json", "samples.jsonl", "table.md", "plots.png", "captions.j
 Record = dict[str, Any]
 
 
+def video_digest(path: Path) -> str | None:
+    """Of its size and its first bytes. None if it cannot be read."""
+    with suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return f"{path.stat().st_size}-{hashlib.sha256(file.read(1 << 16)).hexdigest()[:16]}"
+    return None
+
+
 class Ledger:
     """Each process appends to a file of its own, and every process reads them all."""
 
-    def __init__(self, out: Path, settings: Record) -> None:
+    def __init__(self, out: Path, settings: Record, videos: Sequence[Path]) -> None:
+        """`videos` has each sample's."""
+        self._digests = list(map(cache(video_digest), videos))
         self._folder, self._settings = out / "ledger", settings
         remedy = "give the same options, or another --out"
         self._begun = check_record(self._folder / "settings.json", FORMAT_VERSION, settings, remedy)
@@ -24,7 +39,10 @@ class Ledger:
             raise OptionError(f"{out} has a {taken[0]} that would be overwritten; give another --out")
 
     def read(self) -> dict[tuple[int, str], Record]:
-        """By sample and method. A result replaces a failure, and a line that a kill tore is no result."""
+        """By sample and method. An answer replaces a failure.
+
+        A line that a kill tore is no result, and neither is an answer about a video that has been replaced.
+        """
         results: dict[tuple[int, str], Record] = {}
         for path in sorted(self._folder.glob("*.jsonl")):
             for line in path.read_bytes().splitlines():
@@ -33,7 +51,8 @@ class Ledger:
                 except ValueError:
                     continue
                 key = (result.pop("sample"), result.pop("method"))
-                if key not in results or results[key]["error"]:
+                current = key[0] < len(self._digests) and self._digests[key[0]] in (None, result.pop("video_digest"))
+                if current and (key not in results or results[key]["error"]):
                     results[key] = result
         return results
 
@@ -43,6 +62,8 @@ class Ledger:
             self._begun = {"format_version": FORMAT_VERSION} | self._settings
             write_json(self._folder / "settings.json", self._begun)
         with (self._folder / f"{process}.jsonl").open("a") as file:
-            file.write("\n" + json.dumps({"sample": sample, "method": method} | result))  # clear of any torn line
+            file.write(
+                "\n" + json.dumps({"sample": sample, "method": method, "video_digest": self._digests[sample]} | result)
+            )  # clear of any torn line
             file.flush()
             os.fsync(file.fileno())

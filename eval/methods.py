@@ -31,6 +31,12 @@ class Run:
     drafter: str | None = None
     gaps: list[float] = field(default_factory=list)
     timeline: list[Span] = field(default_factory=list)
+    first_tokens: int = 1  # with its own speculation, stock's first pass may give several
+
+    @property
+    def decoded(self) -> int:
+        """The tokens of `decode_seconds`."""
+        return len(self.token_ids) - self.first_tokens
 
     @property
     def total_seconds(self) -> float:
@@ -45,9 +51,11 @@ class _Stopwatch:
 
     def __init__(self) -> None:
         self.times = [time.perf_counter()]
+        self.counts: list[int] = []
 
-    def put(self, tokens: object) -> None:
+    def put(self, tokens: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
+        self.counts.append(tokens.numel())
 
     def end(self) -> None:
         pass
@@ -153,7 +161,11 @@ def run_stock(model: Any, inputs: Inputs, max_new_tokens: int, **options: Any) -
     )
     began, _, *passes = watch.times
     return Run(
-        out[0, inputs["input_ids"].shape[1] :].tolist(), passes[0] - began, passes[-1] - passes[0], len(passes) - 1
+        out[0, inputs["input_ids"].shape[1] :].tolist(),
+        passes[0] - began,
+        passes[-1] - passes[0],
+        len(passes) - 1,
+        first_tokens=watch.counts[1],
     )
 
 

@@ -12,7 +12,7 @@ from parallelvlm.prompt import shared_prefix
 
 def _speed(runs: Sequence[Run]) -> float | None:
     seconds = sum(run.decode_seconds for run in runs)
-    return sum(len(run.token_ids) - 1 for run in runs) / seconds if seconds else None
+    return sum(run.decoded for run in runs) / seconds if seconds else None
 
 
 def _ratio(top: float | None, bottom: float | None) -> float | None:
@@ -40,7 +40,7 @@ def summarise(runs: Mapping[str, Sequence[Run]]) -> dict[str, dict[str, Any]]:
             "first_token_seconds": median(run.first_token_seconds for run in own),
             "tokens_per_second": _speed(own),
             "total_seconds": median(run.total_seconds for run in own),
-            "tokens_per_pass": _ratio(sum(len(run.token_ids) - 1 for run in own), sum(run.passes for run in own)),
+            "tokens_per_pass": _ratio(sum(run.decoded for run in own), sum(run.passes for run in own)),
             "first_token_speedup": _ratio(*(sum(run.first_token_seconds for run in side) for side in (baseline, own))),
             "decode_speedup": _ratio(_speed(own), _speed(baseline)),
             "end_to_end_speedup": _ratio(*(sum(run.total_seconds for run in side) for side in (baseline, own))),

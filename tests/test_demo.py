@@ -163,8 +163,10 @@ def test_a_visit(visitor, server, plain, clip, tmp_path):
 
 def test_settings_and_an_example(visitor):
     guest = visitor()
-    guest.page.get_by_text("A bouncing ball").click()
-    expect(guest.status).to_contain_text("Ready: ball.mp4")
+    for _ in range(2):  # reloading is leaving, which must not delete the example
+        guest.page.reload()
+        guest.page.get_by_text("A bouncing ball").click()
+        expect(guest.status).to_contain_text("Ready: ball.mp4")
     guest.page.get_by_role("button", name="Settings").click()
     guest.page.get_by_label("From", exact=True).fill("soon")
     guest.press("Ask")
@@ -237,6 +239,16 @@ def test_only_so_many_videos_stay_encoded_and_no_conversation_is_lost(plain, cli
         ]
         first.uploads.add(str(clip))
     assert clip.exists(), "only what was uploaded may be deleted"
+
+
+def test_examples_outlive_visitors_and_any_failure_is_shown(plain, tmp_path):
+    (example := tmp_path / "ball.mp4").touch()
+    with Studio(plain, Settings(8, "", "", "none", 0.1, 24, 0.0, ""), 8, 1, tmp_path) as studio:
+        studio.visits.spare_examples()
+        (upload := tmp_path / "mine.mp4").touch()
+        studio.visits["a"].uploads |= {str(example), str(upload)}
+        list(studio.run(job := Job(studio.visits["a"].stop), lambda: 1 / 0))
+    assert (list(tmp_path.iterdir()), job.problem) == ([example], "Something went wrong: division by zero")
 
 
 def test_the_models_own_markup_stays_text(smol):

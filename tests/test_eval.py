@@ -100,7 +100,7 @@ def test_a_comparison_with_sweeps_encodes_each_video_once_for_each_method(comman
 
 def test_speed_ups_are_of_totals_and_end_to_end_counts_only_cold_answers():
     def record(video, first, ours, stock, difference=None):
-        common = {"error": None, "token_ids": [0] * 11, "passes": 5, "first_difference": difference}
+        common = {"error": None, "decoded_tokens": 10, "passes": 5, "correct": None, "first_difference": difference}
         times = {"ours": (first, ours), "stock": (first and 2 * first, stock)}
         results = {name: common | {"first_token_seconds": a, "decode_seconds": b} for name, (a, b) in times.items()}
         return {"sample": 7, "video": video, "answer": None, "results": results}
@@ -147,6 +147,9 @@ def test_a_limit_can_be_raised_and_a_mended_video_is_tried_again(command, table,
     shutil.copy(source.with_name("a.mp4"), source.with_name("gone.mp4"))
     assert main(command(out, source=source)) == 0
     assert outcome(out)[0] == [6, 1, 2]
+    shutil.copy(source.with_name("b.mp4"), source.with_name("a.mp4"))
+    assert main(command(out, source=source)) == 0
+    assert outcome(out)[0] == [6, 1, 1], "an answer about a video that was replaced does not stand"
     source.write_text(source.read_text().replace("And?", "But?"))
     assert main(command(out, source=source)) == 2
 

@@ -38,7 +38,7 @@ print(json.dumps([[extract(reply, list("ABCD")) or None for reply in replies], p
 
 
 def test_our_prompts_are_its_prompts_and_each_other_reading_is_explained(tmp_path, monkeypatch):
-    monkeypatch.setattr(SetFolder, "_unpacked", [])
+    monkeypatch.setattr(SetFolder, "_archives", [])
     rows, prompts = [], []
     for name in list(STANDARD)[:4]:
         (root := tmp_path / name).mkdir()

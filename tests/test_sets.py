@@ -114,7 +114,15 @@ def standard(tmp_path, monkeypatch):
 
 
 def scores(benchmark, replies):
-    timing = {"error": None, "token_ids": [1], "gaps": [], "passes": 0, "first_token_seconds": 1, "decode_seconds": 0}
+    timing = {
+        "error": None,
+        "token_ids": [1],
+        "decoded_tokens": 0,
+        "gaps": [],
+        "passes": 0,
+        "first_token_seconds": 1,
+        "decode_seconds": 0,
+    }
     results = [{"error": "broken"} if reply is None else timing | {"text": reply} for reply in replies]
     records = [
         sample_record(0, *pair[:1], {"m": pair[1]}, "m") for pair in zip(benchmark.samples, results, strict=True)
@@ -122,6 +130,7 @@ def scores(benchmark, replies):
     return method_summary(records, "m", "m", benchmark.mean_over)
 
 
+@pytest.mark.filterwarnings("ignore:.*lacks 18 subtasks")
 @pytest.mark.parametrize(
     ("name", "kind", "score", "last_file"),
     [
@@ -147,6 +156,7 @@ def test_captions_are_scored_by_chrf(standard):
     assert benchmark.samples[0].path.read_text() == "Test_Videos/v_a.MP4"
     replies = ["A man rides a red bicycle.", "A man is on a bicycle.", None]
     same, near, failed = (scores(benchmark, [reply])["chrf"]["score"] for reply in replies)
+    assert scores(benchmark, replies[:1])["accuracy"] is None
     assert (same, 30 < near < 70, failed) == (100, True, 0)
 
 
@@ -230,6 +240,14 @@ def test_what_is_ambiguous_is_named(tmp_path, text, problem):
     (tmp_path / "set.csv").write_text(text)
     with pytest.raises(ParallelVLMError, match=problem):
         read_own(tmp_path / "set.csv")
+
+
+def test_options_inside_a_question_and_a_missing_number(tmp_path):
+    question = "Q: Which?\nA. x\nB. y"
+    rows = [{"answer": "B"}, {"options": ["x", "y"], "answer": "y"}, {"answer": float("nan")}]
+    (tmp_path / "set").write_text(json.dumps([{"video": "a", "question": question} | row for row in rows]))
+    read = [(sample.prompt, sample.options, sample.answer) for sample in read_own(tmp_path / "set").samples]
+    assert read == [(question, ("x", "y"), answer) for answer in ("B", "B", None)]
 
 
 def test_a_misnamed_column_is_not_dropped_in_silence(tmp_path):

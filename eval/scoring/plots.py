@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 PANELS = {
     "accuracy": "accuracy",
+    "chrf": "chrF",
     "tokens_per_pass": "tokens per pass",
     "tokens_per_second": "tokens per second",
     "decode_speedup": "decode speed-up",
@@ -26,7 +27,7 @@ def plot(summary: dict[str, Any], path: Path) -> None:
         for place, row in enumerate(methods.values()):
             value, interval = row[key], row.get(f"{key}_interval")
             if isinstance(value, dict):
-                value, interval = value["ratio"], value["interval"]
+                value, interval = value.get("ratio", value.get("score")), value.get("interval")
             if value is not None:
                 axes.barh(place, value, color="#10b981")
             if interval:

@@ -19,16 +19,16 @@ Record = dict[str, Any]
 def _judged(sample: Sample, result: Record, baseline: Record) -> Record:
     judged = {key: value for key, value in result.items() if key != "gaps"}
     if result["error"]:
-        return judged | {"correct": None if sample.answer is None else False}
+        return judged | {"correct": False if sample.is_scored else None}
     if sample.options:
         judged["choice"] = choice(result["text"], sample.options)
-    correct = sample.answer and (
-        judged["choice"] == sample.answer if sample.options else plain(result["text"]) == plain(sample.answer)
+    correct = (
+        judged["choice"] == sample.answer if sample.options else plain(result["text"]) == plain(sample.answer or "")
     )
     if not baseline["error"]:
         gaps = result["gaps"] or baseline["gaps"]
         judged["first_difference"] = first_difference(result["token_ids"], baseline["token_ids"], gaps)
-    return judged | {"correct": correct}
+    return judged | {"correct": correct if sample.is_scored else None}
 
 
 def sample_record(number: int, sample: Sample, results: Mapping[str, Record], baseline: str) -> Record:
@@ -44,7 +44,7 @@ def _wilson(hits: int, count: int) -> list[float]:
 
 def _accuracy(records: Sequence[Record], name: str, mean_over: str | None) -> Record:
     """A sample that failed counts as wrong."""
-    scored = [(record, record["results"][name]["correct"]) for record in records if record["answer"] is not None]
+    scored = [(record, right) for record in records if (right := record["results"][name]["correct"]) is not None]
     groups: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
     for record, right in scored:
         for kind, group in record["groups"].items():
@@ -97,12 +97,12 @@ def _speedup(
 
 
 def _decoding(result: Record) -> tuple[float, float]:
-    return len(result["token_ids"]) - 1, result["decode_seconds"]
+    return result["decoded_tokens"], result["decode_seconds"]
 
 
 def method_summary(records: Sequence[Record], name: str, baseline: str, mean_over: str | None) -> Record:
     done = [record["results"][name] for record in records if not record["results"][name]["error"]]
-    tokens, passes = sum(len(result["token_ids"]) - 1 for result in done), sum(result["passes"] for result in done)
+    tokens, passes = sum(result["decoded_tokens"] for result in done), sum(result["passes"] for result in done)
     firsts = [result["first_token_seconds"] for result in done if result["first_token_seconds"] is not None]
     compared = [record for record in records if "first_difference" in record["results"][name] and name != baseline]
     pairs = [(record["video"], record["results"][name], record["results"][baseline]) for record in compared]

@@ -4,7 +4,8 @@ import hashlib
 import io
 import tarfile
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -44,6 +45,47 @@ def download(hub_id: str, revision: str | None) -> Path:
         ) from error
 
 
+class _Archive:
+    """A zip file, or a tar file that may be in parts."""
+
+    def __init__(self, parts: list[Path], say: Callable[[str], None]) -> None:
+        self._parts, self._say, self._is_zip = parts, say, parts[0].suffix == ".zip"
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, zipfile.BadZipFile, tarfile.TarError) as error:
+            raise ParallelVLMError(f"cannot unpack {self._parts[0]}: {first_line(error)}") from error
+
+    @cached_property
+    def _names(self) -> set[str]:
+        with self._reading(), zipfile.ZipFile(self._parts[0]) as zipped:
+            return set(zipped.namelist())
+
+    def may_hold(self, names: Sequence[str]) -> bool:
+        return not (self._is_zip and self._names.isdisjoint(names))  # a tar file has no list
+
+    @cached_property
+    def unpacked(self) -> Path:
+        """Once, into the hub's cache: the set's own folder may be read-only."""
+        from huggingface_hub import cached_assets_path
+
+        identity = repr([(str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns) for part in self._parts])
+        folder = cached_assets_path("parallelvlm", "sets", hashlib.sha256(identity.encode()).hexdigest()[:16])
+        if not (folder / ".unpacked").exists():
+            self._say(f"unpacking {self._parts[0].name} into {folder}")
+            with self._reading():
+                if self._is_zip:
+                    with zipfile.ZipFile(self._parts[0]) as zipped:
+                        zipped.extractall(folder)
+                else:
+                    with tarfile.open(fileobj=_Joined(self._parts), mode="r|*", bufsize=1 << 20) as tarred:
+                        tarred.extractall(folder, filter="data")
+                (folder / ".unpacked").touch()
+        return folder
+
+
 class SetFolder:
     def __init__(self, root: Path, say: Callable[[str], None]) -> None:
         if not root.is_dir():
@@ -55,43 +97,26 @@ class SetFolder:
         """Of the tables that the first pattern to match any names, without their extension."""
         for pattern in (pattern + kind for pattern in patterns for kind in TABLE_KINDS):
             if tables := [path for path in self._tables if path.match(pattern)]:
+                if tables[0].parent != tables[-1].parent:
+                    raise OptionError(f"both {tables[0]} and {tables[-1]} could be the set's table; remove one")
                 return [row.cells for table in tables for row in read_rows(table, columns)]
         return []
 
     def video(self, *names: str) -> tuple[str, Path]:
         """The first name, and the file of whichever is there. A missing video fails when it is asked about."""
-        found = next((self.root / name for name in names if (self.root / name).exists()), None)
-        found = found or next(
-            (root / name for root in self._unpacked for name in names if (root / name).exists()), None
-        )
-        return names[0], found or self.root / names[0]
+        if found := next((self.root / name for name in names if (self.root / name).exists()), None):
+            return names[0], found
+        for archive in self._archives:
+            if archive.may_hold(names):
+                for path in (archive.unpacked / name for name in names):
+                    if path.exists():
+                        return names[0], path
+        return names[0], self.root / names[0]
 
     @cached_property
-    def _unpacked(self) -> list[Path]:
-        """Each archive is unpacked once, into the hub's cache: the set's own folder may be read-only."""
-        from huggingface_hub import cached_assets_path
-
-        archives = sorted([*self.root.glob("*.zip"), *self.root.glob("*.tar"), *self.root.glob("*.tar.part*")])
-        folders = []
-        for name, group in groupby(archives, lambda path: path.name.partition(".part")[0]):
-            parts = list(group)
-            identity = repr([(str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns) for part in parts])
-            folder = cached_assets_path("parallelvlm", "sets", hashlib.sha256(identity.encode()).hexdigest()[:16])
-            if not (folder / ".unpacked").exists():
-                self._say(f"unpacking {name} into {folder}")
-                _unpack(parts, folder)
-                (folder / ".unpacked").touch()
-            folders.append(folder)
-        return folders
-
-
-def _unpack(parts: list[Path], folder: Path) -> None:
-    try:
-        if parts[0].suffix == ".zip":
-            with zipfile.ZipFile(parts[0]) as zipped:
-                zipped.extractall(folder)
-        else:
-            with tarfile.open(fileobj=_Joined(parts), mode="r|*", bufsize=1 << 20) as tarred:
-                tarred.extractall(folder, filter="data")
-    except (OSError, zipfile.BadZipFile, tarfile.TarError) as error:
-        raise ParallelVLMError(f"cannot unpack {parts[0]}: {first_line(error)}") from error
+    def _archives(self) -> list[_Archive]:
+        tars = sorted([*self.root.glob("*.tar"), *self.root.glob("*.tar.part*")])
+        groups = [list(parts) for _, parts in groupby(tars, lambda path: path.name.partition(".tar")[0])]
+        return [
+            _Archive(parts, self._say) for parts in (*([path] for path in sorted(self.root.glob("*.zip"))), *groups)
+        ]

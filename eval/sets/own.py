@@ -24,6 +24,7 @@ from parallelvlm.eval.sets.sample import (
     options_inside,
     unlettered,
 )
+from parallelvlm.options import check_text
 
 REQUIRED, OPTIONAL = ("video", "question"), ("options", "answer")
 OTHER_NAMES = {"choices": "options", "candidates": "options", "label": "answer", "solution": "answer"}
@@ -40,7 +41,7 @@ def _text(value: Any, name: str, where: str) -> str:
 def _options(row: Row) -> tuple[str, ...]:
     given = row.cells.get("options")
     if isinstance(given, str) and given.strip().startswith("["):  # a list, as a data frame writes one into a cell
-        with suppress(ValueError, SyntaxError):
+        with suppress(ValueError, SyntaxError, TypeError):
             given = given if re.search(r"['\"]\s+['\"]", given) else ast.literal_eval(given.strip())
     if isinstance(given, str):
         given = given.strip().strip("|").split("|")
@@ -85,8 +86,10 @@ def _path(folder: Path, name: str) -> Path:
 def _sample(row: Row, folder: Path) -> Sample:
     video, question = (_text(row.cells[name], name, row.where) for name in REQUIRED)
     options, answer = _options(row), row.cells.get("answer")
-    prompt = f"{question}\n{lettered(options)}\n{DIRECTLY}" if options else question
-    options = options or options_inside(question)
+    inside = options_inside(question)
+    prompt = question if options in ((), inside) else f"{question}\n{lettered(options)}\n{DIRECTLY}"
+    check_text(f"{row.where}: the question", prompt)
+    options = options or inside
     if answer is not None:
         answer = _text(answer, "answer", row.where)
         answer = _letter(answer, options, row.where) if options else answer

@@ -4,6 +4,8 @@ import codecs
 import csv
 import io
 import json
+import math
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ from typing import Any, NamedTuple
 from parallelvlm.errors import OptionError, first_line
 
 DELIMITERS = ",;\t"
+NOT_SPACE, JSON_START = re.compile(r"\S"), re.compile(r'\s*(\{|\[\s*[\]\[{"\d])')
 TITLE_ROWS = 20  # the header is looked for this far down
 
 
@@ -20,11 +23,15 @@ class Row(NamedTuple):
 
 
 def _key(name: object) -> str:
-    return str(name).strip().casefold()
+    return str(name).strip().lstrip("\ufeff").casefold()
 
 
 def _is_blank(value: object) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
+    return (
+        value is None
+        or (isinstance(value, float) and math.isnan(value))
+        or (isinstance(value, str) and not value.strip())
+    )
 
 
 def _row(where: str, pairs: Iterable[tuple[object, Any]], wanted: Sequence[str]) -> Row:
@@ -87,12 +94,12 @@ def _records(
 
 
 def _json_items(text: str, path: Path) -> list[tuple[str, Any]]:
-    decoder, values, at = json.JSONDecoder(), [], 0
+    decoder, values, line, start, end = json.JSONDecoder(), [], 1, 0, 0
     try:
-        while (at := len(text) - len(text[at:].lstrip())) < len(text):
-            value, end = decoder.raw_decode(text, at)
-            values.append((f"{path}, line {text.count(chr(10), 0, at) + 1}", value))
-            at = end
+        while found := NOT_SPACE.search(text, end):
+            line, start = line + text.count("\n", start, found.start()), found.start()
+            value, end = decoder.raw_decode(text, start)
+            values.append((f"{path}, line {line}", value))
     except json.JSONDecodeError as error:
         raise OptionError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from error
     whole = values[0][1]
@@ -122,7 +129,7 @@ def read_rows(path: Path, required: Sequence[str], optional: Sequence[str] = ())
     except OSError as error:
         raise OptionError(f"cannot read {path}: {(error.strerror or '').lower()}") from error
     text = "" if data.startswith(b"PAR1") else _decode(data, path)
-    if data.startswith(b"PAR1") or text.lstrip().startswith(("{", "[")):
+    if data.startswith(b"PAR1") or JSON_START.match(text):
         items = _json_items(text, path) if text else _parquet_items(path)
         if odd := next((where for where, item in items if not isinstance(item, dict)), None):
             raise OptionError(f"{odd}: expected an object with {' and '.join(required)}")

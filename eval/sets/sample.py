@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from pathlib import Path
 from string import ascii_uppercase as LETTERS
 
@@ -20,6 +21,11 @@ class Sample:
     answer: str | None = None  # a letter if there are options, and else a reference text
     groups: dict[str, str] = field(default_factory=dict)  # what the score is broken down by
     max_new_tokens: int = CHOICE_TOKENS
+    is_caption: bool = False  # no reply is expected to equal the reference
+
+    @property
+    def is_scored(self) -> bool:
+        return self.answer is not None and not self.is_caption
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,7 @@ def unlettered(options: Sequence[str]) -> tuple[str, ...]:
 def options_inside(question: str) -> tuple[str, ...]:
     """Those that a question lists on lines of their own."""
     lines = re.findall(r"^\s*(\(?[A-Z][.):].*\S)", question, re.MULTILINE)
+    lines = list(dropwhile(lambda line: not line.lstrip("(").startswith("A"), lines))  # such as "Q: ..."
     options = unlettered(lines)
     return () if list(options) == lines else options
 

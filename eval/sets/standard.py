@@ -1,5 +1,6 @@
 """The standard sets in their published layouts, with the prompts that lmms-eval gives them and no subtitles."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -52,8 +53,15 @@ def _video_mme(folder: SetFolder) -> Iterator[Sample]:
 
 def _mvbench(folder: SetFolder) -> Iterator[Sample]:
     subtasks = {subtask: place for place, names in MVBENCH_FOLDERS.items() for subtask in names.split()}
-    for subtask, place in sorted(subtasks.items()):
-        for row in folder.rows([subtask, f"{subtask}/train*"], ["video", "question", "candidates", "answer"]):
+    columns = ["video", "question", "candidates", "answer"]
+    tables = {subtask: folder.rows([subtask, f"{subtask}/train*"], columns) for subtask in sorted(subtasks)}
+    if 0 < len(missing := [subtask for subtask, rows in tables.items() if not rows]) < len(tables):
+        warnings.warn(
+            f"{folder.root} lacks {len(missing)} subtasks, such as {missing[0]}; they are left out", stacklevel=2
+        )
+    for subtask, rows in tables.items():
+        for row in rows:
+            place = subtasks[subtask]
             options = tuple(map(str, row["candidates"]))
             prompt = (
                 f"Question:{row['question']}\nOption:\n{lettered(options, '({}) {}')}\nOnly give the best option.\n"
@@ -85,7 +93,7 @@ def _long_video_bench(folder: SetFolder) -> Iterator[Sample]:
 def _video_detail_caption(folder: SetFolder) -> Iterator[Sample]:
     for row in folder.rows(["test*"], ["video_name", "question", "answer"]):
         video = folder.video(*(f"Test_Videos/{row['video_name']}.{kind}" for kind in ("mp4", "MP4", "mkv")))
-        yield Sample(*video, row["question"], (), row["answer"], {}, CAPTION_TOKENS)
+        yield Sample(*video, row["question"], (), row["answer"], {}, CAPTION_TOKENS, is_caption=True)
 
 
 class Standard(NamedTuple):
