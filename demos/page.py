@@ -1,5 +1,6 @@
 """The page's layout, and the server."""
 
+import signal
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -113,7 +114,7 @@ def build(studio: Studio, examples: Path) -> gr.Blocks:
 
 
 def serve(studio: Studio, host: str, port: int | None, share: bool, max_upload_mb: int) -> None:
-    """Until Ctrl-C."""
+    """Until Ctrl-C or SIGTERM."""
     with tempfile.TemporaryDirectory() as examples:
         page = build(studio, Path(examples))
         studio.visits.spare_examples()
@@ -130,5 +131,6 @@ def serve(studio: Studio, host: str, port: int | None, share: bool, max_upload_m
             prevent_thread_lock=True,
             quiet=True,
         )
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a service manager's stop cleans up too
         note(f"The demo is at {address}" + (f" and {public}" if public else "") + " (Ctrl-C ends it)")
         page.block_thread()

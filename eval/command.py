@@ -103,10 +103,11 @@ def _answer_all(
             }
             if not wanted:
                 continue
-            evaluator, said = evaluator or make(), set()
+            evaluator = evaluator or make()
+            said: set[str | None] = {None}
             for number, name, result in evaluator.run(group, wanted):
                 ledger.add(processes.process_index, number, name, result)
-                for line in {result["error"], *result["warnings"]} - said - {None}:
+                for line in {result["error"], *result["warnings"]} - said:
                     said.add(line)
                     bar.write(f"warning: {line}", file=sys.stderr)
                 bar.update()

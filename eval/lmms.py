@@ -30,7 +30,7 @@ class ParallelVLM(lmms):  # type: ignore[misc]
         self._about = {name: options.pop(name) for name in names if name in options}
         self.accelerator, self.device = start_processes(device or "auto")
         self._rank, self._world_size = self.accelerator.process_index, self.accelerator.num_processes
-        place = {} if "device_map" in options else {"device": self.device}
+        place: dict[str, Any] = {} if "device_map" in options else {"device": self.device}
         self._decoder = VideoSpecDecoder.from_pretrained(pretrained, **place, **options)
 
     def _answer(self, prompt: str, visuals: Sequence[Any], options: dict[str, Any]) -> Answer:

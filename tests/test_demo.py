@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -50,8 +49,11 @@ def server(smol, tmp_path_factory):
             address = next(found[0] for line in process.stderr if (found := re.search(r"http://127.0.0.1:\d+/", line)))
             yield SimpleNamespace(address=address, folder=folder)
         finally:
-            process.send_signal(signal.SIGINT)
-            log = process.communicate(timeout=60)[1]
+            process.terminate()
+            try:
+                log = process.communicate(timeout=60)[1]
+            finally:
+                process.kill()
     assert ("Traceback" not in log, list(folder.glob("parallelvlm-demo-*"))) == (True, []), log
 
 

@@ -27,7 +27,8 @@ def plot(summary: dict[str, Any], path: Path) -> None:
         for place, row in enumerate(methods.values()):
             value, interval = row[key], row.get(f"{key}_interval")
             if isinstance(value, dict):
-                value, interval = value.get("ratio", value.get("score")), value.get("interval")
+                interval = value.get("interval")
+                value = value["score" if key == "chrf" else "ratio"]
             if value is not None:
                 axes.barh(place, value, color="#10b981")
             if interval:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile
 from pathlib import Path
-from string import ascii_uppercase as LETTERS
+from string import ascii_uppercase
 
+LETTERS = ascii_uppercase
 DIRECTLY = "Answer with the option's letter from the given choices directly."
 DESCRIBE = "Describe this video in detail: its subjects, what they do, the setting, and how it unfolds."
 CHOICE_TOKENS, OPEN_TOKENS, CAPTION_TOKENS = 16, 256, 512

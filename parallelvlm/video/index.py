@@ -116,7 +116,9 @@ def index_packets(source: Source) -> Index:
 
         stored, keyframes = np.asarray(tally.ticks, np.int64), np.sort(np.asarray(tally.keyframes, np.int64))
         ticks, base, rate = np.unique(stored), stream.time_base or Fraction(1), float(stream.guessed_rate or 25)
-        last = tally.latest[1] * float(base) or (float(np.ptp(ticks[-2:]) * base) if len(ticks) > 1 else 1 / rate)
+        last = tally.latest[1] * float(base) or (
+            float(int(ticks[-1] - ticks[-2]) * base) if len(ticks) > 1 else 1 / rate
+        )
         timed = form != "mjpeg" and not form.endswith("_pipe")
         misordered = form in ORDER_BLIND_FORMATS and codec.has_b_frames and (np.diff(stored) >= 0).all()
         shared = len(stored) - len(ticks) > SHARED_TICKS * len(stored)

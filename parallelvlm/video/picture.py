@@ -28,7 +28,10 @@ def _display_matrix(frame: av.VideoFrame) -> list[int]:
 class Painter:
     """Converts every frame of a stream to upright RGB, at the size and orientation of the first."""
 
-    def __init__(self, first: av.VideoFrame, pixel_aspect: Fraction | None, max_pixels: int | None) -> None:
+    def __init__(
+        self, first: av.VideoFrame, codec: av.VideoCodecContext, pixel_aspect: Fraction | None, max_pixels: int | None
+    ) -> None:
+        self._transfer, self._wide_gamut = codec.color_trc, codec.color_primaries != BT709_PRIMARIES
         self._height, self._width = fitted((first.height, max(1, round(first.width * (pixel_aspect or 1)))), max_pixels)
         a, b, c, d = _display_matrix(first)
         self._transposed = abs(b) > abs(a)
@@ -43,9 +46,9 @@ class Painter:
         return np.asarray(converted.to_ndarray())
 
     def __call__(self, frame: av.VideoFrame) -> NDArray[np.uint8]:
-        if frame.color_trc in (hdr.PQ, hdr.HLG):
+        if self._transfer in (hdr.PQ, hdr.HLG):
             wide = np.asarray(self._rgb(frame, "rgb48le"), np.uint16)
-            picture = hdr.tone_map(wide, frame.color_trc, frame.color_primaries != BT709_PRIMARIES)
+            picture = hdr.tone_map(wide, self._transfer, self._wide_gamut)
         elif frame.format.has_palette or any(part.is_alpha for part in frame.format.components):
             picture = as_rgb(Image.fromarray(self._rgb(frame, "rgba")))
         else:

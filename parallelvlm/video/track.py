@@ -26,7 +26,9 @@ class Track:
             first = next(decode(container, self.index.stream), None)
             if first is None:
                 raise VideoError(f"{source.name} has no frame that can be decoded; it is damaged, or far too large")
-            self._paint = Painter(first, self.index.pixel_aspect, max_pixels)
+            codec = container.streams[self.index.stream].codec_context
+            assert isinstance(codec, av.VideoCodecContext)
+            self._paint = Painter(first, codec, self.index.pixel_aspect, max_pixels)
         self.size, self.stored_pixels = self._paint.size, first.width * first.height
         check_frame(source.name, self.size)
         if not self.index.seekable or first.pts != self.index.ticks[0]:
