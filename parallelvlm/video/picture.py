@@ -1,6 +1,7 @@
 """From a decoded frame to the picture that a player would show."""
 
 from fractions import Fraction
+from typing import Any
 
 import av
 import numpy as np
@@ -42,7 +43,15 @@ class Painter:
 
     def _rgb(self, frame: av.VideoFrame, layout: str) -> NDArray[np.uint8 | np.uint16]:
         """With the matrix and the range that the frame is tagged with."""
-        converted = self._reformatter.reformat(frame, self._width, self._height, layout, interpolation="BICUBIC")
+        # PyAV 15 reads those tags only if the two sides are said to differ.
+        sides: dict[str, Any] = {
+            "src_color_range": frame.color_range,
+            "dst_color_range": "JPEG",
+            "dst_colorspace": "ITU601",
+        }
+        converted = self._reformatter.reformat(
+            frame, self._width, self._height, layout, interpolation="BICUBIC", **sides
+        )
         return np.asarray(converted.to_ndarray())
 
     def __call__(self, frame: av.VideoFrame) -> NDArray[np.uint8]:
