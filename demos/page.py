@@ -70,22 +70,14 @@ def build(studio: Studio, examples: Path) -> gr.Blocks:
                 gr.Examples(_examples(examples), [video, question], example_labels=labels, api_visibility="private")
                 settings = _settings(studio)
             with gr.Column(scale=3, min_width=300):
-                chat = gr.HTML(
-                    views.WELCOME,
-                    elem_id="chat",
-                    container=True,
-                    padding=True,
-                    min_height=150,
-                    max_height=420,
-                    autoscroll=True,
-                )
+                chat = gr.HTML(views.WELCOME, elem_id="chat", container=True, padding=True, min_height=150)
                 gr.HTML(views.LEGEND)
                 question.render()
                 with gr.Row():
-                    ask = gr.Button("Ask", variant="primary", min_width=70)
-                    stop = gr.Button("Stop", interactive=False, min_width=70)
-                    race = gr.Button("Race", min_width=70)
-                    clear = gr.Button("Clear", min_width=70)
+                    ask = gr.Button("Ask", variant="primary", size="md", min_width=56)
+                    stop = gr.Button("Stop", interactive=False, size="md", min_width=56)
+                    race = gr.Button("Race", size="md", min_width=56)
+                    clear = gr.Button("Clear", size="md", min_width=56)
                 status = gr.HTML(views.status(), elem_id="status")
                 result = gr.HTML(elem_id="race")
         frames = gr.HTML(elem_id="frames")

@@ -18,7 +18,7 @@ from parallelvlm.demos.visits import Visit, Visits
 from parallelvlm.errors import OptionError, first_line
 from parallelvlm.options import DRAFTERS, FrameOptions, GenerationOptions, check_choice, check_integer, check_text
 
-REFRESH_SECONDS = 0.1
+REFRESH_SECONDS = 0.25  # a browser on the same machine takes its redraws out of the model's cores
 MAX_PIXELS = 1920 * 1080  # bounds what a visitor's frames can take
 STAGES = {"vision": "Encoding frames", "prefill": "Reading the prompt", "decode": "Answering"}
 
