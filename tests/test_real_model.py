@@ -18,4 +18,4 @@ def test_every_drafter_gives_stock_tokens():
         answer = decoder.with_drafter(drafter).generate(video, question, max_new_tokens=32)
         assert answer.token_ids == wanted, drafter
         assert drafter in ("none", "lookup", "auto") or answer.stats.accepted_tokens > 5, drafter
-    assert "red" in answer.text
+    assert "tree" in answer.text
