@@ -24,9 +24,11 @@ class Parts(NamedTuple):
     status: gr.HTML
     frames: gr.HTML
     race: gr.HTML
+    found: gr.HTML
     question: gr.Textbox
     ask_button: gr.Button
     race_button: gr.Button
+    locate_button: gr.Button
     stop_button: gr.Button
 
 
@@ -39,7 +41,8 @@ class Events:
 
     def _busy(self, busy: bool) -> Updates:
         parts = self._parts
-        enabled = {parts.ask_button: not busy, parts.race_button: not busy, parts.stop_button: busy}
+        enabled = dict.fromkeys((parts.ask_button, parts.race_button, parts.locate_button), not busy)
+        enabled[parts.stop_button] = busy
         return {button: gr.update(interactive=on) for button, on in enabled.items()}
 
     def choose(self, request: gr.Request, video: str | None, file: str | None) -> Updates:
@@ -55,8 +58,8 @@ class Events:
         visit, parts = self._visit(request), self._parts
         visit.stop.set()
         visit.turns, visit.chat, visit.video = [], None, None
-        blank = {parts.chat: views.WELCOME, parts.status: views.status(), parts.frames: "", parts.race: ""}
-        return blank | self._busy(False)
+        blank = dict.fromkeys((parts.frames, parts.race, parts.found), "")
+        return blank | {parts.chat: views.WELCOME, parts.status: views.status()} | self._busy(False)
 
     def stop(self, request: gr.Request) -> None:
         self._visit(request).stop.set()
@@ -139,6 +142,29 @@ class Events:
         job = self._job(visit)
         work = partial(self._studio.race, job, visit.path or "", question, settings)
         yield from self._show(visit, job, work, lambda _: {self._parts.race: views.race(question, job.laps)})
+
+    def locate(
+        self,
+        request: gr.Request,
+        video: str | None,
+        file: str | None,
+        query: str,
+        shape: str,
+        one_pass: bool,
+        *values: Any,
+    ) -> Iterator[Updates]:
+        yield self.choose(request, video, file)
+        visit, settings, parts = self._visit(request), Settings(*values), self._parts
+        if visit.path and not (query or "").strip():
+            yield {parts.status: views.status("Say what to locate first.", problem=True)}
+        elif refusal := self._refusal(visit.path, query, settings):
+            yield refusal
+        else:
+            job = self._job(visit)
+            work = partial(self._studio.locate, job, visit.path or "", query, shape, one_pass, settings)
+            yield from self._show(
+                visit, job, work, lambda _: {parts.found: views.found(*job.found) if job.found else ""}
+            )
 
     def ask_once(self, video: str | None, question: str) -> str:
         """Answers one question about a video, with the settings that the demo was started with."""

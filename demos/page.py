@@ -47,6 +47,16 @@ def _settings(studio: Studio) -> list[Any]:
     return [frames, start, end, drafter, keep, length, temperature, seed]
 
 
+def _locating(studio: Studio) -> tuple[list[Any], gr.Button, gr.HTML]:
+    """The query, the shape and the one-pass switch; their button; and the place for the result."""
+    with gr.Accordion("Boxes and paths", open=False):
+        query = gr.Textbox(label="What to locate", placeholder="the red ball")
+        shape = gr.Radio(list(studio.shapes), value=next(iter(studio.shapes)), label="As")
+        about = "The shape head writes it from the frames that it was trained for, and it is not verified"
+        one_pass = gr.Checkbox(label="One pass", info=about, visible=bool(studio.head))
+        return [query, shape, one_pass], gr.Button("Locate", size="md"), gr.HTML(elem_id="found")
+
+
 def build(studio: Studio, examples: Path) -> gr.Blocks:
     with gr.Blocks(title="parallelvlm", analytics_enabled=False, delete_cache=(SWEEP_SECONDS, UPLOAD_SECONDS)) as page:
         about = f"Ask about a video. The answer is that of {views.escape(Path(studio.name).name)}, token for token."
@@ -80,15 +90,24 @@ def build(studio: Studio, examples: Path) -> gr.Blocks:
                     clear = gr.Button("Clear", size="md", min_width=56)
                 status = gr.HTML(views.status(), elem_id="status")
                 result = gr.HTML(elem_id="race")
+                sought, locate, found = _locating(studio)
         frames = gr.HTML(elem_id="frames")
 
-        parts = Parts(chat, status, frames, result, question, ask, race, stop)
+        parts = Parts(chat, status, frames, result, found, question, ask, race, locate, stop)
         events, asked = Events(studio, parts), [video, file, question, *settings]
         private: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden"}
         quick: dict[str, Any] = private | {"concurrency_limit": None}
         slow: dict[str, Any] = {"concurrency_id": "model", "concurrency_limit": WAITING}
         gr.on([ask.click, question.submit], events.converse, asked, list(parts), **private, **slow)
         race.click(events.race, asked, list(parts), **private, **slow)
+        gr.on(
+            [locate.click, sought[0].submit],
+            events.locate,
+            [video, file, *sought, *settings],
+            list(parts),
+            **private,
+            **slow,
+        )
         stop.click(events.stop, queue=False, **private)
         clear.click(events.clear, None, list(parts), **quick)
         # The player's file comes first, so whichever of the two is filled empties the other.

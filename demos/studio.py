@@ -12,10 +12,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from parallelvlm import Cancelled, ParallelVLMError, Progress, Video, VideoSpecDecoder, load_video
+from parallelvlm import Cancelled, Location, ParallelVLMError, Progress, Video, VideoSpecDecoder, load_video
 from parallelvlm.demos.race import Lap, Track
 from parallelvlm.demos.visits import Visit, Visits
 from parallelvlm.errors import OptionError, first_line
+from parallelvlm.locating.shapes import BOX, Shape
 from parallelvlm.options import DRAFTERS, FrameOptions, GenerationOptions, check_choice, check_integer, check_text
 
 REFRESH_SECONDS = 0.25  # a browser on the same machine takes its redraws out of the model's cores
@@ -56,6 +57,7 @@ class Job:
     share: float | None = None  # of the stage
     text: str = ""
     laps: tuple[Lap, ...] = ()
+    found: tuple[Video, Location] | None = None
     problem: str = ""
     warnings: list[str] = field(default_factory=list)
 
@@ -83,6 +85,9 @@ class Studio:
         self.blind_block = bool((block := decoder._engine.models.block) and not block.config.visual_rows)
         self.drafters = [name for name in DRAFTERS if name not in lacking]  # no visitor can start a download
         self._decoder = lru_cache(4)(lambda drafter, keep_ratio: decoder.with_drafter(drafter, keep_ratio=keep_ratio))
+        self.head = decoder._engine.models.head
+        offered = {BOX, Shape("path", 10), Shape("path", 10, 3), *(self.head.shapes if self.head else ())}
+        self.shapes = {str(shape): shape for shape in sorted(offered)}
         self._track, self._thread = Track(decoder), ThreadPoolExecutor(1, "demo")
 
     def __enter__(self) -> "Studio":
@@ -151,6 +156,15 @@ class Studio:
         finally:
             with suppress(ParallelVLMError):  # it has no answer if it ended before its first token
                 turns.append((question, stream.answer))
+
+    def locate(self, job: Job, path: str, query: str, shape_name: str, one_pass: bool, settings: Settings) -> None:
+        check_choice("the shape", shape_name, list(self.shapes))
+        kind, points, dimensions = self.shapes[shape_name]
+        if one_pass and self.head:
+            settings = settings._replace(num_frames=self.head.num_frames)
+        video, decoder = self._read(job, path, settings), self._decoder("auto", self.defaults.keep_ratio)
+        options: dict[str, Any] = {"points": points, "dimensions": dimensions, "one_pass": one_pass}
+        job.found = video, decoder.locate(video, query, kind, on_progress=job.on_progress, **options)
 
     def race(self, job: Job, path: str, question: str, settings: Settings) -> None:
         video, decoder = self._read(job, path, settings), self._decoder(settings.drafter, settings.keep_ratio)

@@ -4,18 +4,19 @@ import base64
 import html
 import io
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from parallelvlm import Answer, Video
+from parallelvlm import Answer, Location, Video
+from parallelvlm.cli.locate import figures as location_figures
 from parallelvlm.demos.race import Lap
 from parallelvlm.eval.report import first_difference
 from parallelvlm.stream import Detokenizer
 
-THUMBNAIL = 224
+THUMBNAIL, LARGE = 224, 720
 DIMMED = 0.3
 LEGEND = '<p class="legend"><span class="drafted">drafted, then verified</span> <span>written by the model</span></p>'
 WELCOME = '<p class="hint">Add a video and ask about it. Follow-up questions start at once.</p>'
@@ -63,9 +64,9 @@ def conversation(turns: Sequence[tuple[str, Answer]], tokenizer: Any) -> str:
     return "".join(turn(question, _coloured(answer, tokenizer), _figures(answer)) for question, answer in turns)
 
 
-def _picture(frame: Any, kept: list[list[bool]] | None) -> str:
+def _picture(frame: Any, kept: list[list[bool]] | None, side: int = THUMBNAIL) -> str:
     picture = Image.fromarray(frame)
-    picture.thumbnail((THUMBNAIL, THUMBNAIL))
+    picture.thumbnail((side, side))
     if kept:
         light = Image.fromarray(np.where(kept, 1, DIMMED).astype(np.float32)).resize(
             picture.size, Image.Resampling.NEAREST
@@ -92,6 +93,25 @@ def frames(video: Video | None, answer: Answer | None = None, blind_block: bool 
         for number, (frame, time) in enumerate(zip(video.frames, video.timestamps, strict=True))
     )
     return f'<p class="hint">{note}</p><div class="frames">{"".join(figures)}</div>'
+
+
+def _marks(location: Location) -> str:
+    """SVG, in shares of the frame. A path ends on a filled dot, and in 3-D nearer dots are larger."""
+    if location.shape == "box":
+        (left, top), (right, bottom) = location.points
+        return f'<rect x="{left:.2%}" y="{top:.2%}" width="{right - left:.2%}" height="{bottom - top:.2%}"/>'
+    lines = (
+        f'<line x1="{a[0]:.2%}" y1="{a[1]:.2%}" x2="{b[0]:.2%}" y2="{b[1]:.2%}"/>' for a, b in pairwise(location.points)
+    )
+    dots = (f'<circle cx="{x:.2%}" cy="{y:.2%}" r="{9 - 6 * z[0] if z else 5:.1f}"/>' for x, y, *z in location.points)
+    return "".join([*lines, *dots])
+
+
+def found(video: Video, location: Location) -> str:
+    picture = f'<img alt="The last frame, with the {location.shape}" src="{_picture(video.frames[-1], None, LARGE)}">'
+    points = " ".join(f"({', '.join(f'{value:.3f}' for value in point)})" for point in location.points)
+    captions = "".join(f'<p class="hint">{line}</p>' for line in (location_figures(location).replace("|", "·"), points))
+    return f'<div class="marked">{picture}<svg>{_marks(location)}</svg></div>{captions}'
 
 
 def _speed(lap: Lap) -> float | None:

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from parallelvlm.errors import Cancelled, ParallelVLMError, VideoError
+from parallelvlm.locating.shapes import Location
 from parallelvlm.stats import Answer, Progress, Stats
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ __all__ = [
     "Answer",
     "Cancelled",
     "Chat",
+    "Location",
     "ParallelVLMError",
     "Progress",
     "Stats",

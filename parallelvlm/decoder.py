@@ -13,6 +13,8 @@ from parallelvlm.chat import Chat, History, read_history
 from parallelvlm.draft_models import DraftModels, open_draft_models
 from parallelvlm.engine import Engine
 from parallelvlm.errors import OptionError
+from parallelvlm.locating.locator import head_for, locate
+from parallelvlm.locating.shapes import Location, ShapeOptions
 from parallelvlm.models import Vlm
 from parallelvlm.models.loading import Checkpoint, DeviceMap, choose_device, choose_dtype
 from parallelvlm.options import (
@@ -184,6 +186,33 @@ class VideoSpecDecoder:
         subject = self._subject(video, FrameOptions(num_frames, fps, start, end, max_pixels, reader), system)
         subject.load()
         return Chat(subject, self._engine.target.template, turns)
+
+    def locate(
+        self,
+        video: VideoSource | Video,
+        query: str,
+        shape: str = "box",
+        *,
+        points: int = 10,
+        dimensions: int = 2,
+        one_pass: bool = False,
+        guard: float = 0.9,
+        num_frames: int | None = None,
+        fps: float | None = None,
+        start: float | str | None = None,
+        end: float | str | None = None,
+        max_pixels: int | None = None,
+        reader: str = "pyav",
+        system: str | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> Location:
+        """The box or the path of what `query` names. `one_pass` is lossy; docs/locating.md is the reference."""
+        check_text("query", query)
+        options, monitor = ShapeOptions(shape, points, dimensions, one_pass, guard), Monitor(on_progress)
+        frames, head = FrameOptions(num_frames, fps, start, end, max_pixels, reader), head_for(self._engine, options)
+        with monitor.span("target", "read"):
+            subject = self._subject(video, frames.with_default_count(head.num_frames) if head else frames, system)
+        return locate(self._engine, subject, query, options, monitor)
 
     def generate_from_inputs(
         self, inputs: Mapping[str, Any], *, on_progress: OnProgress | None = None, **options: Any

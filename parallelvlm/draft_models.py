@@ -11,6 +11,7 @@ from parallelvlm.drafters.block.checkpoint import BUNDLED, BlockCheckpoint
 from parallelvlm.drafters.block.config import BlockConfig, is_block_config
 from parallelvlm.drafters.block.model import BlockModel
 from parallelvlm.errors import OptionError, ParallelVLMError
+from parallelvlm.locating.head import ShapeHead, is_head_config
 from parallelvlm.models import Vlm
 from parallelvlm.models.families import family_of
 from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype, local_tokenizer, read_config
@@ -20,6 +21,7 @@ from parallelvlm.models.pairs import check_pair, known_drafter
 class DraftModels(NamedTuple):
     small: Vlm | None = None
     block: BlockModel | None = None
+    head: ShapeHead | None = None
 
 
 def _settings(draft_model: Any) -> dict[str, Any]:
@@ -27,14 +29,27 @@ def _settings(draft_model: Any) -> dict[str, Any]:
 
 
 def kind_of(draft_model: Any) -> str:
-    """The drafter that a hub id, a folder or a loaded model is for."""
-    return "block" if is_block_config(_settings(draft_model)) else "small"
+    """What a hub id, a folder or a loaded model is: a field of `DraftModels`."""
+    settings = _settings(draft_model)
+    return "head" if is_head_config(settings) else "block" if is_block_config(settings) else "small"
+
+
+def _read_block(source: Any) -> BlockCheckpoint:
+    if isinstance(source, PreTrainedModel):
+        return BlockCheckpoint(BlockConfig(_settings(source)), source.state_dict())
+    return BlockCheckpoint.read(os.path.expanduser(source), _settings(source))  # noqa: PTH111 - may be a hub id
 
 
 def open_draft_models(
     target: Checkpoint, drafter: str, draft_model: Any, draft_device: str | torch.device | None, loaded: DraftModels
 ) -> Callable[[Vlm], DraftModels]:
     """Returns what loads them beside the target. Those already `loaded` serve unless `draft_model` replaces one."""
+    if draft_model is not None and kind_of(draft_model) == "head":  # it serves `locate`, beside any drafter
+        load_head, load_rest = (
+            _open_head(target, draft_model),
+            open_draft_models(target, drafter, None, draft_device, loaded),
+        )
+        return lambda model: load_rest(model)._replace(head=load_head(model))
     if draft_model is None and drafter == "small" and not loaded.small:
         draft_model = known_drafter(target.name)
         if draft_model is None:
@@ -51,23 +66,34 @@ def open_draft_models(
 
     load_small = _open_small(target, draft_model, draft_device) if kind == "small" else lambda _: loaded.small
     block, required = None, kind == "block" or drafter == "block"
-    if kind == "block" and isinstance(draft_model, PreTrainedModel):
-        block = BlockCheckpoint(BlockConfig(_settings(draft_model)), draft_model.state_dict())
-    elif kind == "block":
-        block = BlockCheckpoint.read(os.path.expanduser(draft_model), _settings(draft_model))  # noqa: PTH111 - may be a hub id
+    if kind == "block":
+        block = _read_block(draft_model)
     elif drafter in ("auto", "block") and not loaded.block:
         block = BlockCheckpoint.from_folder(BUNDLED)
 
-    def fits(block: BlockCheckpoint, model: Vlm | None) -> bool:
-        problem = block.mismatch(target.family.config.get_text_config(), model.stack if model else None)
-        if problem and required:
-            raise ParallelVLMError(f"{problem}; `parallelvlm train` makes one for this model")
-        return not problem
-
-    block = block if block and fits(block, None) else None
-    return lambda model: DraftModels(
-        load_small(model), block.model(model.stack) if block and fits(block, model) else loaded.block
+    block = block if block and _fits(block, target, None, required) else None
+    return lambda model: loaded._replace(
+        small=load_small(model),
+        block=block.model(model.stack) if block and _fits(block, target, model, required) else loaded.block,
     )
+
+
+def _fits(block: BlockCheckpoint, target: Checkpoint, model: Vlm | None, required: bool) -> bool:
+    problem = block.mismatch(target.family.config.get_text_config(), model.stack if model else None)
+    if problem and required:
+        raise ParallelVLMError(f"{problem}; `parallelvlm train` makes one for this model")
+    return not problem
+
+
+def _open_head(target: Checkpoint, source: Any) -> Callable[[Vlm], ShapeHead]:
+    checkpoint = _read_block(source)
+    _fits(checkpoint, target, None, required=True)
+
+    def load(model: Vlm) -> ShapeHead:
+        _fits(checkpoint, target, model, required=True)
+        return ShapeHead(checkpoint, model.stack.device)
+
+    return load
 
 
 def _open_small(

@@ -5,6 +5,8 @@ import warnings
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 
+from torch import Tensor
+
 from parallelvlm.control import Pilot
 from parallelvlm.draft_models import DraftModels
 from parallelvlm.drafters import Brief
@@ -43,6 +45,18 @@ class Engine:
         if options.seed is None:
             options = replace(options, seed=target.ranks.agree(secrets.randbits(32)))
         return Sampler(target.model.generation_config, options, ids, target.tokenizer, target.stack.vocabulary)
+
+    def read(self, scene: Scene, brief: Brief) -> tuple[Tensor, int]:
+        """`prefill`, for a caller that drafts for itself. The block drafter reads along, for the next question."""
+        block = scene.block
+
+        def start_drafters(_: float) -> None:
+            if block:
+                block.start(brief)
+
+        scene.cache.reserve(len(brief.ids) + brief.sampler.max_new_tokens + MAX_DRAFT_SIZE + SCRATCH_ROWS)
+        with closing(block) if block else nullcontext():
+            return prefill(self.target, scene, brief.ids, self._roster.selector, start_drafters, brief.monitor)
 
     def answer(self, scene: Scene, ids: list[int], sampler: Sampler, monitor: Monitor, deliver: Deliver) -> Pieces:
         """Yields the text, and delivers the answer once it ends or is cancelled."""
@@ -89,15 +103,17 @@ class Transcript:
     def add(self, verdict: Verdict) -> str:
         self._verdicts.append(verdict)
         self.tokens += verdict.tokens
-        self._last = self._brief.monitor.now() - self.reader_seconds
-        self._first = self._first or self._last
+        self.tick()
         return self._text.piece(self.tokens, final=verdict.finish_reason is not None)
 
-    def answer(self, pilot: Pilot, reused: int) -> Answer:
+    def tick(self) -> None:
+        """Decoding lasts from the first of these to the last."""
+        self._last = self._brief.monitor.now() - self.reader_seconds
+        self._first = self._first or self._last
+
+    def stats(self, drafter: str, schedule: str, reused: int, kept: int) -> Stats:
         brief, monitor, verdicts = self._brief, self._brief.monitor, self._verdicts
-        drafter, schedule = pilot.choice
-        saw_video = drafter not in ("none", "lookup") and brief.footage.visual_tokens
-        stats = Stats(
+        return Stats(
             drafter=drafter,
             schedule=schedule,
             backend=self._backend,
@@ -105,9 +121,9 @@ class Transcript:
             prompt_tokens=len(brief.ids),
             reused_tokens=reused,
             visual_tokens=brief.footage.visual_tokens,
-            kept_visual_tokens=brief.footage.visual_tokens - int((~brief.keep()).sum()) if saw_video else 0,
+            kept_visual_tokens=kept,
             new_tokens=len(self.tokens),
-            target_passes=len(verdicts) - 1,
+            target_passes=len(verdicts[1:]),
             drafted_tokens=sum(verdict.drafted for verdict in verdicts),
             accepted_tokens=sum(verdict.accepted for verdict in verdicts),
             read_seconds=monitor.seconds("read"),
@@ -117,13 +133,19 @@ class Transcript:
             decode_seconds=self._last - self._first,
             total_seconds=self._last,
         )
+
+    def answer(self, pilot: Pilot, reused: int) -> Answer:
+        brief, verdicts = self._brief, self._verdicts
+        drafter, schedule = pilot.choice
+        saw_video = drafter not in ("none", "lookup") and brief.footage.visual_tokens
+        kept = brief.footage.visual_tokens - int((~brief.keep()).sum()) if saw_video else 0
         return Answer(
             text=self._text.text,
             token_ids=self.tokens,
             finish_reason=verdicts[-1].finish_reason or "cancelled",
-            stats=stats,
+            stats=self.stats(drafter, schedule, reused, kept),
             drafted=[index < verdict.accepted for verdict in verdicts for index in range(len(verdict.tokens))],
             gaps=[gap for verdict in verdicts for gap in verdict.gaps],
             kept=self._scene.kept_patches().tolist() if saw_video else None,
-            timeline=sorted(monitor.timeline, key=lambda span: span.start),
+            timeline=sorted(brief.monitor.timeline, key=lambda span: span.start),
         )

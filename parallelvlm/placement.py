@@ -40,13 +40,13 @@ class Turns:
 
     def __init__(self, model: nn.Module) -> None:
         self.needed = not all(map(is_resident, model.parameters()))
-        self._lock = threading.RLock() if self.needed else nullcontext()
+        self.turn = threading.RLock() if self.needed else nullcontext()
 
     def over(self, work: Generator[Value, None, None]) -> Generator[Value, None, None]:
         """Each step of `work` is a turn."""
         with closing(work):
             while True:
-                with self._lock:
+                with self.turn:
                     step = list(islice(work, 1))
                 if not step:
                     return

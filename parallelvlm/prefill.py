@@ -32,14 +32,16 @@ def prefill(
     del scene.held[reused:]
     cache.length = reused
 
-    if scene.block:
-        scene.block.rewind(reused)
+    listeners = [listener for listener in (scene.block, scene.sight) if listener]
+    for listener in listeners:
+        listener.rewind(reused)
 
-    listen = scene.block.tap if scene.block else None
+    def listen(layer: int, hidden: Tensor) -> None:
+        for listener in listeners:
+            listener.tap(layer, hidden)
 
     def report(layer: int, hidden: Tensor) -> None:
-        if listen:
-            listen(layer, hidden)
+        listen(layer, hidden)
         monitor.report("prefill", layer + 1, layers)
 
     if reused or not footage.end:  # only text is left

@@ -8,6 +8,7 @@ from parallelvlm.drafters.block.drafter import BlockDrafter
 from parallelvlm.drafters.itself import SelfWriter
 from parallelvlm.drafters.lookup import LookupDrafter
 from parallelvlm.drafters.small import SmallWriter
+from parallelvlm.locating.sight import Sight
 from parallelvlm.models import Footage, Vlm
 from parallelvlm.options import DraftOptions
 from parallelvlm.pruning import frames_to_keep
@@ -22,9 +23,9 @@ class Roster:
     """Lives as long as its decoder, so that what one answer showed serves the next."""
 
     def __init__(self, target: Vlm, models: DraftModels, options: DraftOptions) -> None:
-        small, self._block = models
+        small, self._block, self._head = models
         self._target, self._small, self._options = target, small, options
-        at_hand = {"lookup", "self", *(name for name, model in models._asdict().items() if model)}
+        at_hand = {"lookup", "self", *(name for name in ("small", "block") if getattr(models, name))}
         self._names = at_hand if options.drafter == "auto" else at_hand & {options.drafter}
         self._agreement = {name: Tally(prior) for name, prior in AGREEMENT.items()}
         self._records = {name: TreeRecord() for name in ("block", "lookup")}
@@ -38,6 +39,7 @@ class Roster:
     def scene(self, footage: Footage) -> Scene:
         scene = Scene(footage, self._target.stack.new_cache(0), self._options.keep_ratio)
         scene.block = BlockDrafter(self._block) if self._block and "block" in self._names else None
+        scene.sight = Sight(self._head.taps, footage) if self._head else None
         return scene
 
     def pilot(self, scene: Scene) -> Pilot:

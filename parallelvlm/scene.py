@@ -10,6 +10,7 @@ from torch import Tensor
 from parallelvlm.cache import KVCache
 from parallelvlm.drafters.block.drafter import BlockDrafter
 from parallelvlm.drafters.small import SmallWriter
+from parallelvlm.locating.sight import Sight
 from parallelvlm.models import Footage
 from parallelvlm.prompt import TEXT
 from parallelvlm.pruning import Guide, prune
@@ -24,6 +25,7 @@ class Scene:
         self.guide: Guide | None = None
         self.small: SmallWriter | None = None
         self.block: BlockDrafter | None = None
+        self.sight: Sight | None = None
         self.vision_seconds = self.prefill_seconds = 0.0  # the target's: a drafter's start-up is judged from these
         self._keep_ratio = keep_ratio
         self._keep: Tensor | None = None
@@ -34,7 +36,7 @@ class Scene:
 
     @property
     def nbytes(self) -> int:
-        parts = (self.cache, self.footage, self.small and self.small.cache, self.block)
+        parts = (self.cache, self.footage, self.small and self.small.cache, self.block, self.sight)
         return sum(part.nbytes for part in parts if part)
 
     def keep(self) -> Tensor:

@@ -1,17 +1,33 @@
 """The one draft-verify-commit loop, and the one rule for what is emitted."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from parallelvlm.cache import KVCache
-from parallelvlm.control import Pilot
-from parallelvlm.drafters import Draft
-from parallelvlm.sampling import Sampler
+from parallelvlm.drafters import Draft, Listener
 from parallelvlm.stack import Tap, TextStack
 from parallelvlm.stats import Monitor
+
+
+class Picker(Protocol):
+    """The rules of an answer: a `Sampler`, or a form's `Scribe`."""
+
+    max_new_tokens: int
+
+    def pick(self, logits: Tensor, answer: Sequence[int]) -> tuple[int, float]: ...
+    def finish_reason(self, answer: Sequence[int]) -> str | None: ...
+
+
+class Proposer(Protocol):
+    """Where drafts come from: a `Pilot`, or a form's `Scribe`."""
+
+    @property
+    def listener(self) -> Listener | None: ...
+    def propose(self, room: int) -> Draft: ...
+    def commit(self, tokens: Sequence[int], rows: int, seconds: float) -> None: ...
 
 
 class Verdict(NamedTuple):
@@ -23,7 +39,7 @@ class Verdict(NamedTuple):
     finish_reason: str | None
 
 
-def accept(draft: Draft, logits: Tensor, answer: list[int], sampler: Sampler) -> Verdict:
+def accept(draft: Draft, logits: Tensor, answer: list[int], sampler: Picker) -> Verdict:
     """Picks the target's token at the anchor, and follows the draft for as long as it holds that same token.
 
     Every emitted token is the target's own pick, so no draft can change the answer, greedy or sampled.
@@ -48,7 +64,7 @@ def verify(stack: TextStack, cache: KVCache, anchor: int, position: int, draft: 
 
 
 def speculate(
-    stack: TextStack, cache: KVCache, logits: Tensor, shift: int, sampler: Sampler, pilot: Pilot, monitor: Monitor
+    stack: TextStack, cache: KVCache, logits: Tensor, shift: int, sampler: Picker, pilot: Proposer, monitor: Monitor
 ) -> Iterator[Verdict]:
     """Decodes on from the prefill's `logits`. A row's position is its cache slot plus `shift`.
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 
 from parallelvlm.engine import Engine
+from parallelvlm.models import Footage
 from parallelvlm.options import FrameOptions, GenerationOptions, check_text
 from parallelvlm.scene import Scene, Shelf
 from parallelvlm.stats import Monitor
@@ -43,23 +44,30 @@ class Subject:
             self._video = self._video.load()
         return self._video
 
+    def footage(self, question: str, monitor: Monitor) -> Footage:
+        with monitor.span("target", "read"):
+            return self._engine.target.footage(self._video, question, self._system)
+
+    def scene(self, footage: Footage, ids: list[int]) -> Scene:
+        """The video's prefill if there is one, else an empty scene. It is held until `release`."""
+        scene = self._scene or self._shelf.take(self._key)
+        if not (scene and scene.prefilled and scene.held[: footage.end] == ids[: footage.end]):
+            scene = self._engine.scene(footage)
+        self._scene = scene
+        return scene
+
     def ask(
         self, question: str, options: GenerationOptions, monitor: Monitor, later_turns: Sequence[int] = ()
     ) -> Callable[[Deliver], Pieces]:
         """Checks the request now, and returns the work. `question` is the first of the conversation."""
         engine = self._engine
-        with monitor.span("target", "read"):
-            footage = engine.target.footage(self._video, question, self._system)
+        footage = self.footage(question, monitor)
         ids = [*footage.ids.tolist(), *later_turns]
         sampler = engine.sampler(ids, options)
 
         def write(deliver: Deliver) -> Pieces:
-            scene = self._scene or self._shelf.take(self._key)
-            if not (scene and scene.prefilled and scene.held[: footage.end] == ids[: footage.end]):
-                scene = engine.scene(footage)
-            self._scene = scene
             try:
-                yield from engine.answer(scene, ids, sampler, monitor, deliver)
+                yield from engine.answer(self.scene(footage, ids), ids, sampler, monitor, deliver)
             except Reindexed:  # a damaged file had other frames than it promised; no text has been given out yet
                 self.load()
                 yield from self.ask(question, options, monitor, later_turns)(deliver)

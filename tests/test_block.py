@@ -147,7 +147,7 @@ def test_the_relay_takes_the_rejected_rows(plain, folder, video, monkeypatch):
 
 
 def test_fresh_parts_leave_a_dflash_network_as_it_was(plain):
-    stack, old = plain._engine.target.stack, random_checkpoint(plain, "dflash").network()
+    stack, old = plain._engine.target.stack, random_checkpoint(plain, "dflash").network(BlockNetwork)
     new = BlockNetwork(random_checkpoint(plain).config)
     new.load_state_dict(old.state_dict(), strict=False)
     states = torch.randn(9, 96)
@@ -263,7 +263,7 @@ def test_the_authors_package_gives_the_same_outputs_from_our_export(plain, tmp_p
         public = random_checkpoint(plain, parts, changes, block_size=7).public()[0]
         public.save(folder)
         block, head = (
-            block_inputs(public.network(), stack, torch.tensor([7]), None),
+            block_inputs(public.network(BlockNetwork), stack, torch.tensor([7]), None),
             stack.head_rows(torch.arange(stack.vocabulary)),
         )
         save_file(

@@ -189,6 +189,29 @@ def test_settings_and_an_example(visitor):
     assert guest.page.locator("#chat .drafted").count() > 0
 
 
+def test_a_box_and_a_path_are_drawn_where_they_were_located(visitor, plain, clip):
+    guest = visitor()
+    page = guest.page
+    guest.upload(clip)
+    page.get_by_role("button", name="Boxes and paths").click()
+    guest.press("Locate")
+    expect(guest.status).to_have_text("Say what to locate first.")
+    page.get_by_label("What to locate").fill("the ball")
+    guest.press("Locate")
+    expect(page.locator("#found")).to_contain_text("verified")
+    frame = page.locator("#found img").bounding_box()
+    box = page.locator("#found rect").evaluate(
+        "rect => (b => [b.x, b.y, b.x + b.width, b.y + b.height])(rect.getBBox())"
+    )
+    drawn = [edge / side for edge, side in zip(box, [frame["width"], frame["height"]] * 2, strict=True)]
+    assert drawn == pytest.approx(
+        [value for corner in plain.locate(clip, "the ball").points for value in corner], abs=0.01
+    )
+    page.get_by_label("a 3-D path of 10 points").check()
+    guest.press("Locate")
+    expect(page.locator("#found circle")).to_have_count(10)
+
+
 def test_two_visitors_have_a_chat_each_and_leave_nothing(visitor, server, plain, clip, other_clip, tmp_path):
     guests, paths = (
         [visitor(), visitor()],

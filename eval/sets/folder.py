@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from parallelvlm.errors import OptionError, ParallelVLMError, first_line
-from parallelvlm.eval.sets.rows import read_rows
+from parallelvlm.rows import read_rows
 
 TABLE_KINDS = (".parquet", ".json", ".jsonl")
 

@@ -1,18 +1,14 @@
 """The user's own set: `video`, `question`, and optionally `options` and `answer`."""
 
 import ast
-import os
 import re
-import unicodedata
 import warnings
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
 
 from parallelvlm.errors import OptionError
 from parallelvlm.eval.scoring.choice import plain
-from parallelvlm.eval.sets.rows import Row, read_rows
 from parallelvlm.eval.sets.sample import (
     CHOICE_TOKENS,
     DIRECTLY,
@@ -25,17 +21,10 @@ from parallelvlm.eval.sets.sample import (
     unlettered,
 )
 from parallelvlm.options import check_text
+from parallelvlm.rows import Row, cell_path, cell_text, read_rows
 
 REQUIRED, OPTIONAL = ("video", "question"), ("options", "answer")
 OTHER_NAMES = {"choices": "options", "candidates": "options", "label": "answer", "solution": "answer"}
-
-
-def _text(value: Any, name: str, where: str) -> str:
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if not isinstance(value, str | int | float):
-        raise OptionError(f"{where}: {name} must be text; got {value!r:.60}")
-    return unicodedata.normalize("NFC", str(value)).replace("\r\n", "\n").replace("\xa0", " ").strip()
 
 
 def _options(row: Row) -> tuple[str, ...]:
@@ -51,7 +40,7 @@ def _options(row: Row) -> tuple[str, ...]:
         raise OptionError(
             f"{row.where}: options must be a list of 2 to 26, or separated by |; got {row.cells['options']!r:.60}"
         )
-    options = [_text(option, "an option", row.where) for option in given]
+    options = [cell_text(option, "an option", row.where) for option in given]
     if not all(options):
         raise OptionError(f"{row.where}: an option is empty")
     return unlettered(options)
@@ -76,24 +65,19 @@ def _letter(answer: str, options: tuple[str, ...], where: str) -> str:
     raise OptionError(f"{where}: the answer {answer!r} is none of the options; {hint} a letter or an option's text")
 
 
-def _path(folder: Path, name: str) -> Path:
-    """A table from Windows has backslashes, and one from a Mac may spell accents apart."""
-    spellings = [name, name.replace("\\", "/"), unicodedata.normalize("NFD", name)]
-    paths = [folder / os.path.expanduser(spelling) for spelling in spellings]  # noqa: PTH111 - Path's raises on "~x"
-    return next((path for path in paths if os.path.exists(path)), paths[0])  # noqa: PTH110 - Path's raises on long names
-
-
 def _sample(row: Row, folder: Path) -> Sample:
-    video, question = (_text(row.cells[name], name, row.where) for name in REQUIRED)
+    video, question = (cell_text(row.cells[name], name, row.where) for name in REQUIRED)
     options, answer = _options(row), row.cells.get("answer")
     inside = options_inside(question)
     prompt = question if options in ((), inside) else f"{question}\n{lettered(options)}\n{DIRECTLY}"
     check_text(f"{row.where}: the question", prompt)
     options = options or inside
     if answer is not None:
-        answer = _text(answer, "answer", row.where)
+        answer = cell_text(answer, "answer", row.where)
         answer = _letter(answer, options, row.where) if options else answer
-    return Sample(video, _path(folder, video), prompt, options, answer, {}, CHOICE_TOKENS if options else OPEN_TOKENS)
+    return Sample(
+        video, cell_path(folder, video), prompt, options, answer, {}, CHOICE_TOKENS if options else OPEN_TOKENS
+    )
 
 
 def read_own(path: Path) -> Benchmark:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 
 from parallelvlm import __version__
-from parallelvlm.cli import ask, chat, export, train
+from parallelvlm.cli import ask, chat, export, locate, train
 from parallelvlm.cli.arguments import Parser
 from parallelvlm.cli.terminal import is_first_rank, note
 from parallelvlm.demos import app as demo
@@ -20,6 +20,7 @@ from parallelvlm.eval import command as evaluation
 COMMANDS = {
     "ask": ask,
     "chat": chat,
+    "locate": locate,
     "demo": demo,
     "bench": bench,
     "eval": evaluation,

@@ -118,7 +118,9 @@ def load_decoder(arguments: argparse.Namespace, model: "str | Checkpoint") -> "V
     return VideoSpecDecoder.from_pretrained(model, **given(arguments, DraftOptions), **loading)
 
 
-def prepare(arguments: argparse.Namespace, question: str) -> tuple["VideoSpecDecoder", Keywords, Keywords]:
+def prepare(
+    arguments: argparse.Namespace, question: str, hint: bool = True
+) -> tuple["VideoSpecDecoder", Keywords, Keywords]:
     """The decoder, and the video's and the generation's arguments. Each check comes before the slow work it can."""
     frames, generation, _ = (given(arguments, kind) for kind in (FrameOptions, GenerationOptions, DraftOptions))
     from parallelvlm.video.render import sample_clip
@@ -143,6 +145,6 @@ def prepare(arguments: argparse.Namespace, question: str) -> tuple["VideoSpecDec
 
     # The default model has a better drafter bundled.
     unaided = arguments.drafter == "auto" and not arguments.draft_model and arguments.model != options.DEFAULT_MODEL
-    if unaided and (small := known_drafter(arguments.model)):
+    if hint and unaided and (small := known_drafter(arguments.model)):
         note(f"hint: --draft-model {small} may speed up long answers")
     return decoder, frames | {"video": source, "system": arguments.system}, generation

@@ -19,11 +19,14 @@ def run(arguments: argparse.Namespace) -> int:
 
     from parallelvlm.drafters.block.checkpoint import BUNDLED, BlockCheckpoint
     from parallelvlm.drafters.block.config import is_block_config
+    from parallelvlm.locating.head import is_head_config
     from parallelvlm.models.loading import read_config
 
     source = arguments.drafter or str(BUNDLED)
     if not is_block_config(settings := read_config(source)):
         raise OptionError(f"{source} is not a block drafter")
+    if is_head_config(settings):
+        raise OptionError(f"{source} is a shape head, which has no public format")
     public, lost = BlockCheckpoint.read(source, settings).public()
     try:
         public.save(out)

@@ -11,6 +11,7 @@ from transformers.video_utils import VideoMetadata
 
 from parallelvlm.errors import ParallelVLMError, VideoError, first_line
 from parallelvlm.models.families import Family, Inputs
+from parallelvlm.prompt import shared_prefix
 from parallelvlm.video import Video, VideoFile
 from parallelvlm.video.frames import mean_gap
 
@@ -102,12 +103,24 @@ class Template:
         """Refuses a first turn that is past the context length. It needs neither frames nor weights."""
         self._family.room_after(len(self.opening(video, question, system)[0]))
 
+    def rows_of(self, before: str, part: str, after: str) -> tuple[int, int]:
+        """Where `part` of a first question starts and stops, counted back from the end of the turn's ids."""
+        start, stop, whole = (
+            self._encode(self._render(_message("user", self._escape(text), video=True)))
+            for text in (before, before + part, before + part + after)
+        )
+        first = shared_prefix(start, whole)
+        return len(whole) - first, len(whole) - max(shared_prefix(stop, whole), first + 1)
+
     def _around_answer(self, question: str) -> tuple[str, str]:
         """What the template puts between the generation prompt and an answer, and after it to ask `question`."""
         first = _message("user", "?", video=True)
         text = self._render(first, _message("assistant", ANSWER), _message("user", self._escape(question)))
         (before, _, after), prompt = text.partition(ANSWER), self._render(first)
         return before.removeprefix(prompt) if before.startswith(prompt) else "", after
+
+    def text_ids(self, text: str) -> list[int]:
+        return self._encode(self._escape(text))
 
     def answer_ids(self, text: str) -> list[int]:
         """An answer's text as if the model had written it."""

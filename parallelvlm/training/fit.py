@@ -1,14 +1,17 @@
 """The optimiser's loop. A step's data depends only on its number, so a resumed run is the unbroken one."""
 
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from parallelvlm.storage import write_tensors
 
@@ -16,6 +19,7 @@ WARM_UP = 0.04
 CODEBOOK_PACE = 5  # a row is updated only when its token comes up
 WEIGHT_DECAY = 0.1
 SAVE_SECONDS = 60
+CHECKS = 4  # on held-out data while training, after the one at the start
 STATE_VERSION = "1"
 
 Losses = Callable[[int], Iterator[Tensor]]  # for a step: this process's losses, which add up to its mean
@@ -88,3 +92,19 @@ class Fit:
             self._optimizer.state[parameter] = {
                 kind: value.to(parameter.device, copy=True) for kind, value in moments.items()
             }
+
+
+def drive(fit: Fit, losses: Losses, label: str, check: Callable[[], str] | None = None) -> None:
+    """Runs a stage under a progress bar. `check` says how well it does on held-out data."""
+    if fit.step == fit.steps:
+        return
+    checked_at = {fit.step, *(fit.steps * part // CHECKS for part in range(1, CHECKS + 1))}
+    with tqdm(
+        desc=label, total=fit.steps, initial=fit.step, unit="step", disable=not fit.is_main, mininterval=1
+    ) as bar:
+        for loss in chain([None], fit.run(losses)):
+            if loss is not None:
+                bar.set_postfix(loss=f"{loss:.2f}", refresh=False)
+                bar.update()
+            if check and fit.is_main and fit.step in checked_at:
+                bar.write(f"step {fit.step}: {check()}", file=sys.stderr)

@@ -43,3 +43,18 @@ class NetworkRecipe(_Checked):
     learning_rate: float = _option(1e-3, 0, "AdamW's peak")
     relay_steps: int = _option(0, 0, "steps of fine-tuning with DFlow's relay, on live target passes")
     seed: int = _option(0, 0, "for the first weights and the order of answers")
+
+
+@dataclass(frozen=True)
+class ShapeRecipe:
+    """The options of the same names, which check them, with a shape head's defaults. A batch is of clips."""
+
+    num_frames: int = 4
+    taps: int = 3
+    layers: int = 2
+    heads: int = 4  # and so its width
+    mlp_width: int = 512
+    epochs: float = 20.0
+    batch_size: int = 4
+    learning_rate: float = 1e-3
+    seed: int = 0

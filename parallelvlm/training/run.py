@@ -1,31 +1,28 @@
 """The second stage of training: from stored answers to a drafter. It resumes from what it finds on disk."""
 
 import random
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import lru_cache, partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from parallelvlm.drafters.block.checkpoint import BlockCheckpoint
 from parallelvlm.models import Vlm
-from parallelvlm.storage import check_record, write_json
+from parallelvlm.storage import write_json
 from parallelvlm.training import folder
 from parallelvlm.training.acceptance import TREE_SIZE, block_proposer, lookup_proposer, tokens_per_pass
-from parallelvlm.training.fit import Fit, has_fast_bfloat16
+from parallelvlm.training.fit import Fit, drive, has_fast_bfloat16
 from parallelvlm.training.learner import Learner
 from parallelvlm.training.recipe import NetworkRecipe
+from parallelvlm.training.records import begin_state
 from parallelvlm.training.relay import LiveTarget, relay_losses
 from parallelvlm.training.shards import Example
 from parallelvlm.training.teacher import Answers
 
-CHECKS = 4  # of held-out acceptance while training, after the one at the start
 CHECKED_ANSWERS = 24
 FINAL_ANSWERS = 36
 ANSWERS_A_VISIT = 16
@@ -37,18 +34,9 @@ def train(target: Vlm, answers: Answers, out: Path, recipe: NetworkRecipe, accel
     training, held_out = answers.read()
     device, state = target.stack.device, out / "state"
     batch = recipe.batch_size * accelerator.num_processes
-    settings = asdict(recipe) | {"answers": len(training), "processes": accelerator.num_processes}
+    settings = asdict(recipe) | {"answers": len(training)}
     relay_steps = settings.pop("relay_steps")
-    check_record(
-        state / "settings.json",
-        folder.FORMAT_VERSION,
-        settings,
-        f"give the same options, or delete {state} to train anew",
-    )
-    accelerator.wait_for_everyone()
-    if accelerator.is_main_process:
-        state.mkdir(parents=True, exist_ok=True)
-        write_json(state / "settings.json", {"format_version": folder.FORMAT_VERSION} | settings)
+    begin_state(state, settings, accelerator)
     learner = Learner(target, recipe, answers.taps, training)
     autocast = partial(torch.autocast, device.type, torch.bfloat16, enabled=has_fast_bfloat16(device))
 
@@ -68,16 +56,13 @@ def train(target: Vlm, answers: Answers, out: Path, recipe: NetworkRecipe, accel
                 loss = learner.plain_loss(example)
             yield loss / recipe.batch_size
 
+    def check() -> str:
+        proposer = block_proposer(learner.checkpoint().model(target.stack))
+        return f"{tokens_per_pass(proposer, _some(held_out, CHECKED_ANSWERS)):.2f} tokens per pass on held-out answers"
+
     steps = max(1, round(recipe.epochs * len(training) / batch))
     fit, live = Fit(learner.network, accelerator, recipe.learning_rate, steps, state / "fit.safetensors"), None
-    _drive(
-        fit,
-        plain_losses,
-        "training",
-        lambda: tokens_per_pass(
-            block_proposer(learner.checkpoint().model(target.stack)), _some(held_out, CHECKED_ANSWERS)
-        ),
-    )
+    drive(fit, plain_losses, "training", check)
     if relay_steps:
         live = LiveTarget(target, answers.taps, answers.video_of)
 
@@ -100,7 +85,7 @@ def train(target: Vlm, answers: Answers, out: Path, recipe: NetworkRecipe, accel
                 yield loss / recipe.batch_size
 
         path = state / f"relay-{relay_steps}.safetensors"
-        _drive(
+        drive(
             Fit(learner.network, accelerator, recipe.learning_rate * RELAY_PACE, relay_steps, path),
             live_losses,
             "relay",
@@ -118,23 +103,6 @@ def train(target: Vlm, answers: Answers, out: Path, recipe: NetworkRecipe, accel
 
 def _some(examples: list[Example], count: int) -> list[Example]:
     return examples[:: -(-len(examples) // count)]
-
-
-def _drive(
-    fit: Fit, losses: Callable[[int], Iterator[Tensor]], label: str, check: Callable[[], float] | None = None
-) -> None:
-    if fit.step == fit.steps:
-        return
-    checked_at = {fit.step, *(fit.steps * part // CHECKS for part in range(1, CHECKS + 1))}
-    with tqdm(
-        desc=label, total=fit.steps, initial=fit.step, unit="step", disable=not fit.is_main, mininterval=1
-    ) as bar:
-        for loss in chain([None], fit.run(losses)):
-            if loss is not None:
-                bar.set_postfix(loss=f"{loss:.2f}", refresh=False)
-                bar.update()
-            if check and fit.is_main and fit.step in checked_at:
-                bar.write(f"step {fit.step}: {check():.2f} tokens per pass on held-out answers", file=sys.stderr)
 
 
 def _report(

@@ -7,13 +7,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from parallelvlm.drafters.block.checkpoint import same_weights, signature
 from parallelvlm.drafters.block.context import tap_layers
 from parallelvlm.errors import ParallelVLMError, VideoError
 from parallelvlm.models import Vlm
-from parallelvlm.storage import check_record, write_json
 from parallelvlm.training import folder
 from parallelvlm.training.recipe import DataRecipe
+from parallelvlm.training.records import begin_data
 from parallelvlm.training.scenes import Take, make_shard, plan_takes, read_take
 from parallelvlm.training.shards import Example, read_shard
 from parallelvlm.video import Video
@@ -21,32 +20,13 @@ from parallelvlm.video import Video
 
 class Answers:
     def __init__(self, target: Vlm, videos: Path, path: Path, recipe: DataRecipe, accelerator: Any) -> None:
-        self._target, self._videos, self._recipe, self._accelerator, self.path = (
-            target,
-            videos,
-            recipe,
-            accelerator,
-            path,
-        )
+        self._target, self._videos, self._recipe, self._accelerator = target, videos, recipe, accelerator
+        self.path = path
         self.taps = tap_layers(len(target.stack.layers), recipe.taps)
         self._takes = {take.name: take for take in plan_takes(folder.list_videos(videos), recipe.takes)}
         # More takes or more videos only add files, so they may change between runs.
         settings = {name: value for name, value in asdict(recipe).items() if name != "takes"}
-        recorded = check_record(
-            path / "data.json", folder.FORMAT_VERSION, settings, "give the same options, or another folder"
-        )
-        if recorded and not same_weights(recorded["signature"], target.stack):
-            raise ParallelVLMError(f"{path} holds the answers of another model, {recorded['model']}")
-        accelerator.wait_for_everyone()
-        if accelerator.is_main_process and not recorded:
-            path.mkdir(parents=True, exist_ok=True)
-            about = {
-                "format_version": folder.FORMAT_VERSION,
-                "model": target.name,
-                "signature": signature(target.stack),
-            }
-            write_json(path / "data.json", about | settings)
-        accelerator.wait_for_everyone()
+        begin_data(path, target, settings, accelerator)
 
     def _shard(self, take: Take) -> Path:
         return self.path / f"{take.name}.safetensors"

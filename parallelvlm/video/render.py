@@ -57,17 +57,25 @@ class Mover(NamedTuple):
     end: tuple[float, float]
     shown: tuple[float, float] = (0, 1)
     radius: int = 36
+    bend: tuple[float, float] = (0, 0)  # how far it is off the straight line half way
+
+    def centre(self, progress: float) -> tuple[float, float]:
+        axes = zip(self.start, self.end, self.bend, strict=True)
+        x, y = (a + (b - a) * progress + 4 * bend * progress * (1 - progress) for a, b, bend in axes)
+        return x, y
+
+    def draw(self, picture: Image.Image, progress: float) -> None:
+        (x, y), sides = self.centre(progress), {"circle": 48, "square": 4, "triangle": 3}[self.shape]
+        circle = (x * picture.width, y * picture.height, self.radius * (1 + 1 / sides))
+        ImageDraw.Draw(picture).regular_polygon(circle, sides, fill=self.colour)
 
 
 def shapes_clip(movers: Sequence[Mover], codec: str = "mpeg4") -> io.BytesIO:
     def draw(progress: float) -> Image.Image:
         picture = Image.new("RGB", (WIDTH, HEIGHT), "whitesmoke")
-        pen = ImageDraw.Draw(picture)
-        for colour, shape, start, end, shown, radius in movers:
-            if shown[0] <= progress <= shown[1]:
-                x, y = ((a + (b - a) * progress) * side for a, b, side in zip(start, end, picture.size, strict=True))
-                sides = {"circle": 48, "square": 4, "triangle": 3}[shape]
-                pen.regular_polygon((x, y, radius * (1 + 1 / sides)), sides, fill=colour)
+        for mover in movers:
+            if mover.shown[0] <= progress <= mover.shown[1]:
+                mover.draw(picture, progress)
         return picture
 
     return _clip(draw, codec)

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -21,6 +21,7 @@ from parallelvlm.storage import write_json, write_tensors
 
 BUNDLED = Path(__file__).with_name("bundled")
 VOCABULARY = f"{OURS}.vocabulary"
+Network = TypeVar("Network", bound=BlockNetwork)
 
 
 def signature(stack: TextStack) -> list[float]:
@@ -79,7 +80,8 @@ class BlockCheckpoint:
 
     def mismatch(self, text_config: Any, stack: TextStack | None = None) -> str | None:
         """Why it was not made for this target, if it was not. A published drafter records only the target's shape."""
-        settings, target = self.config.settings, self.config.ours.get("target", {})
+        settings = self.config.settings | {"hidden_size": self.config.target_width}
+        target = self.config.ours.get("target", {})
         made_for = f"the block drafter was made for {target.get('name') or 'another model'}"
         for ours, theirs in {"hidden_size": "hidden_size", "num_target_layers": "num_hidden_layers"}.items():
             if settings.get(ours) != getattr(text_config, theirs):
@@ -90,7 +92,7 @@ class BlockCheckpoint:
             return f"{made_for}, whose weights differ from this model's"
         return None
 
-    def network(self) -> BlockNetwork:
+    def network(self, kind: type[Network]) -> Network:
         weights = {name.removeprefix(f"{OURS}."): tensor for name, tensor in self.tensors.items()}
         weights = {name.replace("_codebook.weight", "_codebook"): tensor for name, tensor in weights.items()}
         for name in ("vocabulary", "d2t", "t2d", "lm_head.weight", "embed_tokens.weight"):
@@ -99,7 +101,7 @@ class BlockCheckpoint:
             if not isinstance(self.config.value("mask_token_id"), int):
                 raise ValueError("it has no mask_token_id")
             with torch.random.fork_rng([]):  # loading leaves the caller's random numbers alone
-                network = BlockNetwork(self.config)
+                network = kind(self.config)
             network.load_state_dict(weights)
         except (RuntimeError, ValueError, KeyError, TypeError) as error:
             problem = " ".join(str(error).split())[:200]
@@ -112,4 +114,4 @@ class BlockCheckpoint:
             vocabulary = self.tensors["d2t"] + torch.arange(len(self.tensors["d2t"]))
         elif vocabulary is None and head is not None:
             vocabulary = torch.arange(len(head))
-        return block_model(self.network(), stack, None if vocabulary is None else vocabulary.long(), head)
+        return block_model(self.network(BlockNetwork), stack, None if vocabulary is None else vocabulary.long(), head)

@@ -74,6 +74,11 @@ class BlockConfig:
         return list(self.value("target_layer_ids", default))
 
     @property
+    def target_width(self) -> int:
+        """A DFlash drafter is as wide as its target. A shape head need not be."""
+        return int(self.settings.get("target_hidden_size") or self.settings.get("hidden_size", 0))
+
+    @property
     def block_size(self) -> int:
         return int(self.value("block_size", 16))
 

@@ -5,7 +5,9 @@ import csv
 import io
 import json
 import math
+import os
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,7 +95,7 @@ def _records(
     return rows
 
 
-def _json_items(text: str, path: Path) -> list[tuple[str, Any]]:
+def _json_items(text: str, path: Path, required: Sequence[str]) -> list[tuple[str, Any]]:
     decoder, values, line, start, end = json.JSONDecoder(), [], 1, 0, 0
     try:
         while found := NOT_SPACE.search(text, end):
@@ -103,8 +105,8 @@ def _json_items(text: str, path: Path) -> list[tuple[str, Any]]:
     except json.JSONDecodeError as error:
         raise OptionError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from error
     whole = values[0][1]
-    if len(values) == 1 and isinstance(whole, dict) and "question" not in map(_key, whole):  # as in {"data": [...]}
-        lists = [value for value in whole.values() if isinstance(value, list)]
+    if len(values) == 1 and isinstance(whole, dict) and set(required).isdisjoint(map(_key, whole)):
+        lists = [value for value in whole.values() if isinstance(value, list)]  # as in {"data": [...]}
         whole = lists[0] if len(lists) == 1 else whole
     if len(values) == 1 and isinstance(whole, list):
         return [(f"{path}, item {number}", item) for number, item in enumerate(whole, 1)]
@@ -130,7 +132,7 @@ def read_rows(path: Path, required: Sequence[str], optional: Sequence[str] = ())
         raise OptionError(f"cannot read {path}: {(error.strerror or '').lower()}") from error
     text = "" if data.startswith(b"PAR1") else _decode(data, path)
     if data.startswith(b"PAR1") or JSON_START.match(text):
-        items = _json_items(text, path) if text else _parquet_items(path)
+        items = _json_items(text, path, required) if text else _parquet_items(path)
         if odd := next((where for where, item in items if not isinstance(item, dict)), None):
             raise OptionError(f"{odd}: expected an object with {' and '.join(required)}")
         rows = [_row(where, item.items(), wanted) for where, item in items]
@@ -143,3 +145,18 @@ def read_rows(path: Path, required: Sequence[str], optional: Sequence[str] = ())
         if missing := [name for name in required if row.cells.get(name) is None]:
             raise OptionError(f"{row.where}: there is no {' and no '.join(missing)}")
     return rows
+
+
+def cell_text(value: Any, name: str, where: str) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if not isinstance(value, str | int | float):
+        raise OptionError(f"{where}: {name} must be text; got {value!r:.60}")
+    return unicodedata.normalize("NFC", str(value)).replace("\r\n", "\n").replace("\xa0", " ").strip()
+
+
+def cell_path(folder: Path, name: str) -> Path:
+    """A table from Windows has backslashes, and one from a Mac may spell accents apart."""
+    spellings = [name, name.replace("\\", "/"), unicodedata.normalize("NFD", name)]
+    paths = [folder / os.path.expanduser(spelling) for spelling in spellings]  # noqa: PTH111 - Path's raises on "~x"
+    return next((path for path in paths if os.path.exists(path)), paths[0])  # noqa: PTH110 - Path's raises on long names

@@ -1,0 +1,51 @@
+"""Find the box or the path of something in a video."""
+
+import argparse
+import json
+from contextlib import closing
+
+from parallelvlm.cli import arguments as shared
+from parallelvlm.cli.terminal import Bars, note
+from parallelvlm.errors import OptionError
+from parallelvlm.locating.shapes import SHAPES, Location, ShapeOptions
+from parallelvlm.options import check_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("video", help="a video, a picture or a .npy array of frames; - reads stdin")
+    parser.add_argument("query", help='what to find, such as "the red ball"')
+    parser.add_argument("--json", action="store_true", help="print shape, points, verified, doubtful and stats as JSON")
+    group = parser.add_argument_group("the shape")
+    group.add_argument("--shape", choices=SHAPES, help="a box in the last frame, or a path through all (default: box)")
+    group.add_argument("--points", type=int, metavar="N", help="in a path (default: 10)")
+    group.add_argument("--dimensions", type=int, metavar="N", help="3 adds depth to a path (default: 2)")
+    group.add_argument("--one-pass", action="store_true", help="lossy: the head in --draft-model writes it, unverified")
+    group.add_argument("--guard", type=float, metavar="X", help="the model redoes what is less sure (default: 0.9)")
+    group.add_argument("--system", metavar="TEXT", help="a system prompt")
+    shared.add_frame_options(parser)
+    shared.add_model_options(parser)
+    shared.add_spread_options(parser)
+    group = parser.add_argument_group("drafting")
+    group.add_argument("--drafter", default="auto", choices=("auto", "none"), help="none writes token by token")
+    group.add_argument("--draft-model", metavar="MODEL", help="a shape head's hub id or folder")
+
+
+def figures(location: Location) -> str:
+    stats = location.stats
+    doubtful = f", {location.doubtful} coordinates by the model" * bool(location.doubtful)
+    parts = ["verified" if location.verified else f"not verified{doubtful}", f"{stats.target_passes} target passes"]
+    return " | ".join([*parts, f"decoded in {stats.decode_seconds:.2f} s", f"{stats.total_seconds:.1f} s in all"])
+
+
+def run(arguments: argparse.Namespace) -> int:
+    check_text("the query", arguments.query)
+    shape = shared.given(arguments, ShapeOptions)
+    if arguments.one_pass != bool(arguments.draft_model):
+        raise OptionError("--one-pass and --draft-model go together; `parallelvlm train --shapes` makes a shape head")
+    decoder, about, _ = shared.prepare(arguments, arguments.query, hint=False)
+    with closing(Bars()) as bars:
+        location = decoder.locate(query=arguments.query, on_progress=bars, **shape, **about)
+    lines = [" ".join(f"{value:.4f}" for value in point) for point in location.points]
+    print(json.dumps(vars(location) | {"stats": location.stats.to_dict()}) if arguments.json else "\n".join(lines))
+    note(figures(location))
+    return 0

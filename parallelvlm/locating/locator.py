@@ -1,0 +1,91 @@
+"""One shape from start to end: prefill, the head's guess if it is asked for, and the target on what is left."""
+
+from contextlib import nullcontext, suppress
+
+from parallelvlm.drafters import Brief
+from parallelvlm.engine import WHAT_TO_LOWER, Engine, Transcript
+from parallelvlm.errors import Cancelled, OptionError, ParallelVLMError
+from parallelvlm.locating.form import Form, Scribe
+from parallelvlm.locating.head import ShapeHead
+from parallelvlm.locating.notation import LEAD, notation_of
+from parallelvlm.locating.shapes import Location, Shape, ShapeOptions
+from parallelvlm.models import Vlm
+from parallelvlm.options import GenerationOptions
+from parallelvlm.placement import memory_advice
+from parallelvlm.speculate import speculate
+from parallelvlm.stats import Monitor
+from parallelvlm.subject import Subject
+from parallelvlm.video import Reindexed
+
+
+def head_for(engine: Engine, options: ShapeOptions) -> ShapeHead | None:
+    head = engine.models.head
+    if not options.one_pass:
+        return None
+    if not head:
+        raise OptionError("one_pass needs a shape head as draft_model; `parallelvlm train --shapes` makes one")
+    head.check(options.wanted)
+    return head
+
+
+def question_for(target: Vlm, query: str, shape: Shape) -> tuple[str, tuple[int, int]]:
+    """What the target is asked, and where the query's rows start and stop, counted back from the end of the turn."""
+    parts = (LEAD, f" {query.strip()}", f"\n{notation_of(target.family).instruction(shape)}")
+    return "".join(parts), target.template.rows_of(*parts)
+
+
+def locate(engine: Engine, subject: Subject, query: str, options: ShapeOptions, monitor: Monitor) -> Location:
+    try:
+        with engine.target.turns.turn, memory_advice("locating", WHAT_TO_LOWER):
+            return _locate(engine, subject, query, options, monitor)
+    except Reindexed:  # a damaged file had other frames than it promised
+        subject.load()
+        return locate(engine, subject, query, options, monitor)
+    finally:
+        subject.release()
+
+
+def _locate(engine: Engine, subject: Subject, query: str, options: ShapeOptions, monitor: Monitor) -> Location:
+    target, shape, head = engine.target, options.wanted, head_for(engine, options)
+    question, (first, stop) = question_for(target, query, shape)
+    footage = subject.footage(question, monitor)
+    assert footage.grid
+    notation = notation_of(target.family, footage.grid)
+    form = Form(target.template, notation, shape)
+    ids = [*footage.ids.tolist(), *form.opening]
+    if (room := target.family.room_after(len(ids))) < form.longest:
+        raise ParallelVLMError(f"{shape} takes {form.longest} tokens and the context has {room} left; use fewer frames")
+    sampler = engine.sampler(ids, GenerationOptions(form.longest, do_sample=False))
+
+    scene = subject.scene(footage, ids)
+    if head:
+        del scene.held[len(footage.ids) - first :]  # the query's states are not kept, so its rows run again
+    brief = Brief(ids, sampler, scene.footage, scene.keep, scene.cache, monitor)
+    logits, reused = engine.read(scene, brief)
+    transcript = Transcript(target, scene, brief)
+    transcript.tick()
+
+    sure: dict[int, float] = {}
+    if head:
+        assert scene.sight
+        with monitor.span("drafter", "draft"):
+            asked = scene.sight.query(first + len(form.opening), stop + len(form.opening))
+            guess = target.ranks.agree(head.guess(scene.sight.visual, footage.grid, asked, shape))
+        sure = {index: value for index, (value, odds) in enumerate(zip(*guess, strict=True)) if odds >= options.guard}
+        transcript.tick()
+
+    coordinates, drafts = sure, engine.options.drafter != "none"
+    if len(sure) < shape.coordinates:
+        form.fill({index: notation.number(index % shape.dimensions, value) for index, value in sure.items()})
+        scribe = Scribe(form, sampler, drafts)
+        for verdict in speculate(target.stack, scene.cache, logits, footage.shift, scribe, scribe, monitor):
+            transcript.add(verdict)
+            with suppress(Cancelled) if verdict.finish_reason else nullcontext():  # too late to cancel
+                monitor.report("decode", len(transcript.tokens), form.longest)
+        numbers = enumerate(scribe.numbers or ())
+        coordinates = {index: number / notation.extents[index % shape.dimensions] for index, number in numbers} | sure
+
+    drafter = "head" if head else "form" if drafts else "none"
+    stats = transcript.stats(drafter, "sequential", reused, footage.visual_tokens if head else 0)
+    points = shape.grouped([coordinates[index] for index in range(shape.coordinates)])
+    return Location(shape.kind, points, not head, shape.coordinates - len(sure) if head else 0, stats)

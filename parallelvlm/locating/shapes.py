@@ -1,0 +1,64 @@
+"""What can be asked for, and what comes back. This module imports nothing slow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from parallelvlm.errors import OptionError
+from parallelvlm.options import check_choice, check_integer, check_number
+from parallelvlm.stats import Stats
+
+SHAPES = ("box", "path")
+MAX_POINTS = 100
+Point = tuple[float, ...]
+
+
+class Shape(NamedTuple):
+    kind: str
+    points: int = 2
+    dimensions: int = 2
+
+    @property
+    def coordinates(self) -> int:
+        return self.points * self.dimensions
+
+    def grouped(self, coordinates: Sequence[float]) -> list[Point]:
+        return list(zip(*(coordinates[axis :: self.dimensions] for axis in range(self.dimensions)), strict=True))
+
+    def __str__(self) -> str:
+        return "a box" if self == BOX else f"a {self.dimensions}-D path of {self.points} points"
+
+
+BOX = Shape("box")
+
+
+@dataclass(frozen=True)
+class ShapeOptions:
+    shape: str = "box"
+    points: int = 10
+    dimensions: int = 2
+    one_pass: bool = False
+    guard: float = 0.9
+
+    def __post_init__(self) -> None:
+        check_choice("shape", self.shape, SHAPES)
+        check_integer("points", self.points, 2, MAX_POINTS)
+        check_integer("dimensions", self.dimensions, 2, 3)
+        check_number("guard", self.guard, 1, zero=True)
+        if not isinstance(self.one_pass, bool):
+            raise OptionError(f"one_pass must be True or False; got {self.one_pass!r}")
+        if self.shape == "box" and self.dimensions != 2:
+            raise OptionError("a box has 2 dimensions; only a path can have 3")
+
+    @property
+    def wanted(self) -> Shape:
+        return BOX if self.shape == "box" else Shape("path", int(self.points), int(self.dimensions))
+
+
+@dataclass(frozen=True)
+class Location:
+    shape: str  # "box" or "path"
+    points: list[Point]  # from 0 to 1: x rightwards, y downwards, and in 3-D depth. A box is two corners.
+    verified: bool  # the model wrote all of it
+    doubtful: int  # how many coordinates the guard sent back to the model
+    stats: Stats

@@ -1,0 +1,39 @@
+"""The target's states that a shape head reads."""
+
+from torch import Tensor
+
+from parallelvlm.models import Footage
+from parallelvlm.prompt import TEXT
+from parallelvlm.stack import Recorder
+
+
+class Sight:
+    """Listens to a scene's prefills, and keeps the taps [rows, taps * width] of the video and of the newest text."""
+
+    def __init__(self, taps: list[int], footage: Footage) -> None:
+        self._taps, self._recorder, self._footage = taps, Recorder(taps), footage
+        self._states: list[Tensor] = []  # those two
+
+    @property
+    def nbytes(self) -> int:
+        return sum(states.nbytes for states in self._states)
+
+    @property
+    def visual(self) -> Tensor:
+        return self._states[0]
+
+    def query(self, first: int, stop: int) -> Tensor:
+        """The mean of some text rows, counted back from the last."""
+        text = self._states[1]
+        return text[len(text) - first : len(text) - stop].float().mean(0)
+
+    def rewind(self, rows: int) -> None:
+        del self._states[1 if rows else 0 :]
+
+    def tap(self, layer: int, hidden: Tensor) -> None:
+        self._recorder(layer, hidden)
+        if layer == max(self._taps):
+            states, self._recorder = self._recorder.states(), Recorder(self._taps)
+            if not self._states:
+                self._states, states = [states[self._footage.frames != TEXT]], states[self._footage.end :].clone()
+            self._states[1:] = [states]

@@ -1,0 +1,80 @@
+"""The table that a shape head learns from: `video`, `query`, a `box` or a `path`, and optionally `start` and `end`."""
+
+import json
+import os
+import warnings
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from parallelvlm.errors import OptionError
+from parallelvlm.locating.shapes import BOX, MAX_POINTS, SHAPES, Point, Shape
+from parallelvlm.options import FrameOptions, check_text
+from parallelvlm.rows import Row, cell_path, cell_text, read_rows
+
+REQUIRED, OPTIONAL = ("video", "query"), (*SHAPES, "start", "end")
+EXAMPLES = {"box": "[x1, y1, x2, y2]", "path": f"2 to {MAX_POINTS} points, all [x, y] or all [x, y, z]"}
+
+
+class Clip(NamedTuple):
+    video: Path
+    start: float
+    end: float | None
+
+
+class Label(NamedTuple):
+    clip: Clip
+    query: str
+    shape: Shape
+    points: list[Point]
+
+
+def _points(given: Any, kind: str, where: str) -> list[Point]:
+    wrong = OptionError(f"{where}: {kind} must be {EXAMPLES[kind]}; got {given!r:.60}")
+    try:
+        if isinstance(given, str):  # a list in a cell, as JSON or as Python prints one
+            text = " ".join(given.split()).replace("(", "[").replace(")", "]")
+            given = json.loads(text if text.startswith("[") else f"[{text}]")
+        if kind == "box" and len(given) == 4:
+            given = [given[:2], given[2:]]
+        points = [tuple(point) for point in given]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise wrong from None
+    sizes, numbers = {len(point) for point in points}, [number for point in points for number in point]
+    fits = (len(points), sizes) == (2, {2}) if kind == "box" else 2 <= len(points) <= MAX_POINTS and sizes in ({2}, {3})
+    if not fits or any(type(number) not in (int, float) for number in numbers):
+        raise wrong
+    if outside := [number for number in numbers if not 0 <= number <= 1]:
+        raise OptionError(f"{where}: {kind} has {outside[0]}; coordinates are shares of the frame, from 0 to 1")
+    if kind == "box" and not (points[0][0] < points[1][0] and points[0][1] < points[1][1]):
+        raise OptionError(f"{where}: a box is its top-left corner and then its bottom-right, not a width and height")
+    return points
+
+
+def _labels(row: Row, folder: Path) -> list[Label]:
+    video, query = (cell_text(row.cells[name], name, row.where) for name in REQUIRED)
+    try:
+        check_text("query", query)
+        start, end = FrameOptions(start=row.cells.get("start"), end=row.cells.get("end")).span
+    except OptionError as error:
+        raise OptionError(f"{row.where}: {error}") from None
+    clip = Clip(cell_path(folder, video), start, None if row.cells.get("end") is None else end)
+    if not os.path.isfile(clip.video):  # noqa: PTH113 - Path's raises on long names
+        raise OptionError(f"{row.where}: there is no file {clip.video}")
+    shapes = {kind: _points(cell, kind, row.where) for kind in SHAPES if (cell := row.cells.get(kind)) is not None}
+    if not shapes:
+        raise OptionError(f"{row.where}: there is no box and no path")
+    return [
+        Label(clip, query, BOX if kind == "box" else Shape(kind, len(points), len(points[0])), points)
+        for kind, points in shapes.items()
+    ]
+
+
+def read_manifest(path: Path) -> list[Label]:
+    """Videos are looked for from the manifest's folder."""
+    rows = read_rows(path, REQUIRED, OPTIONAL)
+    columns = {name for row in rows for name in row.cells}
+    for name in sorted(columns - {*REQUIRED, *OPTIONAL}):
+        for meant in set(get_close_matches(name, OPTIONAL, 1, 0.6)) - columns:
+            warnings.warn(f"{path} has no column {meant}; its column {name} is ignored", stacklevel=2)
+    return [label for row in rows for label in _labels(row, path.parent)]

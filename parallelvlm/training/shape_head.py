@@ -1,0 +1,127 @@
+"""The second stage of training a shape head: from the target's states and the true shapes. It resumes."""
+
+import hashlib
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from functools import lru_cache
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parallelvlm.drafters.block.checkpoint import BlockCheckpoint, signature
+from parallelvlm.drafters.block.config import FORMAT_VERSION, OURS, BlockConfig
+from parallelvlm.locating.head import ARCHITECTURE, ShapeHead
+from parallelvlm.locating.network import DIGITS, VALUES, ShapeNetwork
+from parallelvlm.locating.scores import distance, iou
+from parallelvlm.locating.shapes import BOX, Shape
+from parallelvlm.models import Vlm
+from parallelvlm.storage import write_json
+from parallelvlm.training import folder
+from parallelvlm.training.fit import Fit, drive
+from parallelvlm.training.learner import HEAD_SIZE
+from parallelvlm.training.recipe import ShapeRecipe
+from parallelvlm.training.records import begin_state
+from parallelvlm.training.sights import Lesson, Sights
+
+LABEL_SPREAD = 0.01  # of the frame. With a sharp label, 0.299 would be as wrong for 0.300 as 0.800 is.
+DROPOUT = 0.2  # of the target's channels: they are many and clips are few
+SCALE_CLIPS, SCALE_ROWS = 128, 256
+
+
+def make_config(target: Vlm, recipe: ShapeRecipe, taps: list[int], shapes: Sequence[Shape]) -> BlockConfig:
+    text, rows = target.model.config.get_text_config(), 1 + DIGITS * max(shape.coordinates for shape in shapes)
+    sections = {
+        "architectures": [ARCHITECTURE],
+        "hidden_size": recipe.heads * HEAD_SIZE,
+        "target_hidden_size": text.hidden_size,
+        "dflash_config": {"mask_token_id": target.family.video_id, "target_layer_ids": taps, "block_size": rows},
+        OURS: {
+            "format_version": FORMAT_VERSION,
+            "target": {"name": target.name, "signature": signature(target.stack)},
+            "shapes": shapes,
+            "num_frames": recipe.num_frames,
+        },
+    }
+    size = (recipe.layers, recipe.mlp_width, recipe.heads, recipe.heads, HEAD_SIZE)
+    return BlockConfig.for_target(text, *size, sections)
+
+
+def lesson_loss(network: ShapeNetwork, lesson: Lesson, chance: torch.Generator) -> Tensor:
+    """One block for each shape, all of the same weight, over one memory of the clip."""
+    seen, device = lesson.seen, network.digit_head.device
+
+    def dropped(evened: Tensor) -> Tensor:
+        return evened * (torch.rand(evened.shape[-1], generator=chance) >= DROPOUT).to(device) / (1 - DROPOUT)
+
+    memory, losses = network.see(dropped(network.even_visual(seen.visual.to(device))), seen.grid), []
+    for shape in sorted({label.shape for label in lesson.labels}):
+        labels = [label for label in lesson.labels if label.shape == shape]
+        queries = torch.stack([seen.queries[label.query] for label in labels]).to(device)
+        truth = torch.tensor([label.points for label in labels], device=device).flatten(1)[..., None]
+        wanted = (-(((torch.arange(VALUES, device=device) / VALUES - truth) / LABEL_SPREAD) ** 2) / 2).softmax(-1)
+        losses.append(-(wanted * network.write(memory, dropped(network.even_query(queries)), shape)).sum(-1).mean(-1))
+    return torch.cat(losses).mean()
+
+
+def errors(head: ShapeHead, lessons: Sequence[Lesson]) -> dict[str, float]:
+    scores: dict[str, list[float]] = {}
+    for seen, labels in lessons:
+        for _, query, shape, truth in labels:
+            points = shape.grouped(head.guess(seen.visual, seen.grid, seen.queries[query], shape).coordinates)
+            name, score = ("box_iou", iou) if shape == BOX else ("path_error", distance)
+            scores.setdefault(name, []).append(score(points, truth))
+    return {name: fmean(values) for name, values in sorted(scores.items())}
+
+
+def describe(scores: dict[str, float]) -> str:
+    names = {"box_iou": "box IoU", "path_error": "path error"}
+    return " and ".join(f"{names[name]} {value:.3f}" for name, value in scores.items()) + " on held-out clips"
+
+
+def train_head(target: Vlm, sights: Sights, out: Path, recipe: ShapeRecipe, accelerator: Any) -> dict[str, Any]:
+    """Writes the head to `out`, and returns the report."""
+    (training, held_out), device = sights.read(), target.stack.device
+    taught = [(label.query, label.points) for lesson in training for label in lesson.labels]
+    digest = hashlib.sha256(repr(taught).encode()).hexdigest()[:12]
+    begin_state(out / "state", asdict(recipe) | {"labels": digest}, accelerator)
+    shapes = sorted({label.shape for lesson in training for label in lesson.labels})
+    with torch.random.fork_rng([]):
+        torch.manual_seed(recipe.seed)
+        network = ShapeNetwork(make_config(target, recipe, sights.taps, shapes))
+    sample = [lesson.seen for lesson in training[:: len(training) // SCALE_CLIPS + 1]]
+    network.even_visual.fit(torch.cat([seen.visual[:: len(seen.visual) // SCALE_ROWS + 1] for seen in sample]))
+    network.even_query.fit(torch.stack([query for seen in sample for query in seen.queries.values()]))
+    network.to(device)
+
+    @lru_cache(2)
+    def shuffled(epoch: int) -> list[Lesson]:
+        return random.Random(f"{recipe.seed} {epoch}").sample(training, len(training))
+
+    def losses(step: int) -> Iterator[Tensor]:
+        first = (step * accelerator.num_processes + accelerator.process_index) * recipe.batch_size
+        for index in range(first, first + recipe.batch_size):
+            lesson = shuffled(index // len(training))[index % len(training)]
+            yield lesson_loss(network, lesson, torch.Generator().manual_seed(index)) / recipe.batch_size
+
+    def checkpoint() -> BlockCheckpoint:
+        return BlockCheckpoint(network.config, {name: value.cpu() for name, value in network.state_dict().items()})
+
+    steps = max(1, round(recipe.epochs * len(training) / (recipe.batch_size * accelerator.num_processes)))
+    fit = Fit(network, accelerator, recipe.learning_rate, steps, out / "state" / "fit.safetensors")
+    drive(fit, losses, "training", lambda: describe(errors(ShapeHead(checkpoint(), device), held_out)))
+    report: dict[str, Any] = {}
+    if accelerator.is_main_process:
+        checkpoint().save(out)
+        report = {
+            "format_version": folder.FORMAT_VERSION,
+            "held_out": errors(ShapeHead(BlockCheckpoint.from_folder(out), device), held_out),
+            "held_out_clips": len(held_out),
+            "training_clips": len(training),
+        }
+        write_json(out / "report.json", report)
+    accelerator.wait_for_everyone()
+    return report

@@ -1,0 +1,138 @@
+"""The first stage of training a shape head: the target's states for each clip and query, kept on disk."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from tqdm import tqdm
+
+from parallelvlm.drafters.block.context import tap_layers
+from parallelvlm.errors import ParallelVLMError, VideoError
+from parallelvlm.locating.locator import question_for
+from parallelvlm.locating.shapes import BOX
+from parallelvlm.locating.sight import Sight
+from parallelvlm.models import Vlm
+from parallelvlm.prefill import prefill
+from parallelvlm.scene import Scene
+from parallelvlm.stats import Monitor
+from parallelvlm.storage import write_tensors
+from parallelvlm.training.manifest import Clip, Label
+from parallelvlm.training.recipe import ShapeRecipe
+from parallelvlm.training.records import begin_data
+from parallelvlm.video import Video, load_video
+from parallelvlm.video.source import Source
+
+FORMAT_VERSION = 1
+HELD_OUT = 10  # one video in this many
+
+
+class Seen(NamedTuple):
+    """A clip as the target saw it. The tensors are mapped and not read, so the data may be larger than memory."""
+
+    visual: Tensor  # [rows, taps * width]
+    grid: tuple[int, int, int]
+    queries: dict[str, Tensor]  # [taps * width] each
+
+
+class Lesson(NamedTuple):
+    seen: Seen
+    labels: list[Label]
+
+
+def see(target: Vlm, taps: list[int], video: Video, queries: Sequence[str]) -> Seen:
+    scene, states = None, {}
+    for query in queries:
+        question, (first, stop) = question_for(target, query, BOX)
+        footage = target.footage(video, question, None)
+        if scene is None:
+            scene = Scene(footage, target.stack.new_cache(0), keep_ratio=1)
+            scene.sight = Sight(taps, footage)
+        assert scene.sight and footage.grid
+        ids = footage.ids.tolist()
+        target.family.room_after(len(ids))
+        scene.cache.reserve(len(ids))
+        del scene.held[len(ids) - first :]
+        prefill(target, scene, ids, None, lambda _: None, Monitor())
+        states[query], seen = scene.sight.query(first, stop), (scene.sight.visual, footage.grid)
+    return Seen(*seen, states)
+
+
+def write_seen(path: Path, seen: Seen) -> None:
+    tensors = {"visual": seen.visual, "queries": torch.stack(list(seen.queries.values()))}
+    about = {"format_version": FORMAT_VERSION, "grid": seen.grid, "queries": list(seen.queries)}
+    stored = {name: tensor.to("cpu", torch.bfloat16) for name, tensor in tensors.items()}
+    write_tensors(path, stored, {name: json.dumps(value) for name, value in about.items()})
+
+
+def read_seen(path: Path) -> Seen:
+    with safe_open(path, "pt") as file:
+        about = file.metadata() or {}
+        if (version := about.get("format_version")) != str(FORMAT_VERSION):
+            raise ParallelVLMError(f"{path} is training data of format {version}; this release reads {FORMAT_VERSION}")
+        frames, down, across = json.loads(about["grid"])
+        queries = dict(zip(json.loads(about["queries"]), file.get_tensor("queries"), strict=True))
+        return Seen(file.get_tensor("visual"), (frames, down, across), queries)
+
+
+class Sights:
+    """A clip's file is named for the video's bytes, so videos may move, and labels change without a new encoding."""
+
+    def __init__(self, target: Vlm, labels: Sequence[Label], path: Path, recipe: ShapeRecipe, accelerator: Any) -> None:
+        self._target, self._path, self._frames, self._accelerator = target, path, recipe.num_frames, accelerator
+        self.taps = tap_layers(len(target.stack.layers), recipe.taps)
+        begin_data(path, target, {"kind": "shapes", "num_frames": recipe.num_frames, "taps": recipe.taps}, accelerator)
+        digests = {video: _digest(video) for video in {label.clip.video for label in labels}}
+        self._labels: dict[tuple[str, str], list[Label]] = {}  # by the video's digest and the span
+        for label in labels:
+            video, start, end = label.clip
+            self._labels.setdefault((digests[video], f"{start}-{end or 'end'}"), []).append(label)
+
+    def _file(self, key: tuple[str, str]) -> Path:
+        return self._path / f"{'-'.join(key)}.safetensors"
+
+    def write(self) -> None:
+        accelerator = self._accelerator
+        mine = list(self._labels)[accelerator.process_index :: accelerator.num_processes]
+        missing = {key: queries for key in mine if (queries := self._queries_to_see(key))}
+        quiet = not (missing and accelerator.is_main_process)
+        for key in tqdm(missing, "encoding", len(mine), initial=len(mine) - len(missing), unit="clip", disable=quiet):
+            clip: Clip = self._labels[key][0].clip
+            try:
+                video = load_video(clip.video, self._frames, start=clip.start, end=clip.end)
+                write_seen(self._file(key), see(self._target, self.taps, video, missing[key]))
+            except VideoError as error:
+                warnings.warn(f"skipping {clip.video}: {error}", stacklevel=1)
+        accelerator.wait_for_everyone()
+
+    def _queries_to_see(self, key: tuple[str, str]) -> list[str]:
+        """None if its file has them all. Else those too, since the file is written anew."""
+        had = read_seen(self._file(key)).queries.keys() if self._file(key).exists() else set()
+        wanted = {label.query for label in self._labels[key]}
+        return sorted(wanted | had) if wanted - had else []
+
+    def read(self) -> tuple[list[Lesson], list[Lesson]]:
+        """The training clips, and the held-out ones. All of a video's clips are on one side."""
+        ready = sorted(key for key in self._labels if not self._queries_to_see(key))
+        if not ready:
+            raise ParallelVLMError("no video in the manifest could be read")
+        held_out = set(sorted({digest for digest, _ in ready})[1::HELD_OUT])
+        sides: tuple[list[Lesson], list[Lesson]] = ([], [])
+        for key in ready:
+            sides[key[0] in held_out].append(Lesson(read_seen(self._file(key)), self._labels[key]))
+        if not held_out:
+            warnings.warn("one video is too few to hold any out; the errors will look too low", stacklevel=1)
+        return sides[0], sides[1] or sides[0]
+
+
+def _digest(video: Path) -> str:
+    digest = hashlib.sha256()
+    with Source(video).open() as file:
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    return digest.hexdigest()[:24]
