@@ -54,7 +54,8 @@ def constrained(stock, family, video, question, shape, known=None):
             low, high = 0, extents[index % shape.dimensions] - ("qwen" not in family)
             if shape == BOX:
                 low, high = (0, high - 1) if index < 2 else (numbers[index - 2] + 1, high)
-            legal = [round(known[index] * extents[index % 2])] if index in (known or {}) else range(low, high + 1)
+            fixed = {place: round(share * extents[place % 2]) for place, share in (known or {}).items()}
+            legal = [fixed[index]] if index in fixed else range(low, fixed.get(index + 2, high + 1))
             texts = {f"{number:0{1 if 'qwen' in family else 3}}{pieces[index]}": number for number in legal}
             spellings = dict(zip(map(tuple, encode(list(texts))), texts.values(), strict=True))
         return sorted({ids[len(written)] for ids in spellings if ids[: len(written)] == written})

@@ -1,5 +1,6 @@
 """The target's states that a shape head reads."""
 
+import torch
 from torch import Tensor
 
 from parallelvlm.models import Footage
@@ -8,11 +9,11 @@ from parallelvlm.stack import Recorder
 
 
 class Sight:
-    """Listens to a scene's prefills, and keeps the taps [rows, taps * width] of the video and of the newest text."""
+    """Listens to a scene's prefills. It keeps the taps of the video, and of the text in the latest one."""
 
     def __init__(self, taps: list[int], footage: Footage) -> None:
         self._taps, self._recorder, self._footage = taps, Recorder(taps), footage
-        self._states: list[Tensor] = []  # those two
+        self._states: list[Tensor] = []  # the video's, then each pass's text
 
     @property
     def nbytes(self) -> int:
@@ -24,7 +25,7 @@ class Sight:
 
     def query(self, first: int, stop: int) -> Tensor:
         """The mean of some text rows, counted back from the last."""
-        text = self._states[1]
+        text = torch.cat(self._states[1:])
         return text[len(text) - first : len(text) - stop].float().mean(0)
 
     def rewind(self, rows: int) -> None:
@@ -36,4 +37,4 @@ class Sight:
             states, self._recorder = self._recorder.states(), Recorder(self._taps)
             if not self._states:
                 self._states, states = [states[self._footage.frames != TEXT]], states[self._footage.end :].clone()
-            self._states[1:] = [states]
+            self._states.append(states)

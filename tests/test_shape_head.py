@@ -1,0 +1,188 @@
+"""One pass: the manifest, training a shape head, and the guard."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from test_locating import constrained
+
+from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder, load_video
+from parallelvlm.cli import main
+from parallelvlm.locating.head import ShapeHead, guess_from
+from parallelvlm.locating.locator import question_for
+from parallelvlm.locating.scores import distance
+from parallelvlm.locating.shapes import BOX, Shape
+from parallelvlm.training import fit, sights
+from parallelvlm.training.manifest import read_manifest
+
+SMALL = "--num-frames 2 --layers 1 --heads 1 --mlp-width 64"
+
+
+def scene(seed):
+    """A light jumps between two of four places. The other query's shape is its mirror image."""
+    frames, path = np.zeros((2, 64, 64, 3), np.uint8), []
+    for frame, (x, y) in zip(frames, np.random.default_rng(seed).integers(0, 2, (2, 2)).tolist(), strict=True):
+        frame[32 * y : 32 * y + 32, 32 * x : 32 * x + 32] = 255
+        path.append([0.25 + x / 2, 0.25 + y / 2])
+    frames[0, 0, 0] = seed  # so that no two files are the same
+    paths = {"the light": path, "its mirror image": [[1 - x, y] for x, y in path]}
+    return frames, {
+        name: {"path": it, "box": [v + d for d in (-0.2, 0.2) for v in it[1]]} for name, it in paths.items()
+    }
+
+
+def write_manifest(folder, count):
+    rows = []
+    for seed in range(count):
+        frames, shapes = scene(seed)
+        np.save(folder / f"{seed}.npy", frames)
+        rows += [{"video": f"{seed}.npy", "query": query, **shape} for query, shape in shapes.items()]
+    (folder / "shapes.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return folder / "shapes.jsonl"
+
+
+def train(model, manifest, out, more=""):
+    return main(["train", f"--model={model}", f"--shapes={manifest}", f"--out={out}", *f"{SMALL} {more}".split()])
+
+
+@pytest.fixture(scope="module")
+def head(smol, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("head")
+    assert (
+        train(smol, write_manifest(folder, 40), folder / "out", "--epochs 12 --batch-size 2 --learning-rate 0.01") == 0
+    )
+    return folder / "out"
+
+
+@pytest.fixture(scope="module")
+def headed(smol, head):
+    return VideoSpecDecoder.from_pretrained(smol, draft_model=head)
+
+
+def test_a_head_learns_from_the_frames_and_the_query(headed, head):
+    errors = []
+    for frames, shapes in map(scene, range(100, 106)):
+        for query, truth in shapes.items():
+            found = headed.locate(Video(frames), query, "path", points=2, one_pass=True, guard=0)
+            assert (found.verified, found.doubtful, found.stats.target_passes) == (False, 0, 0)
+            errors.append(distance(found.points, truth["path"]))
+    assert np.mean(errors) < 0.1  # the centre of the frame is 0.35 away, and ignoring the query costs 0.25
+    assert json.loads((head / "report.json").read_text())["held_out"]["box_iou"] > 0.6
+
+
+def test_the_head_reads_the_same_states_whatever_came_before(headed, clip, monkeypatch):
+    seen, guess = [], ShapeHead.guess
+    monkeypatch.setattr(ShapeHead, "guess", lambda self, *given: seen.append(given) or guess(self, *given))
+    headed.generate(clip, "Why?", num_frames=2, max_new_tokens=5)
+    assert [headed.locate(clip, "a ball", one_pass=True).stats.vision_seconds for _ in range(2)] == [0, 0]
+    headed.with_drafter("none").locate(clip, "a ball", "path", points=2, one_pass=True)
+    taught = sights.see(headed._engine.target, headed._engine.models.head.taps, load_video(clip, 2), ["it", "a ball"])
+    assert len(seen) == 3
+    for visual, grid, query, _ in seen:
+        torch.testing.assert_close((visual, grid, query), (taught.visual, taught.grid, taught.queries["a ball"]))
+
+
+def test_the_guard_sends_doubtful_coordinates_back(stock, family, decoder, tmp_path, monkeypatch):
+    assert train(stock.folder, write_manifest(tmp_path, 2), tmp_path / "out", "--epochs 1") == 0
+    headed, video = decoder.with_drafter("lookup", tmp_path / "out"), Video(scene(5)[0])
+    question, verified = question_for(decoder._engine.target, "it", BOX)[0], decoder.locate(video, "it")
+    untaught = headed.locate(video, "it", one_pass=True)
+    assert (untaught.points, untaught.doubtful, untaught.verified) == (verified.points, 4, False)
+
+    chances = torch.zeros(4, 1000)
+    chances[0, 250] = chances[3, 750] = 1
+    chances[1, [100, 600]] = chances[2, [400, 900]] = 0.5
+    monkeypatch.setattr(ShapeHead, "guess", lambda *_: guess_from(chances.log(), BOX))
+    guarded = headed.locate(video, "it", one_pass=True)
+    assert (guarded.points, guarded.doubtful) == (
+        constrained(stock, family, video, question, BOX, {0: 0.25, 3: 0.75}),
+        2,
+    )
+    assert 0 < guarded.stats.target_passes <= 8
+    assert headed.locate(video, "it", one_pass=True, guard=0).points == [(0.25, 0.1), (0.4, 0.75)]
+
+
+def test_only_candidates_that_are_far_apart_are_doubtful():
+    chances = torch.zeros(4, 1000)
+    chances[0, 280:320] = 1 / 40  # no digit is sure, and yet the place is
+    chances[1, [200, 800]] = torch.tensor([0.8, 0.2])
+    chances[2, 900] = chances[3, 500] = 1
+    assert guess_from(chances.log(), BOX).confidences == pytest.approx([1, 0.8, 1, 1])
+    crossed = guess_from(chances[[2, 1, 0, 3]].log(), BOX)
+    assert (crossed.coordinates[0] < crossed.coordinates[2], crossed.confidences[::2]) == (True, [0, 0])
+
+
+def test_a_stopped_run_resumes_to_the_same_head_and_labels_change_without_encoding(smol, tmp_path, monkeypatch, capsys):
+    manifest, more = write_manifest(tmp_path, 4), f"--epochs 3 --batch-size 1 --data {tmp_path / 'data'}"
+    assert train(smol, manifest, tmp_path / "whole", more) == 0
+    monkeypatch.setattr(sights, "see", lambda *_: pytest.fail("it encoded a clip again"))
+    with monkeypatch.context() as patch:
+        save = fit.Fit.save
+        patch.setattr(fit, "SAVE_SECONDS", 0)
+        patch.setattr(fit.Fit, "save", lambda self: (save(self), self.step == 4 and exec("raise KeyboardInterrupt")))
+        assert train(smol, manifest, tmp_path / "broken", more) == 130
+    assert train(smol, manifest, tmp_path / "broken", more) == 0
+    torch.testing.assert_close(
+        *(load_file(tmp_path / it / "model.safetensors") for it in ("whole", "broken")), rtol=0, atol=0
+    )
+
+    manifest.write_text(manifest.read_text().replace("0.25", "0.3"))
+    assert train(smol, manifest, tmp_path / "whole", more) == 2
+    assert "was begun with labels=" in capsys.readouterr().err
+    assert train(smol, manifest, tmp_path / "new", more) == 0
+
+
+def test_what_a_head_cannot_do_is_refused(headed, head, smol, checkpoint, clip, tmp_path, capsys):
+    with pytest.raises(ParallelVLMError, match="trained for a box and a 2-D path of 2 points, not a 2-D path of 10"):
+        headed.locate(clip, "it", "path", one_pass=True)
+    with pytest.raises(ParallelVLMError, match="whose weights differ"):
+        VideoSpecDecoder.from_pretrained(checkpoint("smolvlm", seed=1), draft_model=head)
+    later = shutil.copytree(head, tmp_path / "later") / "config.json"
+    later.write_text(later.read_text().replace('"format_version": 1', '"format_version": 2'))
+    with pytest.raises(ParallelVLMError, match="upgrade parallelvlm"):
+        headed.with_drafter("auto", later.parent)
+    assert main(["export", str(head), "--out", str(tmp_path / "public")]) == 2
+    assert main(["train", "--videos", str(clip.parent), "--out", str(head)]) == 2
+    assert train(smol, head.parent / "shapes.jsonl", tmp_path / "out", "--block-size 4") == 2
+    problems = capsys.readouterr().err.splitlines()[-3:]
+    for problem, words in zip(problems, ["no public format", "holds a shape head", "does not apply"], strict=True):
+        assert words in problem
+
+
+def test_a_manifest_from_a_spreadsheet(tmp_path):
+    (tmp_path / "a.mp4").touch()
+    (manifest := tmp_path / "shapes.csv").write_text(
+        'Video;Query;Box;Path;Start\na.mp4;it;0.1, 0.2, 0.3, 1;;1:30\na.mp4;7;;"[(0, 0, 0.5), (1, 1, 0.5)]";\n'
+    )
+    assert read_manifest(manifest) == [
+        ((tmp_path / "a.mp4", 90, None), "it", BOX, [(0.1, 0.2), (0.3, 1)]),
+        ((tmp_path / "a.mp4", 0, None), "7", Shape("path", 2, 3), [(0, 0, 0.5), (1, 1, 0.5)]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ({}, "no box and no path"),
+        ({"box": [10, 20, 30, 40]}, "has 10; coordinates are shares of the frame"),
+        ({"box": [0.5, 0.5, 0.2, 0.2]}, "not a width and height"),
+        ({"box": [0, 0, 1, float("nan")]}, "has nan"),
+        ({"box": [0, 0, True, 1]}, r"box must be \[x1"),
+        ({"box": {"x": 0, "y": 0, "w": 1, "h": 1}}, "box must be"),
+        ({"box": 3}, "box must be"),
+        ({"path": [[0, 0]]}, "path must be 2 to 100 points"),
+        ({"path": [[0, 0], [1, 1, 1]]}, "path must be"),
+        ({"path": "[[0, 0], [1,"}, "path must be"),
+        ({"box": [0, 0, 1, 1], "start": 5, "end": 2}, "must come before"),
+        ({"box": [0, 0, 1, 1], "video": "b.mp4"}, "there is no file"),
+    ],
+)
+def test_a_bad_row_is_named(tmp_path, cells, message):
+    (tmp_path / "a.mp4").touch()
+    good = {"video": "a.mp4", "query": "it"}
+    (manifest := tmp_path / "m").write_text(f"{json.dumps(good | {'box': [0, 0, 1, 1]})}\n{json.dumps(good | cells)}")
+    with pytest.raises(ParallelVLMError, match=f"line 2: .*{message}"):
+        read_manifest(manifest)
