@@ -16,6 +16,7 @@ from parallelvlm.drafters.block.config import BlockConfig
 from parallelvlm.drafters.block.context import VISUAL_ROWS, tap_layers
 from parallelvlm.drafters.block.graphed import block_model
 from parallelvlm.drafters.block.network import BlockNetwork
+from parallelvlm.drafters.device import continuation
 from parallelvlm.drafters.itself import SCRATCH_ROWS
 from parallelvlm.drafters.lookup import LookupDrafter
 from parallelvlm.eval.shapes import Pair, TextShape
@@ -111,7 +112,8 @@ class Rig:
 
     def _write(self, stack: TextStack, cache: KVCache, length: int) -> None:
         cache.length = length
-        self._sampler.pick(stack.extend(self.ids[-1:], len(self.ids), cache)[0], [])
+        next(continuation(stack, lambda ids: stack.extend(ids, len(self.ids), cache), self.ids[-1:], [], self._sampler))
+        ops.synchronize(stack.device)
 
     def passes(self) -> dict[str, Work]:
         """Each includes the host's part of it."""

@@ -12,9 +12,9 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from parallelvlm.costs import PassCosts, Recent, Tally
-from parallelvlm.drafters import Brief, Draft, Drafter, Listener
+from parallelvlm.drafters import Brief, DeviceDraft, Draft, Drafter, Listener
 from parallelvlm.drafters.chain import ChainDrafter, Writer
-from parallelvlm.options import DraftOptions
+from parallelvlm.options import MAX_DRAFT_SIZE, DraftOptions
 from parallelvlm.placement import Ranks
 
 LONGEST_CHAIN = 15
@@ -25,6 +25,7 @@ RETRYING = 0.005  # the share of the decode time that goes to trying a benched o
 WORTH_DRAFTING = 1.03  # a smaller promised gain is within the error of the estimates
 WAGER = 0.02  # the share of the decode time that may be staked on starting an unproven drafter
 PROVEN_TRIALS = 16
+FORECAST_MEMORY = 0.8
 
 
 def sequential_rate(agreement: float, size: int, step: float, passes: Sequence[float]) -> float:
@@ -70,6 +71,8 @@ class TreeRecord:
     gain: Tally = field(default_factory=lambda: Tally(1.0))  # tokens foreseen in a round
     # Of proposing, in plain steps. The least of late, since a GPU's first few proposals each capture a graph.
     cost: Recent = field(default_factory=lambda: Recent(0.0, min))
+    # The usual chance of its best node, its second best and so on: all there is to cut an unread tree by.
+    forecast: list[float] = field(default_factory=lambda: [0.5 / rank for rank in range(1, MAX_DRAFT_SIZE + 1)])
     benched_rounds: int = 0
 
     def plays(self) -> bool:
@@ -90,23 +93,29 @@ class TreeRecord:
             row, foreseen = child, foreseen + 1
         self.trust.add(foreseen, promised)
         self.gain.add(foreseen, bool(tree))
+        for rank, chance in enumerate(tree.chances):
+            self.forecast[rank] += (1 - FORECAST_MEMORY) * (chance - self.forecast[rank])
 
 
 class Pilot:
     """Stands between the loop and the drafters of one answer. A drafter that was asked for by name always drafts.
 
     Its choices rest on timings, so under tensor parallelism the `ranks` agree on each before they act on it.
+    They agree on the host, so there a draft is read at once.
     """
 
     def __init__(
         self, options: DraftOptions, costs: PassCosts, listener: Listener | None = None, ranks: Ranks | None = None
     ) -> None:
-        self._agree = (ranks or Ranks()).agree
+        ranks = ranks or Ranks()
+        self._agree, self._alone = ranks.agree, ranks.count == 1
         self._options, self._costs, self._forced = options, costs, options.drafter != "auto"
         self.listener = listener
         self._trees: Mapping[Drafter, TreeRecord] = {}
         self._chains: dict[ChainDrafter, Chain] = {}
-        self._offers: dict[Drafter, Draft] = {}  # this round's whole trees, before they are joined and cut
+        self._offers: dict[Drafter, Draft | DeviceDraft] = {}  # this round's whole trees, before they are cut
+        self._spent: dict[Drafter, float] = {}  # the host's seconds on each
+        self._unread: list[DeviceDraft] = []  # the target's pass queues up behind these
         self._driving: ChainDrafter | None = None
         self._rounds: Counter[tuple[str, str]] = Counter()
 
@@ -123,9 +132,9 @@ class Pilot:
         for drafter in (*self._trees, *self._chains):
             drafter.start(brief)
 
-    def propose(self, room: int) -> Draft:
+    def propose(self, room: int) -> Draft | DeviceDraft:
         """A draft of at most `room` tokens."""
-        self._offers, self._driving = {}, None
+        self._offers, self._spent, self._unread, self._driving = {}, {}, [], None
         if not (room and (self._trees or self._chains)):
             return Draft()
         passes = self._costs.curve()
@@ -139,15 +148,19 @@ class Pilot:
         if self._driving:
             self._driving.overlapped = best.overlapped
             self._rounds[self._driving.name, "overlapped" if best.overlapped else "sequential"] += 1
-            return self._agree(self._driving.propose(best.size))
+            return self._agree(self._taken(self._driving.propose(best.size)))
         if draft:
             self._rounds[next(drafter.name for drafter, offer in self._offers.items() if offer), "sequential"] += 1
         return draft
 
     def commit(self, tokens: Sequence[int], rows: int = 0, seconds: float = 0.0) -> None:
         """The target emitted `tokens`, from a pass of `rows` rows that took `seconds`, or from its prefill."""
+        lag = max((draft.parcel.lag for draft in self._unread), default=0.0)  # the pass waited for these drafts
+        seconds -= lag if lag < seconds else 0.0
         for tree, record in self._trees.items():
-            record.score(self._offers.get(tree, Draft()), tokens)
+            if isinstance(offer := self._offers.get(tree, Draft()), DeviceDraft):
+                record.cost.add((self._spent[tree] + offer.parcel.lag) / self._costs.step_seconds)
+            record.score(offer.read(), tokens)
             tree.commit(tokens)
         for drafter, chain in self._chains.items():
             drafter.commit(tokens)
@@ -172,27 +185,43 @@ class Pilot:
         idle = (self._options.drafter if self._forced else "none", "sequential")
         return max(self._rounds, key=self._rounds.__getitem__, default=idle)
 
+    def _taken(self, draft: Draft | DeviceDraft) -> Draft | DeviceDraft:
+        if isinstance(draft, DeviceDraft) and self._alone:
+            self._unread.append(draft)
+            return draft
+        return draft.read()
+
     def _sizes(self, largest: int) -> range:
         fixed = self._options.draft_size
         return range(min(fixed, largest), min(fixed, largest) + 1) if fixed else range(1, largest + 1)
 
-    def _best_tree(self, room: int, passes: Sequence[float]) -> tuple[Draft, float]:
+    def _best_tree(self, room: int, passes: Sequence[float]) -> tuple[Draft | DeviceDraft, float]:
         """Joins the trees of the drafters that earn their cost, and cuts where a node stops paying for its row."""
         affordable = max(SMALLEST_BUDGET, bisect_right(passes, DEAREST_PASS) - 2)
         budget, spent = min(room, self._options.draft_size or affordable), 0.0
         for drafter, record in self._trees.items():
             if self._forced or self._agree(record.plays()):
                 began = self._now()
-                self._offers[drafter] = drafter.propose(budget)
-                record.cost.add((self._now() - began) / self._costs.step_seconds)
+                self._offers[drafter] = self._taken(drafter.propose(budget))
+                self._spent[drafter] = self._now() - began
+                if isinstance(self._offers[drafter], Draft):  # else the device's part is known only after the round
+                    record.cost.add(self._spent[drafter] / self._costs.step_seconds)
                 spent += record.cost.value
+        offers = [(offer, self._trees[drafter]) for drafter, offer in self._offers.items()]
         tree = Draft.union(
-            [(offer, self._trees[drafter].trust.value) for drafter, offer in self._offers.items()], budget
+            [(offer, record.trust.value) for offer, record in offers if isinstance(offer, Draft)], budget
         )
-        tokens = list(accumulate(tree.chances, initial=1.0))
-        sizes = [*self._sizes(len(tree)), *([] if self._forced and tree else [0])]
+        nodes, unread = [(chance, False) for chance in tree.chances], None
+        for offer, record in offers:
+            if isinstance(offer, DeviceDraft):  # there is at most one, and it goes beside the others
+                nodes += [(min(chance * record.trust.value, 1), True) for chance in record.forecast[: len(offer)]]
+                unread = offer
+        nodes = sorted(nodes, reverse=True)[:budget]
+        tokens = list(accumulate((chance for chance, _ in nodes), initial=1.0))
+        sizes = [*self._sizes(len(nodes)), *([] if self._forced and nodes else [0])]
         rate, size = max((tokens[size] / (passes[size + 1] + spent), size) for size in sizes)
-        return tree.first(size), rate
+        count = sum(is_unread for _, is_unread in nodes[:size])
+        return unread.first(count, tree.first(size - count)) if unread and count else tree.first(size), rate
 
     def _plan(self, chain: Chain, room: int, passes: Sequence[float]) -> Plan:
         agreement, plans = chain.agreement.value, []

@@ -1,6 +1,7 @@
 """The PyTorch reference for each kernel, and crossings between the host and a device."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -27,6 +28,34 @@ def to_host(*tensors: Tensor) -> list[Tensor]:
     copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
     synchronize(tensors[0].device)
     return copies
+
+
+@cache
+def _idle_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class Parcel:
+    """Tensors of one device, sent to the host behind the work that is queued. Sending waits for nothing."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self._tensors, self._events, device = list(tensors), list[torch.cuda.Event](), tensors[0].device
+        if device.type == "cuda":
+            self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+            streams = (_idle_stream(device), torch.cuda.current_stream(device))  # mark now, and the arrival
+            self._events = [stream.record_event(torch.cuda.Event(enable_timing=True)) for stream in streams]
+
+    def open(self) -> list[Tensor]:
+        """It waits only if nothing that was queued later has been waited for."""
+        for event in self._events:
+            event.synchronize()
+        return [tensor.cpu() for tensor in self._tensors]
+
+    @property
+    def lag(self) -> float:
+        """The seconds that the device was behind the host when this was sent."""
+        self.open()
+        return max(0.0, self._events[0].elapsed_time(self._events[1]) / 1000) if self._events else 0.0
 
 
 def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:

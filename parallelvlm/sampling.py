@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 import transformers as hf
-from numpy.typing import NDArray
 from torch import Tensor
 
 from parallelvlm.errors import OptionError, ParallelVLMError, first_line
@@ -33,20 +32,26 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 Table = list[tuple[str, object, Callable[[Any], Callable[..., Tensor]]]]
 
 
-def _mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's output function."""
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(31))
+def _signed(word: int) -> int:
+    return (word + 2**63) % 2**64 - 2**63
 
 
-def gumbel(seed: int, position: int, tokens: Tensor) -> Tensor:
-    """Noise for these token ids. Each value is a hash of its three keys, whatever else is asked for."""
-    state = np.zeros(1, np.uint64)
-    for key in ([seed], [position], tokens.numpy()):
-        state = _mix(state + (np.asarray(key, np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15))
-    uniform = ((state >> np.uint64(12)) + 0.5) / 2**52
-    return torch.from_numpy(-np.log(-np.log(uniform))).float()
+def _mix(state: Any, key: Any) -> Any:
+    """A step of SplitMix64 on int64s, in a tensor or in Python. The masks make its shifts unsigned."""
+    state = state + (key + 1) * _signed(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        state = (state ^ (state >> shift & 2 ** (64 - shift) - 1)) * _signed(factor)
+    return state
+
+
+def noise_key(seed: int, position: int) -> int:
+    return _signed(_mix(_mix(0, seed), position))
+
+
+def gumbel(key: int | Tensor, tokens: Tensor) -> Tensor:
+    """Noise for these token ids, on their device. Each value is a hash of its key and id, whatever else is asked."""
+    uniform: Tensor = ((_mix(key, tokens) >> 12 & 2**52 - 1).double() + 0.5) / 2**52
+    return -(-uniform.log()).log().float()
 
 
 class Sampler:
@@ -85,6 +90,8 @@ class Sampler:
             self._stops = hf.StopStringCriteria(tokenizer, stops) if stops else None
         except ValueError as error:
             raise OptionError(first_line(error)) from error
+        self._penalties = [each for each in self._processors if isinstance(each, hf.RepetitionPenaltyLogitsProcessor)]
+        self._repeated = self._prompt.unique() if self._penalties else self._prompt[:0]
 
     def _ids(self, answer: Sequence[int]) -> Any:
         return torch.cat([self._prompt, torch.tensor(answer, dtype=torch.long)])[None]
@@ -109,10 +116,13 @@ class Sampler:
             batch = warper(None, batch)
         return scores.fill_(-math.inf).index_put_((allowed,), batch[0] + self.noise(len(answer), allowed))
 
+    def noise_key(self, written: int) -> int:
+        assert self.seed is not None
+        return noise_key(self.seed, len(self._prompt) + written)
+
     def noise(self, written: int, tokens: Tensor) -> Tensor:
         """What sampling adds to these tokens' scores once the answer has `written` tokens."""
-        assert self.seed is not None
-        return gumbel(self.seed, len(self._prompt) + written, tokens)
+        return gumbel(self.noise_key(written), tokens)
 
     def pick(self, logits: Tensor, answer: Sequence[int]) -> tuple[int, float]:
         """The next token, and how far ahead of the runner-up it is, in logits."""
@@ -120,6 +130,23 @@ class Sampler:
         token = int(scores.argmax())
         best, scores[token] = float(scores[token]), -math.inf
         return token, (best - float(scores.max())) * self.temperature
+
+    def repeats(self, answer: Sequence[int]) -> Tensor:
+        """The tokens that the repetition penalty falls on."""
+        return torch.cat([self._repeated, torch.tensor(answer, dtype=torch.long)])
+
+    def guess(self, logits: Tensor, written: int, repeats: Tensor) -> Tensor:
+        """`pick` for a drafter, as a tensor [1], with no wait for the device. It ignores the rules that ban tokens."""
+        scores: Any = logits[None, : self.vocabulary].float()
+        for penalty in self._penalties:
+            scores = penalty(repeats[None].clamp(max=scores.shape[1] - 1), scores)
+        if self.seed is None:
+            return torch.argmax(scores, 1)
+        batch, tokens = torch.topk(scores, min(self._top_k or self.vocabulary, scores.shape[1]))
+        batch = batch / self.temperature
+        for warper in self._warpers:
+            batch = warper(None, batch)
+        return tokens[0, (batch + self.noise(written, tokens)).argmax(1)]
 
     def finish_reason(self, answer: Sequence[int]) -> str | None:
         if answer[-1] in self._eos or (self._stops and self._stops(self._ids(answer), None).item()):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from parallelvlm.cache import KVCache
-from parallelvlm.drafters import Draft, Listener
+from parallelvlm.drafters import DeviceDraft, Draft, Listener
 from parallelvlm.stack import Tap, TextStack
 from parallelvlm.stats import Monitor
 
@@ -26,7 +26,7 @@ class Proposer(Protocol):
 
     @property
     def listener(self) -> Listener | None: ...
-    def propose(self, room: int) -> Draft: ...
+    def propose(self, room: int) -> Draft | DeviceDraft: ...
     def commit(self, tokens: Sequence[int], rows: int, seconds: float) -> None: ...
 
 
@@ -57,8 +57,13 @@ def accept(draft: Draft, logits: Tensor, answer: list[int], sampler: Picker) -> 
         rows.append(child)
 
 
-def verify(stack: TextStack, cache: KVCache, anchor: int, position: int, draft: Draft, tap: Tap | None) -> Tensor:
-    """One pass of the target: logits for the anchor and for each drafted token."""
+def verify(
+    stack: TextStack, cache: KVCache, anchor: int, position: int, draft: Draft | DeviceDraft, tap: Tap | None
+) -> Tensor:
+    """One pass of the target: logits for the anchor and for each drafted token. It is the round's one wait."""
+    if isinstance(draft, DeviceDraft):
+        ids, mask = draft.rows(anchor, stack.device)
+        return stack.step(ids, position - 1 + mask.sum(1)[None], cache, tap, mask)
     positions = position + torch.tensor([draft.depths()])
     return stack.step([anchor, *draft.tokens], positions, cache, tap, draft.mask())
 
@@ -80,6 +85,7 @@ def speculate(
         start, began = cache.length, monitor.now()
         with monitor.span("target", "verify"):
             logits = verify(stack, cache, answer[-1], start + shift, draft, listener.tap if listener else None)
+            draft = draft.read()
             verdict = accept(draft, logits, answer, sampler)
             cache.keep_path(start, verdict.rows)
             if listener:

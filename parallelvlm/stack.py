@@ -17,6 +17,7 @@ from parallelvlm.prompt import Prompt, text_positions
 
 # Called with a layer's index and its output [rows, width]. The next layer may overwrite that: copy what you keep.
 Tap = Callable[[int, Tensor], None]
+Ids = Sequence[int] | Tensor
 
 
 class Recorder:
@@ -37,6 +38,8 @@ class Recorder:
 
 
 class TextStack:
+    queues = False  # whether a decode pass is best launched on tokens that the host has not read
+
     def __init__(self, decoder: Any, head: Any, axes: int, packer: Packer | None = None) -> None:
         self._embedding, self._rotary, self._norm = decoder.get_input_embeddings(), decoder.rotary_emb, decoder.norm
         self._axes = axes
@@ -68,7 +71,7 @@ class TextStack:
         return KVCache([torch.empty(shape, dtype=self.dtype, device=device) for shape, device in shapes])
 
     @torch.no_grad()
-    def embed(self, ids: Sequence[int] | Tensor) -> Tensor:
+    def embed(self, ids: Ids) -> Tensor:
         # A larger model of the family may emit a padding id that this one has no row for.
         rows = ops.to_device(ids, self.device).clamp(max=self._embedding.num_embeddings - 1)
         return self._embedding(rows)  # type: ignore[no-any-return]
@@ -117,12 +120,12 @@ class TextStack:
         return self.logits(self.forward(prompt.embeddings, prompt.positions, cache, after_layer)[-1:])
 
     def step(
-        self, ids: Sequence[int], positions: Tensor, cache: KVCache, tap: Tap | None = None, mask: Tensor | None = None
+        self, ids: Ids, positions: Tensor, cache: KVCache, tap: Tap | None = None, mask: Tensor | None = None
     ) -> Tensor:
         """A decode pass: the logits after each of these tokens, on the host."""
         return self.logits(self.forward(self.embed(ids), positions, cache, tap, mask)).cpu()
 
-    def extend(self, ids: Sequence[int], position: int, cache: KVCache, tap: Tap | None = None) -> Tensor:
+    def extend(self, ids: Ids, position: int, cache: KVCache, tap: Tap | None = None) -> Tensor:
         """The logits after more text, [1, vocabulary]."""
         return self.logits(self.forward(self.embed(ids), text_positions(position, len(ids)), cache, tap)[-1:])
 

@@ -1,12 +1,13 @@
 """The layer loop on the Triton kernels. The products stay the model's own modules, whatever kind they are."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from parallelvlm import ops
 from parallelvlm.cache import KVCache
@@ -16,7 +17,7 @@ from parallelvlm.kernels.plan import MAX_ROWS, describe_cache, describe_pass
 from parallelvlm.layers import ModuleLayer, Rows
 from parallelvlm.placement import is_resident
 from parallelvlm.prompt import text_positions
-from parallelvlm.stack import Tap, TextStack
+from parallelvlm.stack import Ids, Tap, TextStack
 
 
 class TritonLayer(ModuleLayer):
@@ -66,6 +67,8 @@ class TritonLayer(ModuleLayer):
 class TritonStack(TextStack):
     """Decode passes run on fixed buffers, padded to a few row counts, and as CUDA graphs where they can."""
 
+    queues = True
+
     def __init__(self, decoder: Any, head: Any, axes: int) -> None:
         super().__init__(decoder, head, axes)
         self._layers = [TritonLayer(layer) for layer in decoder.layers]
@@ -78,9 +81,11 @@ class TritonStack(TextStack):
             for pruned in (False, True)
         }  # through a proxy, so that dropping a decoder frees the card at once
 
-    def _pass(self, pruned: bool, tokens: Tensor, plan: Tensor, caches: Tensor) -> tuple[Tensor, Tensor]:
-        """`tokens` is [2, rows]: ids, then positions. Gives the logits, and each layer's output."""
-        hidden, (cos, sin), outputs = self.embed(tokens[0]), self.rotation(tokens[1:]), []
+    def _pass(
+        self, pruned: bool, ids: Tensor, positions: Tensor, plan: Tensor, caches: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Gives the logits, and each layer's output."""
+        hidden, (cos, sin), outputs = self.embed(ids), self.rotation(positions), []
         for index, layer in enumerate(self._layers):
             if layer.device != hidden.device:
                 hidden, cos, sin, plan, caches = (part.to(layer.device) for part in (hidden, cos, sin, plan, caches))
@@ -88,14 +93,11 @@ class TritonStack(TextStack):
             outputs.append(hidden.to(self.device))
         return self.logits(hidden), torch.stack(outputs)
 
-    def _replay(
-        self, ids: Sequence[int], positions: Tensor, cache: KVCache, tap: Tap | None, mask: Tensor | None
-    ) -> Tensor:
+    def _replay(self, ids: Ids, positions: Tensor, cache: KVCache, tap: Tap | None, mask: Tensor | None) -> Tensor:
         rows, slots = len(ids), cache.slots(len(ids))
-        padding = [0] * (padded_rows(rows) - rows)
         logits, outputs = self.passes[slots is not None](
-            torch.tensor([[*ids, *padding], [*positions[0].tolist(), *padding]]),
-            torch.tensor(describe_pass(cache.length, rows, slots, mask)),
+            *(pad(torch.as_tensor(part), (0, padded_rows(rows) - rows)) for part in (ids, positions[:1])),
+            describe_pass(cache.length, rows, slots, mask),
             torch.tensor([describe_cache(layer, cache.length + rows) for layer in cache.layers]),
         )
         if tap:
@@ -104,20 +106,20 @@ class TritonStack(TextStack):
         cache.length += rows
         return logits[:rows]
 
-    def _replays(self, ids: Sequence[int], cache: KVCache) -> bool:
+    def _replays(self, ids: Ids, cache: KVCache) -> bool:
         """A plan holds one address for the kept slots, which layers on another device could not read."""
         return len(ids) <= MAX_ROWS and (
             cache.seen is None or all(layer.device == self.device for layer in self.layers)
         )
 
     def step(
-        self, ids: Sequence[int], positions: Tensor, cache: KVCache, tap: Tap | None = None, mask: Tensor | None = None
+        self, ids: Ids, positions: Tensor, cache: KVCache, tap: Tap | None = None, mask: Tensor | None = None
     ) -> Tensor:
         if not self._replays(ids, cache):
             return super().step(ids, positions, cache, tap, mask)
         return ops.to_host(self._replay(ids, positions, cache, tap, mask))[0]
 
-    def extend(self, ids: Sequence[int], position: int, cache: KVCache, tap: Tap | None = None) -> Tensor:
+    def extend(self, ids: Ids, position: int, cache: KVCache, tap: Tap | None = None) -> Tensor:
         if not self._replays(ids, cache):
             return super().extend(ids, position, cache, tap)
         return self._replay(ids, text_positions(position, len(ids)), cache, tap, None)[-1:]

@@ -124,7 +124,7 @@ def test_its_context_is_built_during_the_targets_prefill(plain, folder, video, m
 
 
 def test_the_relay_takes_the_rejected_rows(plain, folder, video, monkeypatch):
-    rounds, verified, draft = [], BlockDrafter.verified, BlockModel.draft
+    rounds, verified, draft = [], BlockDrafter.verified, BlockModel.queue
 
     def record(self, tree, rows):
         rounds.append((tree, rows, self._unread[-1]))
@@ -141,7 +141,7 @@ def test_the_relay_takes_the_rejected_rows(plain, folder, video, monkeypatch):
 
     checked = []
     monkeypatch.setattr(BlockDrafter, "verified", record)
-    monkeypatch.setattr(BlockModel, "draft", check)
+    monkeypatch.setattr(BlockModel, "queue", check)
     plain.with_drafter("block", folder, draft_size=6).generate(video, "Why?", **LONG)
     assert len(checked) > 10
 

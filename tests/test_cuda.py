@@ -50,11 +50,16 @@ def test_threads_share_the_graphs(stock, video, wanted):
         assert list(pool.map(lambda _: decoder.generate(video, "Why?", **LONG).token_ids, range(8))) == [wanted] * 8
 
 
-@pytest.mark.parametrize("drafter", ["none", "lookup"])
-def test_a_round_waits_for_the_device_once(stock, video, drafter):
-    decoder = on_card(stock, drafter)
-    decoder.generate(video, "Why?", **LONG)  # captures
-    with decoder.stream(video, "Why?", **LONG) as stream, warnings.catch_warnings(record=True) as waits:
+@pytest.mark.parametrize("sample", [False, True])
+@pytest.mark.parametrize("drafter", ["none", "lookup", "self", "small", "block"])
+def test_a_round_waits_for_the_device_once(stock, video, drafter, sample, tmp_path):
+    plain, options = on_card(stock), LONG | {"do_sample": sample, "seed": 1, "repetition_penalty": 1.1}
+    random_checkpoint(plain).save(tmp_path)
+    model = {"small": stock.folder, "block": tmp_path}.get(drafter)
+    decoder = plain.with_drafter(drafter, model, draft_size=3, schedule="sequential")
+    for _ in range(2):  # captures, from a fresh prefill and from a reused one
+        decoder.generate(video, "Why?", **options)
+    with decoder.stream(video, "Why?", **options) as stream, warnings.catch_warnings(record=True) as waits:
         next(stream)
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")

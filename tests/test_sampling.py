@@ -6,7 +6,7 @@ from tiny import continued, load_stock
 
 from parallelvlm import VideoSpecDecoder
 from parallelvlm.options import GenerationOptions
-from parallelvlm.sampling import Sampler, gumbel
+from parallelvlm.sampling import Sampler, gumbel, noise_key
 
 SAMPLED = {"do_sample": True, "temperature": 0.9, "top_p": 0.95, "max_new_tokens": 32, "min_new_tokens": 32}
 
@@ -85,8 +85,8 @@ def test_top_k_is_50_unless_set():
 
 
 def test_noise_depends_on_its_keys_alone():
-    everything = gumbel(2**64 - 1, 9, torch.arange(50_000))
-    assert torch.equal(gumbel(2**64 - 1, 9, torch.tensor([40_000, 3])), everything[[40_000, 3]])
+    everything = gumbel(noise_key(2**64 - 1, 9), torch.arange(50_000))
+    assert torch.equal(gumbel(noise_key(2**64 - 1, 9), torch.tensor([40_000, 3])), everything[[40_000, 3]])
     assert stats.kstest(everything, "gumbel_r").pvalue > 0.001
 
 

@@ -16,7 +16,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
 import torch
+from torch import Tensor
 
+from parallelvlm import ops
+from parallelvlm.drafters.device import DeviceDraft
 from parallelvlm.drafters.protocol import Brief, Draft
 from parallelvlm.errors import Cancelled
 from parallelvlm.prompt import shared_prefix
@@ -35,8 +38,8 @@ class Writer(Protocol):
     def prepare(self, brief: Brief, checkpoint: Callable[[], None]) -> None:
         """Gets ready for an answer. `checkpoint` raises if the work is no longer wanted."""
 
-    def write(self, answer: list[int], committed: int) -> Iterator[int]:
-        """The tokens after `answer`, of which the target has emitted the first `committed`."""
+    def write(self, answer: list[int], committed: int) -> Iterator[int | Tensor]:
+        """The tokens after `answer`, of which the target has emitted the first `committed`. A tensor is unread."""
 
 
 class ChainDrafter:
@@ -47,6 +50,7 @@ class ChainDrafter:
         self.step_seconds: float | None = None  # per token, in the last window
         self._answer: list[int] = []
         self._guess: list[int] = []
+        self._unread: DeviceDraft | None = None  # the guess, while its end is still on the device
         self._news: Sequence[int] = ()  # tokens emitted while the thread is still writing
         self._closed = False
         self._thread: ThreadPoolExecutor | None = None
@@ -67,10 +71,10 @@ class ChainDrafter:
             self._writer.prepare(self._brief, self._checkpoint)
         self._write(self._first_window + 1)  # the first of them is the target's first token
 
-    def propose(self, size: int) -> Draft:
+    def propose(self, size: int) -> Draft | DeviceDraft:
         if not self.overlapped:
             self._write(size)
-            return Draft.chain(self._guess[:size])
+            return self._unread or Draft.chain(self._guess[:size])
         pending = self._guess[:size]
         self._in_background(lambda: self._write(len(pending) + size))
         return Draft.chain(pending)
@@ -82,6 +86,7 @@ class ChainDrafter:
             job.result()  # an error on the drafter's thread is raised here
             if not self._answer:
                 self._end_thread()  # the prefill's, whose priority cannot be raised again
+        self._read()
         right = shared_prefix(self._guess, tokens)
         self.judged = (right, self._refuted())
         self._guess = self._guess[right:] if right == len(tokens) else []
@@ -97,14 +102,27 @@ class ChainDrafter:
         """Extends the guess to `goal` tokens, or to the end of the answer, or until it is known to be wrong."""
         monitor, sampler = self._brief.monitor, self._brief.sampler
         answer = self._answer + self._guess
-        tokens, written, began = self._writer.write(list(answer), len(self._answer)), 0, monitor.now()
+        tokens, began = self._writer.write(list(answer), len(self._answer)), monitor.now()
+        room, written, unread = min(goal, sampler.max_new_tokens - len(self._answer)) - len(self._guess), 0, []
         with monitor.span("drafter", "draft"):
-            while len(self._guess) < goal and not self._refuted() and not (answer and sampler.finish_reason(answer)):
+            while written < room and not self._refuted() and not (answer and sampler.finish_reason(answer)):
                 self._checkpoint()
-                answer.append(next(tokens))
-                self._guess.append(answer[-1])
+                if isinstance(token := next(tokens), Tensor):
+                    unread.append(token)
+                else:
+                    answer.append(token)
+                    self._guess.append(token)
                 written += 1
+        if unread:
+            known = ops.to_device(torch.tensor(self._guess, dtype=torch.long), unread[0].device)
+            self._unread = DeviceDraft.chain(torch.cat([known, *unread]))
         self.step_seconds = (monitor.now() - began) / written if written and self._answer else None
+
+    def _read(self) -> None:
+        if unread := self._unread:
+            if self.step_seconds is not None:  # so far, only the time to queue a step
+                self.step_seconds += unread.parcel.lag / (len(unread) - len(self._guess))
+            self._guess, self._unread = list(unread.read().tokens), None
 
     def _refuted(self) -> bool:
         return shared_prefix(self._guess, self._news) < min(len(self._guess), len(self._news))

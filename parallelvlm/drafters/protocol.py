@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from parallelvlm.cache import KVCache
 from parallelvlm.models import Footage
 from parallelvlm.sampling import Sampler
 from parallelvlm.stats import Monitor
+
+if TYPE_CHECKING:
+    from parallelvlm.drafters.device import DeviceDraft
 
 State = TypeVar("State")
 
@@ -72,6 +75,10 @@ class Draft:
 
         return cls.grow(dict.fromkeys(range(len(trees)), 0), branches, size)
 
+    def read(self) -> "Draft":
+        """As a `DeviceDraft` has it."""
+        return self
+
     def children(self, row: int) -> list[tuple[int, float]]:
         """The rows that follow one, each with its chance of being accepted if that one is."""
         reach = max(self.chances[row - 1], 1e-30) if row else 1.0
@@ -128,7 +135,7 @@ class Drafter(Protocol):
     def start(self, brief: Brief) -> None:
         """Begins an answer. It is called during the target's prefill, so slow work belongs on another thread."""
 
-    def propose(self, size: int) -> Draft:
+    def propose(self, size: int) -> "Draft | DeviceDraft":
         """At most `size` guesses at what follows the committed tokens."""
 
     def commit(self, tokens: Sequence[int]) -> None:

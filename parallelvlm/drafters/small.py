@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Iterator
 
+from torch import Tensor
+
 from parallelvlm.cache import KVCache
+from parallelvlm.drafters.device import continuation
 from parallelvlm.drafters.protocol import Brief
 from parallelvlm.models import Vlm
 from parallelvlm.prompt import shared_prefix
+from parallelvlm.stack import Ids
 
 
 class SmallWriter:
@@ -34,15 +38,16 @@ class SmallWriter:
         self._question, self._sampler = brief.ids[footage.end :], brief.sampler
         self.cache.reserve(self._video_rows + len(self._question) + brief.sampler.max_new_tokens)
 
-    def write(self, answer: list[int], committed: int) -> Iterator[int]:
-        assert self.cache is not None
-        text = self._question + answer
+    def write(self, answer: list[int], committed: int) -> Iterator[int | Tensor]:
+        stack, cache, text = self._model.stack, self.cache, self._question + answer
+        assert cache is not None
         del self._text[shared_prefix(self._text, text[:-1]) :]
-        self.cache.length = self._video_rows + len(self._text)
-        fresh = text[len(self._text) :]
-        while True:
-            logits = self._model.stack.extend(fresh, self._position + len(self._text), self.cache)
-            self._text += fresh
-            fresh = [self._sampler.pick(logits[0], answer)[0]]
-            answer += fresh
-            yield fresh[0]
+        cache.length = self._video_rows + len(self._text)
+
+        def extend(ids: Ids) -> Tensor:
+            logits = stack.extend(ids, self._position + cache.length - self._video_rows, cache)
+            if not isinstance(ids, Tensor):  # those that the host has not read run again, in the next first pass
+                self._text += ids
+            return logits
+
+        yield from continuation(stack, extend, text[len(self._text) :], answer, self._sampler)

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from parallelvlm import ops
 from parallelvlm.drafters.block.context import video_context
-from parallelvlm.drafters.block.model import BlockModel, Rejection, rejection_of
+from parallelvlm.drafters.block.model import BlockModel, Noise, Rejection, rejection_of
+from parallelvlm.drafters.device import DeviceDraft
 from parallelvlm.drafters.protocol import Brief, Draft
 from parallelvlm.stack import Recorder
 
@@ -65,20 +64,18 @@ class BlockDrafter:
     def commit(self, tokens: Sequence[int]) -> None:
         self._answer += tokens
 
-    def propose(self, size: int) -> Draft:
+    def propose(self, size: int) -> Draft | DeviceDraft:
         assert self._brief
-        sampler, written = self._brief.sampler, len(self._answer)
-        sharpness = self._model.config.ours.get("label_temperature", 1.0)
-
-        def perturb(slot: int, tokens: NDArray[np.int64], scores: NDArray[np.float32]) -> NDArray[np.float32]:
-            noise = sampler.noise(written + slot, torch.from_numpy(tokens)).numpy()
-            return np.asarray(scores + noise * sampler.temperature / sharpness)
-
+        sampler, config, noise = self._brief.sampler, self._model.config, None
+        if sampler.seed is not None:
+            keys = [sampler.noise_key(len(self._answer) + slot) for slot in range(config.block_size - 1)]
+            scale = sampler.temperature / config.ours.get("label_temperature", 1.0)
+            noise = Noise(torch.tensor(keys)[:, None, None], torch.tensor([scale]))
         with self._brief.monitor.span("drafter", "draft"):
             self._join()
             self._read()
-            noisy = None if sampler.seed is None else perturb
-            return self._model.draft(self._memory, self._answer[-1], size, self._rejection, noisy)
+            draft = self._model.queue(self._memory, self._answer[-1], size, self._rejection, noise)
+            return draft if self._model.queues else draft.read()
 
     def close(self) -> None:
         self._join()

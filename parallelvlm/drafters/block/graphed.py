@@ -1,15 +1,17 @@
-"""The block drafter's two passes on fixed buffers, so that each is one CUDA graph."""
+"""The block drafter's passes on fixed buffers, so that each is one CUDA graph."""
 
 import weakref
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from parallelvlm.drafters.block.model import BlockModel, Rejection
+from parallelvlm.drafters.block.model import BRANCHES, BlockModel, Rejection
 from parallelvlm.drafters.block.network import BlockNetwork
 from parallelvlm.graphs import ROW_COUNTS, Replay, can_capture, padded_rows
+from parallelvlm.options import MAX_DRAFT_SIZE
 from parallelvlm.stack import TextStack
 
 LEAST_CONTEXT = 256
@@ -27,8 +29,8 @@ class GraphedBlockModel(BlockModel):
     ) -> None:
         super().__init__(network, stack, vocabulary, head)
         capture = stack.is_whole and can_capture(stack.device)  # it calls the target's embedding and head
-        passes = (BlockModel._keys_and_values, GraphedBlockModel._score_flat)
-        self._reading, self._scoring = (
+        passes = (BlockModel._keys_and_values, GraphedBlockModel._score_flat, GraphedBlockModel._grow_largest)
+        self._reading, self._scoring, self._growing = (
             Replay(partial(run, weakref.proxy(self)), stack.device, capture) for run in passes
         )
 
@@ -54,9 +56,20 @@ class GraphedBlockModel(BlockModel):
         ids, scores, covered = self._scoring(*inputs)
         return ids, scores, covered
 
+    def _grow_largest(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return BlockModel._grow(self, MAX_DRAFT_SIZE, BRANCHES, *inputs)
+
+    def _grow(
+        self, size: int, branches: int, ids: Tensor, scores: Tensor, covered: Tensor, *noise: Tensor
+    ) -> Sequence[Tensor]:
+        """A tree's first nodes are the best smaller tree, so one graph serves every size."""
+        if branches != BRANCHES:
+            return super()._grow(size, branches, ids, scores, covered, *noise)
+        return [part[:size] for part in self._growing(ids, scores, covered, *noise)]
+
 
 def block_model(
     network: BlockNetwork, stack: TextStack, vocabulary: Tensor | None = None, head: Tensor | None = None
 ) -> BlockModel:
     """On fixed buffers if the target is."""
-    return (GraphedBlockModel if stack.backend == "triton" else BlockModel)(network, stack, vocabulary, head)
+    return (GraphedBlockModel if stack.queues else BlockModel)(network, stack, vocabulary, head)

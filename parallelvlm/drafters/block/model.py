@@ -1,26 +1,30 @@
 """A block network joined to its target's embedding and head: from the target's states to a draft tree."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from parallelvlm import ops
 from parallelvlm.backends import cpu_backend
 from parallelvlm.drafters.block.network import BlockNetwork
+from parallelvlm.drafters.device import DeviceDraft, likeliest_paths
 from parallelvlm.drafters.protocol import Draft
 from parallelvlm.kernels.cpu import PackedMatrix
 from parallelvlm.packing import PackedLinear
+from parallelvlm.sampling import gumbel
 from parallelvlm.stack import TextStack
 
 CANDIDATES = 16  # for each slot, unless the config says otherwise
 BRANCHES = 8
 
-# Takes a slot's index, its candidates' ids and their scores, and gives the scores as the target would perturb them.
-Perturb = Callable[[int, NDArray[np.int64], NDArray[np.float32]], NDArray[np.float32]]
+
+class Noise(NamedTuple):
+    """What the target will add to its scores when it samples."""
+
+    keys: Tensor  # [slots, 1, 1], for `gumbel`
+    scale: Tensor
 
 
 class Rejection(NamedTuple):
@@ -55,7 +59,7 @@ class BlockModel:
     def __init__(
         self, network: BlockNetwork, stack: TextStack, vocabulary: Tensor | None = None, head: Tensor | None = None
     ) -> None:
-        self.config, self._stack = network.config, stack
+        self.config, self._stack, self.queues = network.config, stack, stack.queues
         self.network = network.requires_grad_(False)
         for parameter in network.parameters():  # not `.to`, which would round the rotary frequencies too
             parameter.data = parameter.data.to(stack.device, stack.dtype)
@@ -115,32 +119,33 @@ class BlockModel:
             scores = scores + asked @ selector.successor_codebook[ids].mT
         return ids, scores, best.values.exp().sum(-1)
 
+    def _grow(
+        self, size: int, branches: int, ids: Tensor, scores: Tensor, covered: Tensor, *noise: Tensor
+    ) -> Sequence[Tensor]:
+        if noise:
+            keys, scale = (ops.to_device(part, ids.device) for part in noise)
+            scores = scores + scale * gumbel(keys, ids[:, None])
+        odds = (scores.softmax(-1) * covered[:, None, None]).nan_to_num().clamp(max=1)
+        return likeliest_paths(ids, odds, size, branches)
+
     @torch.no_grad()
-    def draft(
+    def queue(
         self,
         memory: list[Tensor],
         anchor: int,
         size: int,
         rejection: Rejection | None = None,
-        perturb: Perturb | None = None,
+        noise: Noise | None = None,
         branches: int = BRANCHES,
-    ) -> Draft:
+    ) -> DeviceDraft:
         """The `size` likeliest paths through the slots' candidates. With one branch, the greedy chain."""
         scored = self._score(memory, self._one(anchor), self._one(memory[0].shape[2]), rejection)
-        tokens, table, covered = (tensor.numpy() for tensor in ops.to_host(*scored))
+        return DeviceDraft(*self._grow(size, branches, *scored, *(noise or ())))
 
-        def following(node: tuple[int, int]) -> Iterator[tuple[int, float, tuple[int, int]]]:
-            slot, before = node
-            if slot == len(table):
-                return
-            row = perturb(slot, tokens[slot], table[slot, before]) if perturb else table[slot, before]
-            odds = np.exp(row - row.max())
-            odds *= covered[slot] / odds.sum()
-            for candidate in np.argsort(-odds)[:branches].tolist():
-                if odds[candidate] > 1e-6:
-                    yield int(tokens[slot, candidate]), float(odds[candidate]), (slot + 1, candidate)
-
-        return Draft.grow((0, 0), following, size)
+    def draft(
+        self, memory: list[Tensor], anchor: int, size: int, rejection: Rejection | None = None, branches: int = BRANCHES
+    ) -> Draft:
+        return self.queue(memory, anchor, size, rejection, None, branches).read()
 
 
 def rejection_of(draft: Draft, last_row: int, states: Tensor) -> Rejection | None:

@@ -1,0 +1,97 @@
+"""Drafts that the host reads only after the target's pass: the GPU's way of drafting, run on the CPU."""
+
+import threading
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from test_block import random_checkpoint
+from transformers import GenerationConfig
+
+from parallelvlm import VideoSpecDecoder, ops
+from parallelvlm.drafters import DeviceDraft, Draft
+from parallelvlm.drafters.device import likeliest_paths
+from parallelvlm.kernels.plan import MASKS, describe_pass
+from parallelvlm.options import GenerationOptions
+from parallelvlm.sampling import Sampler
+from parallelvlm.stack import TextStack
+
+SAMPLED = {"do_sample": True, "seed": 5, "temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.3}
+
+
+@pytest.mark.parametrize("rules", [{}, SAMPLED], ids=["greedy", "sampled"])
+@pytest.mark.parametrize(
+    ("drafter", "schedule"),
+    [*((name, way) for name in ("self", "small") for way in ("sequential", "overlapped")), ("auto", "sequential")],
+)
+def test_nothing_is_read_before_the_targets_pass(smol, video, tmp_path, monkeypatch, drafter, schedule, rules):
+    options = {"max_new_tokens": 30, "min_new_tokens": 30, **rules}
+    plain = VideoSpecDecoder.from_pretrained(smol, "none", device="cpu")
+    wanted = plain.generate(video, "Why? Why?", **options).token_ids
+    random_checkpoint(plain).save(tmp_path)
+    monkeypatch.setattr(TextStack, "queues", True)
+    monkeypatch.setattr("parallelvlm.control.TreeRecord.plays", lambda _: True)
+    monkeypatch.setattr("parallelvlm.roster.time_passes", lambda *_: {1: 1.0, 64: 1.0})
+    model = {"small": smol, "auto": tmp_path}.get(drafter)
+    decoder = plain.with_drafter(drafter, model, keep_ratio=1, draft_size=4, schedule=schedule)
+
+    in_transit, sent, picks = set(), [], []
+    send, receive, step, pick = ops.Parcel.__init__, ops.Parcel.open, TextStack.step, Sampler.pick
+
+    def sending(parcel, *tensors):
+        send(parcel, *tensors)
+        sent.append(parcel)
+        if threading.current_thread() is threading.main_thread():  # a drafter's own thread waits for itself
+            in_transit.add(parcel)
+
+    monkeypatch.setattr(ops.Parcel, "__init__", sending)
+    monkeypatch.setattr(ops.Parcel, "open", lambda it: pytest.fail("a wait") if it in in_transit else receive(it))
+    monkeypatch.setattr(TextStack, "step", lambda *arguments: (step(*arguments), in_transit.clear())[0])
+    monkeypatch.setattr(Sampler, "pick", lambda *arguments: picks.append(1) or pick(*arguments))
+    answer = decoder.generate(video, "Why? Why?", **options)
+    assert (answer.token_ids, len(picks)) == (wanted, 30)  # the host picks for the target alone
+    assert len(sent) >= answer.stats.target_passes - 2 > 0
+    assert answer.stats.accepted_tokens >= 18 or drafter == "auto"  # a drafter that is the target agrees with it
+
+
+@pytest.mark.parametrize("rules", [{}, SAMPLED], ids=["greedy", "sampled"])
+def test_a_guess_is_the_pick_and_reads_nothing(rules):
+    sampler = Sampler(GenerationConfig(), GenerationOptions(**rules), range(40), None, 100)
+    for seed in range(30):
+        logits, answer = torch.randn(100, generator=torch.Generator().manual_seed(seed)), list(range(50, 50 + seed))
+        assert sampler.guess(logits, seed, sampler.repeats(answer)).tolist() == [sampler.pick(logits, answer)[0]]
+    # A tensor on the meta device has no values, so code that would wait for one raises.
+    token = sampler.guess(logits.to("meta"), 3, sampler.repeats([1]).to("meta"))
+    tree = likeliest_paths(token.expand(3, 4), torch.empty(3, 4, 4, device="meta"), 9, 2)
+    ids, mask = DeviceDraft(*tree).first(5, Draft.chain([1, 2])).rows(7, torch.device("meta"))
+    assert (ids.shape, describe_pass(0, 8, None, mask).is_meta) == ((8,), True)
+
+
+@given(seed=st.integers(0, 999), size=st.integers(1, 63), branches=st.integers(1, 5))
+def test_the_tree_is_the_one_that_the_host_would_grow(seed, size, branches):
+    odds = torch.randn(4, 5, 5, generator=torch.Generator().manual_seed(seed), dtype=torch.float64).softmax(-1)
+
+    def following(node):
+        slot, before = node
+        best = odds[slot, before].topk(branches).indices.tolist() if slot < 4 else []
+        return [(5 * slot + each, float(odds[slot, before, each]), (slot + 1, each)) for each in best]
+
+    grown = DeviceDraft(*likeliest_paths(torch.arange(20).view(4, 5), odds, size, branches))
+    wanted, (ids, mask) = Draft.grow((0, 0), following, size), grown.rows(99, torch.device("cpu"))
+    assert (grown.read(), ids.tolist()) == (wanted, [99, *wanted.tokens])
+    assert torch.equal(mask, torch.ones_like(mask).tril() if wanted.mask() is None else wanted.mask())
+
+
+def test_the_longest_chain_gets_the_causal_mask():
+    _, mask = DeviceDraft.chain(torch.arange(63)).rows(0, torch.device("cpu"))
+    assert torch.equal(describe_pass(5, 64, None, mask), describe_pass(5, 64))
+    assert describe_pass(5, 64)[MASKS:].tolist() == [*(2**rows - 1 for rows in range(1, 64)), -1]
+
+
+def test_a_path_goes_on_from_one_tree_into_the_other():
+    unread = DeviceDraft(torch.tensor([1, 2, 3, 9]), torch.tensor([0, 1, 2, 0]), torch.tensor([0.9, 0.8, 0.7, 0.1]))
+    both = unread.first(3, Draft([1, 2, 5], [0, 1, 1], [0.5, 0.4, 0.1]))
+    ids, mask = both.rows(0, torch.device("cpu"))
+    assert (ids.tolist(), mask[6].nonzero()[:, 0].tolist()) == ([0, 1, 2, 5, 1, 2, 3], [0, 4, 5, 6])
+    assert [both.read().child(row, token) for row, token in [(0, 1), (1, 2), (2, 3)]] == [1, 2, 6]
