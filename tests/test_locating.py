@@ -13,8 +13,7 @@ import torch
 from parallelvlm import Cancelled, ParallelVLMError, VideoSpecDecoder
 from parallelvlm.cli import main
 from parallelvlm.locating.form import Form, Scribe
-from parallelvlm.locating.locator import question_for
-from parallelvlm.locating.notation import Notation, QwenNotation
+from parallelvlm.locating.notation import Notation, QwenNotation, question_for
 from parallelvlm.locating.scores import distance, iou
 from parallelvlm.locating.shapes import BOX, Shape
 from parallelvlm.models.tower import Tower

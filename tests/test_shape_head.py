@@ -1,6 +1,7 @@
 """One pass: the manifest, training a shape head, and the guard."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -11,8 +12,10 @@ from test_locating import constrained
 
 from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder, load_video
 from parallelvlm.cli import main
+from parallelvlm.eval import locating
+from parallelvlm.eval.sets import movers
 from parallelvlm.locating.head import ShapeHead, guess_from
-from parallelvlm.locating.locator import question_for
+from parallelvlm.locating.notation import question_for
 from parallelvlm.locating.scores import distance
 from parallelvlm.locating.shapes import BOX, Shape
 from parallelvlm.training import fit, sights
@@ -22,13 +25,14 @@ SMALL = "--num-frames 2 --layers 1 --heads 1 --mlp-width 64"
 
 
 def scene(seed):
-    """A light jumps between two of four places. The other query's shape is its mirror image."""
-    frames, path = np.zeros((2, 64, 64, 3), np.uint8), []
-    for frame, (x, y) in zip(frames, np.random.default_rng(seed).integers(0, 2, (2, 2)).tolist(), strict=True):
-        frame[32 * y : 32 * y + 32, 32 * x : 32 * x + 32] = 255
-        path.append([0.25 + x / 2, 0.25 + y / 2])
-    frames[0, 0, 0] = seed  # so that no two files are the same
-    paths = {"the light": path, "its mirror image": [[1 - x, y] for x, y in path]}
+    """Two lights, each in a quarter of each frame."""
+    frames, paths, chance = np.zeros((2, 64, 64, 3), np.uint8), {"red": [], "green": []}, np.random.default_rng(seed)
+    for frame in frames:
+        for channel, (path, quarter) in enumerate(zip(paths.values(), chance.permutation(4).tolist(), strict=False)):
+            y, x = divmod(quarter, 2)
+            frame[32 * y : 32 * y + 32, 32 * x : 32 * x + 32, channel] = 255
+            path.append([0.25 + x / 2, 0.25 + y / 2])
+    frames[0, 0, 0, 2] = seed  # so that no two files are the same
     return frames, {
         name: {"path": it, "box": [v + d for d in (-0.2, 0.2) for v in it[1]]} for name, it in paths.items()
     }
@@ -52,7 +56,7 @@ def train(model, manifest, out, more=""):
 def head(smol, tmp_path_factory):
     folder = tmp_path_factory.mktemp("head")
     assert (
-        train(smol, write_manifest(folder, 40), folder / "out", "--epochs 12 --batch-size 2 --learning-rate 0.01") == 0
+        train(smol, write_manifest(folder, 40), folder / "out", "--epochs 12 --batch-size 2 --learning-rate 0.005") == 0
     )
     return folder / "out"
 
@@ -69,7 +73,7 @@ def test_a_head_learns_from_the_frames_and_the_query(headed, head):
             found = headed.locate(Video(frames), query, "path", points=2, one_pass=True, guard=0)
             assert (found.verified, found.doubtful, found.stats.target_passes) == (False, 0, 0)
             errors.append(distance(found.points, truth["path"]))
-    assert np.mean(errors) < 0.1  # the centre of the frame is 0.35 away, and ignoring the query costs 0.25
+    assert np.mean(errors) < 0.1  # the centre of the frame is 0.35 away, and the other light 0.5 or more
     assert json.loads((head / "report.json").read_text())["held_out"]["box_iou"] > 0.6
 
 
@@ -150,6 +154,25 @@ def test_what_a_head_cannot_do_is_refused(headed, head, smol, checkpoint, clip, 
     problems = capsys.readouterr().err.splitlines()[-3:]
     for problem, words in zip(problems, ["no public format", "holds a shape head", "does not apply"], strict=True):
         assert words in problem
+
+
+def test_the_benchmark_runs_from_rendering_to_its_table(smol, tmp_path, monkeypatch, capsys):
+    def script(*arguments):
+        monkeypatch.setattr("sys.argv", ["locating", *map(str, arguments)])
+        locating.main()
+
+    monkeypatch.setattr(movers, "MOVERS", 1)
+    script("render", tmp_path / "shapes.jsonl", "--scenes=2")
+    label = read_manifest(tmp_path / "shapes.jsonl")[0]
+    drawn = np.argwhere(np.abs(load_video(label.clip.video, 2).frames[-1] - 245.0).max(-1) > 80)[:, ::-1] / (512, 288)
+    assert np.ravel(label.points) == pytest.approx([*drawn.min(0), *drawn.max(0)], abs=0.01)
+    assert train(smol, tmp_path / "shapes.jsonl", tmp_path / "head", "--epochs 1") == 0
+    script("measure", tmp_path / "head", "--scenes=1", "--model", smol)
+    out = capsys.readouterr().out
+    assert re.search(
+        r"path +\| token by token .*\| 1\d\d\.0 .*\n.* verified .*\| 59\.0 .*\n.* one pass .*\| 0\.0 ", out
+    )
+    assert "on 2 of 2 shapes" in out
 
 
 def test_a_manifest_from_a_spreadsheet(tmp_path):

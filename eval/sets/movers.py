@@ -29,6 +29,10 @@ def scene(seed: int) -> list[Mover]:
     return [mover(colour) for colour in chance.sample(COLOURS, MOVERS)]
 
 
+def query(mover: Mover) -> str:
+    return f"the {mover.colour} {mover.shape}"
+
+
 def last_box(mover: Mover) -> list[float]:
     alone = Image.new("RGBA", (WIDTH, HEIGHT))
     mover.draw(alone, 1)
@@ -47,6 +51,5 @@ def render(seeds: Iterable[int], manifest: Path) -> None:
         movers, clip = scene(seed), manifest.with_name(f"{seed}.mp4")
         clip.write_bytes(shapes_clip(movers).getvalue())
         for mover in movers:
-            query = f"the {mover.colour} {mover.shape}"
-            rows.append({"video": clip.name, "query": query, "box": last_box(mover), "path": path(mover)})
+            rows.append({"video": clip.name, "query": query(mover), "box": last_box(mover), "path": path(mover)})
     write_text(manifest, "".join(json.dumps(row) + "\n" for row in rows))

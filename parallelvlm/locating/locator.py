@@ -7,9 +7,8 @@ from parallelvlm.engine import WHAT_TO_LOWER, Engine, Transcript
 from parallelvlm.errors import Cancelled, OptionError, ParallelVLMError
 from parallelvlm.locating.form import Form, Scribe
 from parallelvlm.locating.head import ShapeHead
-from parallelvlm.locating.notation import LEAD, notation_of
-from parallelvlm.locating.shapes import Location, Shape, ShapeOptions
-from parallelvlm.models import Vlm
+from parallelvlm.locating.notation import notation_of, question_for
+from parallelvlm.locating.shapes import Location, ShapeOptions
 from parallelvlm.options import GenerationOptions
 from parallelvlm.placement import memory_advice
 from parallelvlm.speculate import speculate
@@ -26,12 +25,6 @@ def head_for(engine: Engine, options: ShapeOptions) -> ShapeHead | None:
         raise OptionError("one_pass needs a shape head as draft_model; `parallelvlm train --shapes` makes one")
     head.check(options.wanted)
     return head
-
-
-def question_for(target: Vlm, query: str, shape: Shape) -> tuple[str, tuple[int, int]]:
-    """What the target is asked, and where the query's rows start and stop, counted back from the end of the turn."""
-    parts = (LEAD, f" {query.strip()}", f"\n{notation_of(target.family).instruction(shape)}")
-    return "".join(parts), target.template.rows_of(*parts)
 
 
 def locate(engine: Engine, subject: Subject, query: str, options: ShapeOptions, monitor: Monitor) -> Location:

@@ -60,10 +60,11 @@ class ShapeNetwork(BlockNetwork):
         """None. Where a row is has to come out in its value, so it is added to the row, as a share of the whole."""
         return super()._rotation(like, torch.zeros_like(positions))
 
-    def see(self, evened: Tensor, grid: tuple[int, int, int]) -> list[Tensor]:
-        """The memory of a video's visual rows [frames * down * across, taps * width]."""
+    def see(self, evened: Tensor, grid: tuple[int, int, int], shift: Tensor | float = 0) -> list[Tensor]:
+        """The memory of visual rows [frames * down * across, taps * width], placed `shift` [x, y] further on."""
         frames, down, across = grid
         cells = torch.cartesian_prod((torch.arange(down) + 0.5) / down, (torch.arange(across) + 0.5) / across)
+        cells = cells.flip(-1) + shift
         times = torch.linspace(1, 0, frames).flip(0)[:, None, None]  # a lone frame is the last
         places = self.place_fc(waves(cells.to(evened.device))) + self.time_fc(waves(times.to(evened.device)))
         return self.remember(self.context(evened) + places.flatten(0, 1))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from parallelvlm.locating.shapes import BOX, Shape
+from parallelvlm.models import Vlm
 from parallelvlm.models.families import Family, Qwen3Vl, Qwen25Vl
 
 LEAD = "Locate this:"  # the query comes next, so that the model's states for it are the same for every shape
@@ -73,3 +74,9 @@ def notation_of(family: Family, grid: tuple[int, int, int] = (1, 1, 1)) -> Notat
         patch, merge, _ = family.geometry
         return QwenNotation((grid[2] * patch * merge, grid[1] * patch * merge, THOUSANDTHS))
     return QwenNotation() if isinstance(family, Qwen3Vl) else Notation()
+
+
+def question_for(target: Vlm, query: str, shape: Shape) -> tuple[str, tuple[int, int]]:
+    """What the target is asked, and where the query's rows start and stop, counted back from the end of the turn."""
+    parts = (LEAD, f" {query.strip()}", f"\n{notation_of(target.family).instruction(shape)}")
+    return "".join(parts), target.template.rows_of(*parts)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from parallelvlm.drafters.block.checkpoint import BlockCheckpoint, signature
 from parallelvlm.drafters.block.config import FORMAT_VERSION, OURS, BlockConfig
@@ -29,6 +30,7 @@ from parallelvlm.training.sights import Lesson, Sights
 
 LABEL_SPREAD = 0.01  # of the frame. With a sharp label, 0.299 would be as wrong for 0.300 as 0.800 is.
 DROPOUT = 0.2  # of the target's channels: they are many and clips are few
+SHIFT = 0.2  # of the frame, at most
 SCALE_CLIPS, SCALE_ROWS = 128, 256
 
 
@@ -51,17 +53,22 @@ def make_config(target: Vlm, recipe: ShapeRecipe, taps: list[int], shapes: Seque
 
 
 def lesson_loss(network: ShapeNetwork, lesson: Lesson, chance: torch.Generator) -> Tensor:
-    """One block for each shape, all of the same weight, over one memory of the clip."""
+    """One block for each shape, all of the same weight, over one memory of the clip.
+
+    The frames and their shapes are shifted together, so that the head must find things and cannot recall them.
+    """
     seen, device = lesson.seen, network.digit_head.device
 
     def dropped(evened: Tensor) -> Tensor:
         return evened * (torch.rand(evened.shape[-1], generator=chance) >= DROPOUT).to(device) / (1 - DROPOUT)
 
-    memory, losses = network.see(dropped(network.even_visual(seen.visual.to(device))), seen.grid), []
+    shift = (2 * torch.rand(2, generator=chance) - 1) * SHIFT
+    memory, losses = network.see(dropped(network.even_visual(seen.visual.to(device))), seen.grid, shift), []
     for shape in sorted({label.shape for label in lesson.labels}):
         labels = [label for label in lesson.labels if label.shape == shape]
         queries = torch.stack([seen.queries[label.query] for label in labels]).to(device)
-        truth = torch.tensor([label.points for label in labels], device=device).flatten(1)[..., None]
+        truth = torch.tensor([label.points for label in labels]) + pad(shift, (0, shape.dimensions - 2))
+        truth = truth.to(device).flatten(1)[..., None]
         wanted = (-(((torch.arange(VALUES, device=device) / VALUES - truth) / LABEL_SPREAD) ** 2) / 2).softmax(-1)
         losses.append(-(wanted * network.write(memory, dropped(network.even_query(queries)), shape)).sum(-1).mean(-1))
     return torch.cat(losses).mean()

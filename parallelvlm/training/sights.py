@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from parallelvlm.drafters.block.context import tap_layers
 from parallelvlm.errors import ParallelVLMError, VideoError
-from parallelvlm.locating.locator import question_for
+from parallelvlm.locating.notation import question_for
 from parallelvlm.locating.shapes import BOX
 from parallelvlm.locating.sight import Sight
 from parallelvlm.models import Vlm
