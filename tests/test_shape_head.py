@@ -56,7 +56,7 @@ def train(model, manifest, out, more=""):
 def head(smol, tmp_path_factory):
     folder = tmp_path_factory.mktemp("head")
     assert (
-        train(smol, write_manifest(folder, 40), folder / "out", "--epochs 12 --batch-size 2 --learning-rate 0.005") == 0
+        train(smol, write_manifest(folder, 40), folder / "out", "--epochs 20 --batch-size 2 --learning-rate 0.003") == 0
     )
     return folder / "out"
 

@@ -52,6 +52,8 @@ class ShapeNetwork(BlockNetwork):
         self.slot_codebook = nn.Parameter(torch.randn(ROLES, DIGITS, width) / 2)
         self.digit_head = nn.Parameter(torch.zeros(DIGITS, width, 10))
         self.digit_selector = PathSelector((DIGITS - 1) * 10, width, SELECTOR_RANK)
+        self.wave_fc = nn.Linear(DIGITS * width, 2 * len(WAVES), bias=False)
+        nn.init.zeros_(self.wave_fc.weight)
         nn.init.normal_(self.digit_selector.predecessor_codebook)
         for placing in (self.place_fc, self.time_fc):
             nn.init.normal_(placing.weight, std=placing.in_features**-0.5)
@@ -82,10 +84,14 @@ class ShapeNetwork(BlockNetwork):
         return self._values(self(blocks, anchors, memory).unflatten(1, (-1, DIGITS)))
 
     def _values(self, hidden: Tensor) -> Tensor:
-        """Slots are written side by side, so DFlash 2's path selector makes each digit depend on the one before."""
+        """A value's score is the sum of its digits'. Slots are written side by side, so two terms tie them together.
+
+        DFlash 2's path selector scores each digit after the one before. A sum of waves makes close values score alike.
+        """
         selector, logits = self.digit_selector, torch.einsum("qcdw,dwn->qcdn", hidden, self.digit_head)
         before, after = (book.unflatten(0, (-1, 10)) for book in selector.parameters(recurse=False))
         pairs = (before * selector.hidden_projection(hidden[:, :, 1:, None])) @ after.mT  # [q, c, 2, before, digit]
-        first = logits[:, :, 0].float().log_softmax(-1)
-        second, third = (logits[:, :, 1:, None] + pairs).float().log_softmax(-1).unbind(2)
-        return torch.flatten(first[..., None, None] + second[..., None] + third[:, :, None], -3)
+        second, third = (logits[:, :, 1:, None] + pairs).unbind(2)
+        digits = logits[:, :, 0, :, None, None] + second[..., None] + third[:, :, None]
+        smooth = self.wave_fc(hidden.flatten(2)) @ waves(torch.arange(VALUES, device=hidden.device)[:, None] / VALUES).T
+        return torch.log_softmax(digits.flatten(-3) + smooth, -1)
