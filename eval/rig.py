@@ -129,7 +129,9 @@ class Rig:
             "lookup, a tree of 15": partial(lookup.propose, 15),
             "self, a token": partial(self._write, self.stack, view, view.base),
             "small, a token": partial(self._write, self._small, small_cache, len(self._kept)),
-            "block, a tree of 15": lambda: self._block.draft(self._block.remember(memory, states[:3]), 1, 15),
+            "block, a tree of 15": lambda: self._block.queue(
+                self._block.remember(memory, states[:3]), 1, 15, None, None
+            ).read(),
         }
 
     def attentions(self) -> dict[str, Work]:

@@ -3,6 +3,7 @@
 A rate is in tokens per plain step, so plain decoding has rate 1.
 """
 
+import time
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -116,6 +117,7 @@ class Pilot:
         self._offers: dict[Drafter, Draft | DeviceDraft] = {}  # this round's whole trees, before they are cut
         self._spent: dict[Drafter, float] = {}  # the host's seconds on each
         self._unread: list[DeviceDraft] = []  # the target's pass queues up behind these
+        self._proposed = 0.0  # when the draft was handed over
         self._driving: ChainDrafter | None = None
         self._rounds: Counter[tuple[str, str]] = Counter()
 
@@ -134,6 +136,11 @@ class Pilot:
 
     def propose(self, room: int) -> Draft | DeviceDraft:
         """A draft of at most `room` tokens."""
+        draft = self._choose(room)
+        self._proposed = time.perf_counter()
+        return draft
+
+    def _choose(self, room: int) -> Draft | DeviceDraft:
         self._offers, self._spent, self._unread, self._driving = {}, {}, [], None
         if not (room and (self._trees or self._chains)):
             return Draft()
@@ -155,11 +162,11 @@ class Pilot:
 
     def commit(self, tokens: Sequence[int], rows: int = 0, seconds: float = 0.0) -> None:
         """The target emitted `tokens`, from a pass of `rows` rows that took `seconds`, or from its prefill."""
-        lag = max((draft.parcel.lag for draft in self._unread), default=0.0)  # the pass waited for these drafts
+        lag = max((draft.parcel.lag(self._proposed) for draft in self._unread), default=0.0)  # no part of the pass
         seconds -= lag if lag < seconds else 0.0
         for tree, record in self._trees.items():
             if isinstance(offer := self._offers.get(tree, Draft()), DeviceDraft):
-                record.cost.add((self._spent[tree] + offer.parcel.lag) / self._costs.step_seconds)
+                record.cost.add((self._spent[tree] + offer.parcel.lag()) / self._costs.step_seconds)
             record.score(offer.read(), tokens)
             tree.commit(tokens)
         for drafter, chain in self._chains.items():

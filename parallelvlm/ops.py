@@ -1,5 +1,6 @@
 """The PyTorch reference for each kernel, and crossings between the host and a device."""
 
+import time
 from collections.abc import Sequence
 from functools import cache
 
@@ -35,11 +36,18 @@ def _idle_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch hands out a pool's streams in turn, so this passes over the one that has to stay idle."""
+    stream = torch.cuda.Stream(device)
+    return torch.cuda.Stream(device) if stream == _idle_stream(device) else stream
+
+
 class Parcel:
     """Tensors of one device, sent to the host behind the work that is queued. Sending waits for nothing."""
 
     def __init__(self, *tensors: Tensor) -> None:
         self._tensors, self._events, device = list(tensors), list[torch.cuda.Event](), tensors[0].device
+        self._sent = time.perf_counter()
         if device.type == "cuda":
             self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
             streams = (_idle_stream(device), torch.cuda.current_stream(device))  # mark now, and the arrival
@@ -51,11 +59,11 @@ class Parcel:
             event.synchronize()
         return [tensor.cpu() for tensor in self._tensors]
 
-    @property
-    def lag(self) -> float:
-        """The seconds that the device was behind the host when this was sent."""
+    def lag(self, since: float | None = None) -> float:
+        """The seconds from sending it, or from a later reading of `perf_counter`, until it arrived."""
         self.open()
-        return max(0.0, self._events[0].elapsed_time(self._events[1]) / 1000) if self._events else 0.0
+        arrival = self._sent + (self._events[0].elapsed_time(self._events[1]) / 1000 if self._events else 0.0)
+        return max(0.0, arrival - (since or self._sent))
 
 
 def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:

@@ -145,7 +145,7 @@ class Sampler:
         batch, tokens = torch.topk(scores, min(self._top_k or self.vocabulary, scores.shape[1]))
         batch = batch / self.temperature
         for warper in self._warpers:
-            batch = warper(None, batch)
+            batch = batch if isinstance(warper, hf.EtaLogitsWarper) else warper(None, batch)  # that one would wait
         return tokens[0, (batch + self.noise(written, tokens)).argmax(1)]
 
     def finish_reason(self, answer: Sequence[int]) -> str | None:

@@ -52,13 +52,15 @@ def test_threads_share_the_graphs(stock, video, wanted):
 
 @pytest.mark.parametrize("sample", [False, True])
 @pytest.mark.parametrize("drafter", ["none", "lookup", "self", "small", "block"])
-def test_a_round_waits_for_the_device_once(stock, video, drafter, sample, tmp_path):
+def test_a_round_waits_for_the_device_once(stock, video, drafter, sample, tmp_path, monkeypatch):
     plain, options = on_card(stock), LONG | {"do_sample": sample, "seed": 1, "repetition_penalty": 1.1}
     random_checkpoint(plain).save(tmp_path)
     model = {"small": stock.folder, "block": tmp_path}.get(drafter)
     decoder = plain.with_drafter(drafter, model, draft_size=3, schedule="sequential")
     for _ in range(2):  # captures, from a fresh prefill and from a reused one
         decoder.generate(video, "Why?", **options)
+    blocked, wait_for = [], torch.cuda.Event.synchronize  # the debug mode does not report these
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda it: blocked.append(not it.query()) or wait_for(it))
     with decoder.stream(video, "Why?", **options) as stream, warnings.catch_warnings(record=True) as waits:
         next(stream)
         warnings.simplefilter("always")
@@ -67,7 +69,8 @@ def test_a_round_waits_for_the_device_once(stock, video, drafter, sample, tmp_pa
             list(stream)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert 0 < sum("called a synchronizing" in str(wait.message) for wait in waits) <= stream.answer.stats.target_passes
+    count = sum("called a synchronizing" in str(wait.message) for wait in waits) + sum(blocked)
+    assert 0 < count <= stream.answer.stats.target_passes + (drafter == "small")  # its prefill ends on a wait
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -96,7 +99,13 @@ def test_the_drafter_on_a_card_of_its_own(stock, video, wanted):
 def test_layers_on_two_cards(stock, video, wanted, drafter):
     from test_large_models import placed
 
-    decoder = on_card(stock, drafter, device_map=placed(stock.model, 0, {"layers.2": 1, "layers.3": 1}))
+    decoder = on_card(
+        stock,
+        drafter,
+        device_map=placed(
+            stock.model, 0, {"layers.2": 1, "layers.3": 1, "lm_head": int(not stock.model.config.tie_word_embeddings)}
+        ),
+    )
     assert decoder.generate(video, "Why?", **LONG).token_ids == wanted
 
 

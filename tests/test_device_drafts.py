@@ -10,8 +10,12 @@ from test_block import random_checkpoint
 from transformers import GenerationConfig
 
 from parallelvlm import VideoSpecDecoder, ops
+from parallelvlm.control import Plan
 from parallelvlm.drafters import DeviceDraft, Draft
+from parallelvlm.drafters.block.drafter import BlockDrafter
+from parallelvlm.drafters.block.model import Noise
 from parallelvlm.drafters.device import likeliest_paths
+from parallelvlm.drafters.lookup import LookupDrafter
 from parallelvlm.kernels.plan import MASKS, describe_pass
 from parallelvlm.options import GenerationOptions
 from parallelvlm.sampling import Sampler
@@ -55,6 +59,39 @@ def test_nothing_is_read_before_the_targets_pass(smol, video, tmp_path, monkeypa
     assert answer.stats.accepted_tokens >= 18 or drafter == "auto"  # a drafter that is the target agrees with it
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_path_through_both_trees_is_kept(smol, video, tmp_path, monkeypatch, ranks):
+    """`lookup` has the next token and the block drafter the next three, so the accepted rows are of both."""
+    plain, options = VideoSpecDecoder.from_pretrained(smol, "none"), {"max_new_tokens": 21, "min_new_tokens": 21}
+    wanted, ahead = plain.generate(video, "Why?", **options).token_ids, []
+
+    def foresee(self, size):
+        ahead[:] = wanted[len(self._answer) :][:3]
+        return DeviceDraft(torch.tensor(ahead), torch.arange(3), torch.ones(3))
+
+    monkeypatch.setattr(BlockDrafter, "propose", foresee)
+    monkeypatch.setattr(LookupDrafter, "propose", lambda *_: Draft(ahead[:1], [0], [0.9]))
+    monkeypatch.setattr("parallelvlm.control.TreeRecord.plays", lambda _: True)
+    monkeypatch.setattr("parallelvlm.control.Pilot._plan", lambda *_: Plan(0.1, 1))  # `self` stays out
+    monkeypatch.setattr(plain._engine.target.ranks, "count", ranks)
+    random_checkpoint(plain).save(tmp_path)
+    answer = plain.with_drafter("auto", tmp_path, draft_size=4).generate(video, "Why?", **options)
+    assert (answer.token_ids, answer.stats.target_passes <= 6) == (wanted, True)
+    assert (answer.stats.drafted_tokens > answer.stats.accepted_tokens + 2) == (
+        ranks == 1
+    )  # read early, they are joined
+
+
+def test_the_block_drafter_grows_the_same_tree_on_either_side(smol, monkeypatch):
+    plain = VideoSpecDecoder.from_pretrained(smol, "none", device="cpu")
+    monkeypatch.setattr(TextStack, "queues", True)
+    model = random_checkpoint(plain).model(plain._engine.target.stack)
+    memory = model.remember([], torch.randn(9, 96, generator=torch.Generator().manual_seed(0)))
+    for noise in (None, Noise(torch.arange(model.config.block_size - 1)[:, None, None], torch.tensor([2.0]))):
+        queued, grown = model.queue(memory, 7, 9, None, noise).read(), model.draft(memory, 7, 9, None, noise)
+        assert (queued.tokens, queued.parents) == (grown.tokens, grown.parents)
+
+
 @pytest.mark.parametrize("rules", [{}, SAMPLED], ids=["greedy", "sampled"])
 def test_a_guess_is_the_pick_and_reads_nothing(rules):
     sampler = Sampler(GenerationConfig(), GenerationOptions(**rules), range(40), None, 100)
@@ -94,4 +131,5 @@ def test_a_path_goes_on_from_one_tree_into_the_other():
     both = unread.first(3, Draft([1, 2, 5], [0, 1, 1], [0.5, 0.4, 0.1]))
     ids, mask = both.rows(0, torch.device("cpu"))
     assert (ids.tolist(), mask[6].nonzero()[:, 0].tolist()) == ([0, 1, 2, 5, 1, 2, 3], [0, 4, 5, 6])
+    assert both.read().likeliest(0) == [1, 2, 6]
     assert [both.read().child(row, token) for row, token in [(0, 1), (1, 2), (2, 3)]] == [1, 2, 6]

@@ -55,7 +55,7 @@ class ChainDrafter:
         self._closed = False
         self._thread: ThreadPoolExecutor | None = None
         self._job: Future[None] | None = None
-        self._stream = torch.cuda.Stream(writer.device) if writer.device.type == "cuda" else None
+        self._stream = ops.side_stream(writer.device) if writer.device.type == "cuda" else None
 
     def start(self, brief: Brief) -> None:
         self._brief = brief
@@ -99,7 +99,10 @@ class ChainDrafter:
         self._end_thread()
 
     def _write(self, goal: int) -> None:
-        """Extends the guess to `goal` tokens, or to the end of the answer, or until it is known to be wrong."""
+        """Extends the guess to `goal` tokens, or to the end of the answer, or until it is known to be wrong.
+
+        Tokens that stay on the device show neither, so there a window is written whole.
+        """
         monitor, sampler = self._brief.monitor, self._brief.sampler
         answer = self._answer + self._guess
         tokens, began = self._writer.write(list(answer), len(self._answer)), monitor.now()
@@ -121,7 +124,7 @@ class ChainDrafter:
     def _read(self) -> None:
         if unread := self._unread:
             if self.step_seconds is not None:  # so far, only the time to queue a step
-                self.step_seconds += unread.parcel.lag / (len(unread) - len(self._guess))
+                self.step_seconds += unread.parcel.lag() / (len(unread) - len(self._guess))
             self._guess, self._unread = list(unread.read().tokens), None
 
     def _refuted(self) -> bool:

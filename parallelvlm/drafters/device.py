@@ -47,9 +47,11 @@ class DeviceDraft:
         """Where both trees hold a path, what follows it goes under the first one's row, which has the same state."""
         tokens, parents, *chances = (tensor[: self._size].tolist() for tensor in self.parcel.open())
         known, rows = self._known, [0]
+        odds = [*known.chances, *chances[0]] if chances else []
         for row, (token, parent) in enumerate(zip(tokens, parents, strict=True), len(known) + 1):
             rows.append(known.child(rows[parent], token) or row)
-        odds = [*known.chances, *chances[0]] if chances else ()
+            if odds:
+                odds[rows[-1] - 1] = max(odds[rows[-1] - 1], odds[row - 1])
         return Draft([*known.tokens, *tokens], [*known.parents, *(rows[parent] for parent in parents)], odds)
 
 
@@ -88,6 +90,6 @@ def continuation(
     given: Ids = fresh
     written, repeats = len(answer), ops.to_device(sampler.repeats(answer), stack.device)
     while True:
-        given = sampler.guess(extend(given)[0], written, repeats)
+        given = sampler.guess(extend(given)[0].to(stack.device), written, repeats)
         written, repeats = written + 1, torch.cat([repeats, given])
         yield given

@@ -28,7 +28,7 @@ class Draft:
 
     tokens: Sequence[int] = ()
     parents: Sequence[int] = ()  # the row that each token follows, always an earlier one
-    chances: Sequence[float] = ()  # that each token is accepted, highest first, if the drafter can tell
+    chances: Sequence[float] = ()  # that each token is accepted, if the drafter can tell
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -90,10 +90,12 @@ class Draft:
         """The rows of the likeliest path below one."""
         path = [row]
         while path[-1] in self.parents:
-            path.append(self.parents.index(path[-1]) + 1)
+            below = [row for row, parent in enumerate(self.parents, 1) if parent == path[-1]]
+            path.append(max(below, key=lambda row: self.chances[row - 1]) if self.chances else below[0])
         return path[1:]
 
     def first(self, size: int) -> "Draft":
+        """The best smaller tree, if this one was grown."""
         return Draft(self.tokens[:size], self.parents[:size], self.chances[:size])
 
     def child(self, row: int, token: int) -> int | None:

@@ -74,8 +74,7 @@ class BlockDrafter:
         with self._brief.monitor.span("drafter", "draft"):
             self._join()
             self._read()
-            draft = self._model.queue(self._memory, self._answer[-1], size, self._rejection, noise)
-            return draft if self._model.queues else draft.read()
+            return self._model.queue(self._memory, self._answer[-1], size, self._rejection, noise)
 
     def close(self) -> None:
         self._join()

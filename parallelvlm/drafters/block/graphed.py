@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from parallelvlm.drafters.block.model import BRANCHES, BlockModel, Rejection
+from parallelvlm.drafters.block.model import BRANCHES, BlockModel, Noise, Rejection, odds_of
 from parallelvlm.drafters.block.network import BlockNetwork
+from parallelvlm.drafters.device import DeviceDraft, likeliest_paths
 from parallelvlm.graphs import ROW_COUNTS, Replay, can_capture, padded_rows
 from parallelvlm.options import MAX_DRAFT_SIZE
 from parallelvlm.stack import TextStack
@@ -29,7 +30,7 @@ class GraphedBlockModel(BlockModel):
     ) -> None:
         super().__init__(network, stack, vocabulary, head)
         capture = stack.is_whole and can_capture(stack.device)  # it calls the target's embedding and head
-        passes = (BlockModel._keys_and_values, GraphedBlockModel._score_flat, GraphedBlockModel._grow_largest)
+        passes = (BlockModel._keys_and_values, GraphedBlockModel._score_flat, GraphedBlockModel._grow)
         self._reading, self._scoring, self._growing = (
             Replay(partial(run, weakref.proxy(self)), stack.device, capture) for run in passes
         )
@@ -56,16 +57,15 @@ class GraphedBlockModel(BlockModel):
         ids, scores, covered = self._scoring(*inputs)
         return ids, scores, covered
 
-    def _grow_largest(self, *inputs: Tensor) -> Sequence[Tensor]:
-        return BlockModel._grow(self, MAX_DRAFT_SIZE, BRANCHES, *inputs)
-
-    def _grow(
-        self, size: int, branches: int, ids: Tensor, scores: Tensor, covered: Tensor, *noise: Tensor
-    ) -> Sequence[Tensor]:
+    def _grow(self, ids: Tensor, *rest: Tensor) -> Sequence[Tensor]:
         """A tree's first nodes are the best smaller tree, so one graph serves every size."""
-        if branches != BRANCHES:
-            return super()._grow(size, branches, ids, scores, covered, *noise)
-        return [part[:size] for part in self._growing(ids, scores, covered, *noise)]
+        return likeliest_paths(ids, odds_of(ids, *rest), MAX_DRAFT_SIZE, BRANCHES)
+
+    def queue(
+        self, memory: list[Tensor], anchor: int, size: int, rejection: Rejection | None, noise: Noise | None
+    ) -> DeviceDraft:
+        scored = self._score(memory, self._one(anchor), self._one(memory[0].shape[2]), rejection)
+        return DeviceDraft(*(part[:size] for part in self._growing(*scored, *(noise or ()))))
 
 
 def block_model(

@@ -1,6 +1,6 @@
 """A block network joined to its target's embedding and head: from the target's states to a draft tree."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from parallelvlm import ops
 from parallelvlm.backends import cpu_backend
 from parallelvlm.drafters.block.network import BlockNetwork
-from parallelvlm.drafters.device import DeviceDraft, likeliest_paths
+from parallelvlm.drafters.device import DeviceDraft
 from parallelvlm.drafters.protocol import Draft
 from parallelvlm.kernels.cpu import PackedMatrix
 from parallelvlm.packing import PackedLinear
@@ -33,6 +33,14 @@ class Rejection(NamedTuple):
     token: Tensor  # [blocks]: the first rejected token
     states: Tensor  # [blocks, slots, taps * width]: the target's taps at it and at those drafted after it
     valid: Tensor  # [blocks, slots]
+
+
+def odds_of(ids: Tensor, scores: Tensor, covered: Tensor, *noise: Tensor) -> Tensor:
+    """From `BlockModel._score`, the chance of each candidate after each of the slot before."""
+    if noise:
+        keys, scale = noise
+        scores = scores + scale * gumbel(keys, ids[:, None])
+    return (scores.softmax(-1) * covered[:, None, None]).nan_to_num().clamp(max=1)
 
 
 def block_inputs(network: BlockNetwork, stack: TextStack, anchors: Tensor, rejection: Rejection | None) -> Tensor:
@@ -59,7 +67,7 @@ class BlockModel:
     def __init__(
         self, network: BlockNetwork, stack: TextStack, vocabulary: Tensor | None = None, head: Tensor | None = None
     ) -> None:
-        self.config, self._stack, self.queues = network.config, stack, stack.queues
+        self.config, self._stack = network.config, stack
         self.network = network.requires_grad_(False)
         for parameter in network.parameters():  # not `.to`, which would round the rotary frequencies too
             parameter.data = parameter.data.to(stack.device, stack.dtype)
@@ -119,17 +127,8 @@ class BlockModel:
             scores = scores + asked @ selector.successor_codebook[ids].mT
         return ids, scores, best.values.exp().sum(-1)
 
-    def _grow(
-        self, size: int, branches: int, ids: Tensor, scores: Tensor, covered: Tensor, *noise: Tensor
-    ) -> Sequence[Tensor]:
-        if noise:
-            keys, scale = (ops.to_device(part, ids.device) for part in noise)
-            scores = scores + scale * gumbel(keys, ids[:, None])
-        odds = (scores.softmax(-1) * covered[:, None, None]).nan_to_num().clamp(max=1)
-        return likeliest_paths(ids, odds, size, branches)
-
     @torch.no_grad()
-    def queue(
+    def draft(
         self,
         memory: list[Tensor],
         anchor: int,
@@ -137,15 +136,24 @@ class BlockModel:
         rejection: Rejection | None = None,
         noise: Noise | None = None,
         branches: int = BRANCHES,
-    ) -> DeviceDraft:
-        """The `size` likeliest paths through the slots' candidates. With one branch, the greedy chain."""
-        scored = self._score(memory, self._one(anchor), self._one(memory[0].shape[2]), rejection)
-        return DeviceDraft(*self._grow(size, branches, *scored, *(noise or ())))
-
-    def draft(
-        self, memory: list[Tensor], anchor: int, size: int, rejection: Rejection | None = None, branches: int = BRANCHES
     ) -> Draft:
-        return self.queue(memory, anchor, size, rejection, None, branches).read()
+        """The `size` likeliest paths through the slots' candidates. With one branch, the greedy chain."""
+        scored = ops.to_host(*self._score(memory, self._one(anchor), self._one(memory[0].shape[2]), rejection))
+        tokens, table = scored[0].numpy(), odds_of(*scored, *(noise or ())).numpy()
+
+        def following(node: tuple[int, int]) -> Iterator[tuple[int, float, tuple[int, int]]]:
+            slot, before = node
+            for candidate in (-table[slot, before]).argsort()[:branches].tolist() if slot < len(table) else ():
+                if (odds := float(table[slot, before, candidate])) > 1e-6:
+                    yield int(tokens[slot, candidate]), odds, (slot + 1, candidate)
+
+        return Draft.grow((0, 0), following, size)
+
+    def queue(
+        self, memory: list[Tensor], anchor: int, size: int, rejection: Rejection | None, noise: Noise | None
+    ) -> Draft | DeviceDraft:
+        """`draft`, left on the device if the target can take it from there."""
+        return self.draft(memory, anchor, size, rejection, noise)
 
 
 def rejection_of(draft: Draft, last_row: int, states: Tensor) -> Rejection | None:
