@@ -57,7 +57,7 @@ class Events:
     def clear(self, request: gr.Request) -> Updates:
         visit, parts = self._visit(request), self._parts
         visit.stop.set()
-        visit.turns, visit.chat, visit.video = [], None, None
+        visit.turns, visit.chat, visit.video, visit.finder = [], None, None, None
         blank = dict.fromkeys((parts.frames, parts.race, parts.found), "")
         return blank | {parts.chat: views.WELCOME, parts.status: views.status()} | self._busy(False)
 
@@ -150,7 +150,7 @@ class Events:
         file: str | None,
         query: str,
         shape: str,
-        one_pass: bool,
+        writer: str,
         *values: Any,
     ) -> Iterator[Updates]:
         yield self.choose(request, video, file)
@@ -161,7 +161,7 @@ class Events:
             yield refusal
         else:
             job = self._job(visit)
-            work = partial(self._studio.locate, job, visit.path or "", query, shape, one_pass, settings)
+            work = partial(self._studio.locate, job, visit, visit.path or "", query, shape, writer, settings)
             yield from self._show(
                 visit, job, work, lambda _: {parts.found: views.found(*job.found) if job.found else ""}
             )

@@ -11,7 +11,7 @@ from parallelvlm.cli.ask import QUESTION
 from parallelvlm.cli.terminal import note
 from parallelvlm.demos import views
 from parallelvlm.demos.events import Events, Parts
-from parallelvlm.demos.studio import Studio
+from parallelvlm.demos.studio import WRITERS, Studio
 from parallelvlm.video.render import Mover, sample_clip, shapes_clip
 
 WAITING = 16  # jobs that may be queued for the model, and as many again behind them
@@ -48,13 +48,15 @@ def _settings(studio: Studio) -> list[Any]:
 
 
 def _locating(studio: Studio) -> tuple[list[Any], gr.Button, gr.HTML]:
-    """The query, the shape and the one-pass switch; their button; and the place for the result."""
+    """The query, the shape and what writes it; their button; and the place for the result."""
     with gr.Accordion("Boxes and paths", open=False):
         query = gr.Textbox(label="What to locate", placeholder="the red ball")
         shape = gr.Radio(list(studio.shapes), value=next(iter(studio.shapes)), label="As")
-        about = "The shape head writes it from the frames that it was trained for, and it is not verified"
-        one_pass = gr.Checkbox(label="One pass", info=about, visible=bool(studio.head))
-        return [query, shape, one_pass], gr.Button("Locate", size="md"), gr.HTML(elem_id="found")
+        about = "The shape head is not verified, and takes as many frames as it was trained on"
+        writer = gr.Radio(
+            list(WRITERS), value=next(iter(WRITERS)), label="Written by", info=about, visible=bool(studio.head)
+        )
+        return [query, shape, writer], gr.Button("Locate", size="md"), gr.HTML(elem_id="found")
 
 
 def build(studio: Studio, examples: Path) -> gr.Blocks:

@@ -22,6 +22,11 @@ from parallelvlm.options import DRAFTERS, FrameOptions, GenerationOptions, check
 REFRESH_SECONDS = 0.25  # a browser on the same machine takes its redraws out of the model's cores
 MAX_PIXELS = 1920 * 1080  # bounds what a visitor's frames can take
 STAGES = {"vision": "Encoding frames", "prefill": "Reading the prompt", "decode": "Answering"}
+WRITERS: dict[str, dict[str, Any]] = {
+    "the model, verified": {},
+    "the head, in one pass": {"one_pass": True, "guard": 0},
+    "the head, guarded": {"one_pass": True},
+}
 
 
 class Settings(NamedTuple):
@@ -157,14 +162,20 @@ class Studio:
             with suppress(ParallelVLMError):  # it has no answer if it ended before its first token
                 turns.append((question, stream.answer))
 
-    def locate(self, job: Job, path: str, query: str, shape_name: str, one_pass: bool, settings: Settings) -> None:
-        check_choice("the shape", shape_name, list(self.shapes))
-        kind, points, dimensions = self.shapes[shape_name]
-        if one_pass and self.head:
+    def locate(
+        self, job: Job, visit: Visit, path: str, query: str, shape: str, writer: str, settings: Settings
+    ) -> None:
+        check_choice("the shape", shape, list(self.shapes))
+        check_choice("the writer", writer, list(WRITERS))
+        if WRITERS[writer] and self.head:
             settings = settings._replace(num_frames=self.head.num_frames)
-        video, decoder = self._read(job, path, settings), self._decoder("auto", self.defaults.keep_ratio)
-        options: dict[str, Any] = {"points": points, "dimensions": dimensions, "one_pass": one_pass}
-        job.found = video, decoder.locate(video, query, kind, on_progress=job.on_progress, **options)
+        video, wanted = self._read(job, path, settings), (path, *settings.frames.values())
+        self.visits.make_room(visit)
+        if not (finder := visit.finder) or finder[0] != wanted:
+            finder = visit.finder = (wanted, self._decoder("none", self.defaults.keep_ratio).with_drafter("lookup"))
+        kind, points, dimensions = self.shapes[shape]
+        options = {"points": points, "dimensions": dimensions, **WRITERS[writer]}
+        job.found = video, finder[1].locate(video, query, kind, on_progress=job.on_progress, **options)
 
     def race(self, job: Job, path: str, question: str, settings: Settings) -> None:
         video, decoder = self._read(job, path, settings), self._decoder(settings.drafter, settings.keep_ratio)

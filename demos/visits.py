@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from parallelvlm import Answer, Chat, Video
+from parallelvlm import Answer, Chat, Video, VideoSpecDecoder
 
 MAX_VISITS = 1000
 
@@ -21,6 +21,7 @@ class Visit:
     chat: Chat | None = None  # holds the encoded video
     video: Video | None = None
     made_with: Hashable = None  # the settings that `chat` and `video` are for
+    finder: tuple[Hashable, VideoSpecDecoder] | None = None  # likewise: its settings, and what holds the prefill
     uploads: set[str] = field(default_factory=set)
     stop: threading.Event = field(default_factory=threading.Event)
 
@@ -49,9 +50,9 @@ class Visits:
     def make_room(self, visit: Visit) -> None:
         """For this visit's video."""
         with self._lock:
-            others = [other for other in self._visits.values() if other.chat and other is not visit]
+            others = [other for other in self._visits.values() if (other.chat or other.finder) and other is not visit]
             for other in others[: max(0, len(others) + 1 - self._cached)]:
-                other.chat = other.video = None
+                other.chat = other.video = other.finder = None
 
     def leave(self, session: str) -> None:
         """Stops the visitor's work, and deletes their uploads. Gradio keeps one copy of equal files for everyone."""

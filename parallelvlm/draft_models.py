@@ -81,7 +81,8 @@ def open_draft_models(
 def _fits(block: BlockCheckpoint, target: Checkpoint, model: Vlm | None, required: bool) -> bool:
     problem = block.mismatch(target.family.config.get_text_config(), model.stack if model else None)
     if problem and required:
-        raise ParallelVLMError(f"{problem}; `parallelvlm train` makes one for this model")
+        name, flag = ("shape head", " --shapes") if is_head_config(block.config.settings) else ("block drafter", "")
+        raise ParallelVLMError(f"the {name} {problem}; `parallelvlm train{flag}` makes one for this model")
     return not problem
 
 

@@ -198,7 +198,7 @@ def test_a_box_and_a_path_are_drawn_where_they_were_located(visitor, plain, clip
     expect(guest.status).to_have_text("Say what to locate first.")
     page.get_by_label("What to locate").fill("the ball")
     guest.press("Locate")
-    expect(page.locator("#found")).to_contain_text("verified")
+    expect(page.locator("#found")).to_contain_text(re.compile(r"(?<!not )verified"))
     frame = page.locator("#found img").bounding_box()
     box = page.locator("#found rect").evaluate(
         "rect => (b => [b.x, b.y, b.x + b.width, b.y + b.height])(rect.getBBox())"

@@ -64,6 +64,11 @@ def constrained(stock, family, video, question, shape, known=None):
 
 
 @pytest.fixture(scope="module")
+def plain(smol):
+    return VideoSpecDecoder.from_pretrained(smol, "none")
+
+
+@pytest.fixture(scope="module")
 def drafting(decoder):
     return decoder.with_drafter("lookup")
 
@@ -92,8 +97,8 @@ def test_the_checkpoints_penalty_applies_and_its_sampling_does_not(checkpoint, v
 @pytest.mark.parametrize("notation", [Notation(), QwenNotation(), QwenNotation((28, 1288, 1000))], ids=repr)
 @pytest.mark.parametrize("liking", ["0123456789", "9876543210", "1032456789"])
 @pytest.mark.parametrize("known", [{}, {2: 0}, {0: 27, 3: 5}], ids=str)
-def test_whatever_the_model_likes_a_box_is_in_range_and_in_order(smol, notation, liking, known):
-    template = VideoSpecDecoder.from_pretrained(smol, "none")._engine.target.template
+def test_whatever_the_model_likes_a_box_is_in_range_and_in_order(plain, notation, liking, known):
+    template = plain._engine.target.template
     form, logits = Form(template, notation, BOX), torch.zeros(400)
     form.fill(known)
     logits[template.text_ids(liking)] = torch.arange(10.0, 0, -1)
@@ -102,7 +107,7 @@ def test_whatever_the_model_likes_a_box_is_in_range_and_in_order(smol, notation,
         if scribe.numbers is None:
             scribe.pick(logits, [])
     left, top, right, bottom = scribe.numbers
-    assert (0 <= left < right <= notation.largest(0) or left == right == known.get(2)) is True
+    assert 0 <= left < right <= notation.largest(0) or left == right == known.get(2)
     assert 0 <= top < bottom <= notation.largest(1)
     assert {index: scribe.numbers[index] for index in known} == known
 
@@ -169,9 +174,9 @@ def test_questions_and_shapes_share_a_prefill(smol, clip):
         ({"shape": "path", "points": 100, "dimensions": 3}, r"takes \d+ tokens and the context has \d+ left"),
     ],
 )
-def test_bad_requests(smol, clip, options, message):
+def test_bad_requests(plain, clip, options, message):
     with pytest.raises(ParallelVLMError, match=message):
-        VideoSpecDecoder.from_pretrained(smol, "none").locate(clip, **{"query": "it"} | options)
+        plain.locate(clip, **{"query": "it"} | options)
 
 
 def test_cancelling_gives_no_half_shape_and_keeps_the_prefill(smol, clip):
@@ -196,7 +201,7 @@ def test_the_command(smol, clip, capsys):
         True,
         "form",
     )
-    assert main([*command, "--one-pass"]) == 2
+    assert [main([*command, idle]) for idle in ("--one-pass", "--guard=0", "--shape=box")] == [2, 2, 2]
 
 
 def test_scores():

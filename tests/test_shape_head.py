@@ -12,6 +12,8 @@ from test_locating import constrained
 
 from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder, load_video
 from parallelvlm.cli import main
+from parallelvlm.demos import views
+from parallelvlm.demos.studio import Job, Settings, Studio
 from parallelvlm.eval import locating
 from parallelvlm.eval.sets import movers
 from parallelvlm.locating.head import ShapeHead, guess_from
@@ -139,10 +141,34 @@ def test_a_stopped_run_resumes_to_the_same_head_and_labels_change_without_encodi
     assert train(smol, manifest, tmp_path / "new", more) == 0
 
 
+def test_a_finished_head_is_not_relabelled_for_other_clips_or_another_model(smol, checkpoint, tmp_path, capsys):
+    manifest, out = write_manifest(tmp_path, 4), tmp_path / "out"
+    (tmp_path / "3.npy").write_bytes(b"")
+    assert train(smol, manifest, out, "--epochs 1") == 0
+    weights, log = (out / "model.safetensors").read_bytes(), capsys.readouterr().err
+    assert train(checkpoint("smolvlm", seed=1), manifest, out, f"--epochs 1 --data {tmp_path / 'other'}") == 2
+    manifest.write_text(manifest.read_text().replace('"query"', '"start": 1, "query"'))
+    assert train(smol, manifest, out, "--epochs 1") == 2
+    assert re.search("3.npy is empty.*a run for another model.*begun with labels=", log + capsys.readouterr().err, re.S)
+    assert (out / "model.safetensors").read_bytes() == weights
+
+
+def test_the_demo_offers_the_head_and_bounds_what_it_keeps(headed, clip, tmp_path):
+    settings = Settings(8, "", "", "none", 0.1, 24, 0.0, "")
+    with Studio(headed, settings, 8, 1, tmp_path) as studio:
+        first, second = studio.visits["a"], studio.visits["b"]
+        for visit, reused in [(first, False), (first, True), (second, False), (first, False)]:
+            job = Job(visit.stop)
+            studio.locate(job, visit, str(clip), "red", "a 2-D path of 2 points", "the head, in one pass", settings)
+            assert (job.found[1].stats.reused_tokens > 0, "not verified" in views.found(*job.found)) == (reused, True)
+    wanted = headed.locate(clip, "red", "path", points=2, one_pass=True, guard=0).points
+    assert np.ravel(job.found[1].points) == pytest.approx(np.ravel(wanted), abs=0.002)
+
+
 def test_what_a_head_cannot_do_is_refused(headed, head, smol, checkpoint, clip, tmp_path, capsys):
     with pytest.raises(ParallelVLMError, match="trained for a box and a 2-D path of 2 points, not a 2-D path of 10"):
         headed.locate(clip, "it", "path", one_pass=True)
-    with pytest.raises(ParallelVLMError, match="whose weights differ"):
+    with pytest.raises(ParallelVLMError, match=r"shape head.*whose weights differ.*train --shapes"):
         VideoSpecDecoder.from_pretrained(checkpoint("smolvlm", seed=1), draft_model=head)
     later = shutil.copytree(head, tmp_path / "later") / "config.json"
     later.write_text(later.read_text().replace('"format_version": 1', '"format_version": 2'))

@@ -119,7 +119,7 @@ def load_decoder(arguments: argparse.Namespace, model: "str | Checkpoint") -> "V
 
 
 def prepare(
-    arguments: argparse.Namespace, question: str, hint: bool = True
+    arguments: argparse.Namespace, question: str, locating: bool = False
 ) -> tuple["VideoSpecDecoder", Keywords, Keywords]:
     """The decoder, and the video's and the generation's arguments. Each check comes before the slow work it can."""
     frames, generation, _ = (given(arguments, kind) for kind in (FrameOptions, GenerationOptions, DraftOptions))
@@ -133,6 +133,7 @@ def prepare(
     )
     _peek(source, FrameOptions(**frames))
     quiet_loading()
+    from parallelvlm.draft_models import kind_of
     from parallelvlm.models.loading import Checkpoint, choose_device
     from parallelvlm.models.pairs import known_drafter
     from parallelvlm.models.template import Template
@@ -143,8 +144,10 @@ def prepare(
     Template(checkpoint.processor, checkpoint.family).check_fit(file, question, arguments.system)
     decoder = load_decoder(arguments, checkpoint)
 
+    if not locating and arguments.draft_model and kind_of(arguments.draft_model) == "head":
+        warnings.warn(f"{arguments.draft_model} is a shape head, which only `locate` uses", stacklevel=1)
     # The default model has a better drafter bundled.
     unaided = arguments.drafter == "auto" and not arguments.draft_model and arguments.model != options.DEFAULT_MODEL
-    if hint and unaided and (small := known_drafter(arguments.model)):
+    if not locating and unaided and (small := known_drafter(arguments.model)):
         note(f"hint: --draft-model {small} may speed up long answers")
     return decoder, frames | {"video": source, "system": arguments.system}, generation

@@ -42,7 +42,11 @@ def run(arguments: argparse.Namespace) -> int:
     shape = shared.given(arguments, ShapeOptions)
     if arguments.one_pass != bool(arguments.draft_model):
         raise OptionError("--one-pass and --draft-model go together; `parallelvlm train --shapes` makes a shape head")
-    decoder, about, _ = shared.prepare(arguments, arguments.query, hint=False)
+    if "points" in shape and arguments.shape != "path":
+        raise OptionError("--points needs --shape path")
+    if "guard" in shape and not arguments.one_pass:
+        raise OptionError("--guard needs --one-pass")
+    decoder, about, _ = shared.prepare(arguments, arguments.query, locating=True)
     with closing(Bars()) as bars:
         location = decoder.locate(query=arguments.query, on_progress=bars, **shape, **about)
     lines = [" ".join(f"{value:.4f}" for value in point) for point in location.points]

@@ -77,4 +77,8 @@ def read_manifest(path: Path) -> list[Label]:
     for name in sorted(columns - {*REQUIRED, *OPTIONAL}):
         for meant in set(get_close_matches(name, OPTIONAL, 1, 0.6)) - columns:
             warnings.warn(f"{path} has no column {meant}; its column {name} is ignored", stacklevel=2)
-    return [label for row in rows for label in _labels(row, path.parent)]
+    labels = [label for row in rows for label in _labels(row, path.parent)]
+    if len(lengths := {label.shape.points for label in labels if label.shape != BOX}) > 1:
+        problem = f"{path} has paths of {len(lengths)} lengths, and a head writes only those that it was trained on"
+        warnings.warn(f"{problem}; resample them to the length that you will ask for", stacklevel=2)
+    return labels

@@ -10,23 +10,24 @@ from parallelvlm.storage import check_record, write_json
 from parallelvlm.training.folder import FORMAT_VERSION
 
 
-def _write(path: Path, record: dict[str, Any], accelerator: Any) -> None:
+def _begin(path: Path, target: Vlm, settings: dict[str, Any], accelerator: Any, remedy: str, holds: str) -> None:
+    recorded = check_record(path, FORMAT_VERSION, settings, remedy)
+    if "signature" in recorded and not same_weights(recorded["signature"], target.stack):  # optional in a state
+        raise ParallelVLMError(f"{path.parent} holds {holds} another model, {recorded['model']}")
     accelerator.wait_for_everyone()
-    if accelerator.is_main_process and not path.exists():
+    if accelerator.is_main_process and not recorded:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(path, {"format_version": FORMAT_VERSION} | record)
+        about = {"format_version": FORMAT_VERSION, "model": target.name, "signature": signature(target.stack)}
+        write_json(path, about | settings)
     accelerator.wait_for_everyone()
 
 
 def begin_data(path: Path, target: Vlm, settings: dict[str, Any], accelerator: Any) -> None:
-    recorded = check_record(path / "data.json", FORMAT_VERSION, settings, "give the same options, or another folder")
-    if recorded and not same_weights(recorded["signature"], target.stack):
-        raise ParallelVLMError(f"{path} holds the answers of another model, {recorded['model']}")
-    _write(path / "data.json", {"model": target.name, "signature": signature(target.stack)} | settings, accelerator)
+    remedy = "give the same options, or another folder"
+    _begin(path / "data.json", target, settings, accelerator, remedy, "the answers of")
 
 
-def begin_state(path: Path, settings: dict[str, Any], accelerator: Any) -> None:
+def begin_state(path: Path, target: Vlm, settings: dict[str, Any], accelerator: Any) -> None:
     settings = settings | {"processes": accelerator.num_processes}
     remedy = f"give the same options, or delete {path} to train anew"
-    check_record(path / "settings.json", FORMAT_VERSION, settings, remedy)
-    _write(path / "settings.json", settings, accelerator)
+    _begin(path / "settings.json", target, settings, accelerator, remedy, "a run for")

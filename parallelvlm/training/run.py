@@ -36,7 +36,7 @@ def train(target: Vlm, answers: Answers, out: Path, recipe: NetworkRecipe, accel
     batch = recipe.batch_size * accelerator.num_processes
     settings = asdict(recipe) | {"answers": len(training)}
     relay_steps = settings.pop("relay_steps")
-    begin_state(state, settings, accelerator)
+    begin_state(state, target, settings, accelerator)
     learner = Learner(target, recipe, answers.taps, training)
     autocast = partial(torch.autocast, device.type, torch.bfloat16, enabled=has_fast_bfloat16(device))
 

@@ -76,8 +76,8 @@ def lesson_loss(network: ShapeNetwork, lesson: Lesson, chance: torch.Generator) 
 
 def errors(head: ShapeHead, lessons: Sequence[Lesson]) -> dict[str, float]:
     scores: dict[str, list[float]] = {}
-    for seen, labels in lessons:
-        for _, query, shape, truth in labels:
+    for _, seen, labels in lessons:
+        for _, query, shape, truth in (label for label in labels if label.shape in head.shapes):
             points = shape.grouped(head.guess(seen.visual, seen.grid, seen.queries[query], shape).coordinates)
             name, score = ("box_iou", iou) if shape == BOX else ("path_error", distance)
             scores.setdefault(name, []).append(score(points, truth))
@@ -86,15 +86,16 @@ def errors(head: ShapeHead, lessons: Sequence[Lesson]) -> dict[str, float]:
 
 def describe(scores: dict[str, float]) -> str:
     names = {"box_iou": "box IoU", "path_error": "path error"}
-    return " and ".join(f"{names[name]} {value:.3f}" for name, value in scores.items()) + " on held-out clips"
+    figures = " and ".join(f"{names[name]} {value:.3f}" for name, value in scores.items())
+    return f"{figures or 'none of its shapes'} on held-out clips"
 
 
 def train_head(target: Vlm, sights: Sights, out: Path, recipe: ShapeRecipe, accelerator: Any) -> dict[str, Any]:
     """Writes the head to `out`, and returns the report."""
     (training, held_out), device = sights.read(), target.stack.device
-    taught = [(label.query, label.points) for lesson in training for label in lesson.labels]
+    taught = [(lesson.name, label.query, label.points) for lesson in training for label in lesson.labels]
     digest = hashlib.sha256(repr(taught).encode()).hexdigest()[:12]
-    begin_state(out / "state", asdict(recipe) | {"labels": digest}, accelerator)
+    begin_state(out / "state", target, asdict(recipe) | {"labels": digest}, accelerator)
     shapes = sorted({label.shape for lesson in training for label in lesson.labels})
     with torch.random.fork_rng([]):
         torch.manual_seed(recipe.seed)

@@ -41,6 +41,7 @@ class Seen(NamedTuple):
 
 
 class Lesson(NamedTuple):
+    name: str
     seen: Seen
     labels: list[Label]
 
@@ -91,7 +92,8 @@ class Sights:
         self._labels: dict[tuple[str, str], list[Label]] = {}  # by the video's digest and the span
         for label in labels:
             video, start, end = label.clip
-            self._labels.setdefault((digests[video], f"{start}-{end or 'end'}"), []).append(label)
+            if digest := digests[video]:
+                self._labels.setdefault((digest, f"{start}-{end or 'end'}"), []).append(label)
 
     def _file(self, key: tuple[str, str]) -> Path:
         return self._path / f"{'-'.join(key)}.safetensors"
@@ -124,15 +126,19 @@ class Sights:
         held_out = set(sorted({digest for digest, _ in ready})[1::HELD_OUT])
         sides: tuple[list[Lesson], list[Lesson]] = ([], [])
         for key in ready:
-            sides[key[0] in held_out].append(Lesson(read_seen(self._file(key)), self._labels[key]))
+            sides[key[0] in held_out].append(Lesson("-".join(key), read_seen(self._file(key)), self._labels[key]))
         if not held_out:
             warnings.warn("one video is too few to hold any out; the errors will look too low", stacklevel=1)
         return sides[0], sides[1] or sides[0]
 
 
-def _digest(video: Path) -> str:
+def _digest(video: Path) -> str | None:
     digest = hashlib.sha256()
-    with Source(video).open() as file:
-        while piece := file.read(1 << 20):
-            digest.update(piece)
+    try:
+        with Source(video).open() as file:
+            while piece := file.read(1 << 20):
+                digest.update(piece)
+    except VideoError as error:
+        warnings.warn(f"skipping {video}: {error}", stacklevel=1)
+        return None
     return digest.hexdigest()[:24]

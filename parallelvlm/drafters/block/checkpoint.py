@@ -79,10 +79,10 @@ class BlockCheckpoint:
         return BlockCheckpoint(BlockConfig(settings), tensors), lost
 
     def mismatch(self, text_config: Any, stack: TextStack | None = None) -> str | None:
-        """Why it was not made for this target, if it was not. A published drafter records only the target's shape."""
+        """What it "was made for", if not this target. A published drafter records only the target's shape."""
         settings = self.config.settings | {"hidden_size": self.config.target_width}
         target = self.config.ours.get("target", {})
-        made_for = f"the block drafter was made for {target.get('name') or 'another model'}"
+        made_for = f"was made for {target.get('name') or 'another model'}"
         for ours, theirs in {"hidden_size": "hidden_size", "num_target_layers": "num_hidden_layers"}.items():
             if settings.get(ours) != getattr(text_config, theirs):
                 return f"{made_for}: its {ours} is {settings.get(ours)}, not {getattr(text_config, theirs)}"
