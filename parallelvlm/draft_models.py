@@ -34,6 +34,13 @@ def kind_of(draft_model: Any) -> str:
     return "head" if is_head_config(settings) else "block" if is_block_config(settings) else "small"
 
 
+def _is_head(draft_model: Any) -> bool:
+    try:
+        return kind_of(draft_model) == "head"
+    except ParallelVLMError:  # it is refused later, with what the drafter needs
+        return False
+
+
 def _read_block(source: Any) -> BlockCheckpoint:
     if isinstance(source, PreTrainedModel):
         return BlockCheckpoint(BlockConfig(_settings(source)), source.state_dict())
@@ -44,11 +51,9 @@ def open_draft_models(
     target: Checkpoint, drafter: str, draft_model: Any, draft_device: str | torch.device | None, loaded: DraftModels
 ) -> Callable[[Vlm], DraftModels]:
     """Returns what loads them beside the target. Those already `loaded` serve unless `draft_model` replaces one."""
-    if draft_model is not None and kind_of(draft_model) == "head":  # it serves `locate`, beside any drafter
-        load_head, load_rest = (
-            _open_head(target, draft_model),
-            open_draft_models(target, drafter, None, draft_device, loaded),
-        )
+    if draft_model is not None and _is_head(draft_model):  # it serves `locate`, beside any drafter
+        load_head = _open_head(target, draft_model)
+        load_rest = open_draft_models(target, drafter, None, draft_device, loaded)
         return lambda model: load_rest(model)._replace(head=load_head(model))
     if draft_model is None and drafter == "small" and not loaded.small:
         draft_model = known_drafter(target.name)
@@ -57,7 +62,7 @@ def open_draft_models(
     kind = None
     if draft_model is not None:
         if drafter not in ("auto", "small", "block"):
-            raise OptionError(f"the drafter {drafter} takes no draft_model")
+            raise OptionError(f"the drafter {drafter} takes no draft_model, unless that is a shape head")
         kind = kind_of(draft_model)
         if drafter not in ("auto", kind):
             raise OptionError(f"draft_model suits the drafter {kind}, not {drafter}")

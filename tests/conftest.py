@@ -2,6 +2,9 @@ import functools
 import os
 import threading
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores; PyTorch reads this when it is imported
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 import pytest
 import torch
 
