@@ -54,7 +54,7 @@ class Engine:
             if block:
                 block.start(brief)
 
-        scene.cache.reserve(len(brief.ids) + brief.sampler.max_new_tokens + MAX_DRAFT_SIZE + SCRATCH_ROWS)
+        _reserve(brief)
         with closing(block) if block else nullcontext():
             return prefill(self.target, scene, brief.ids, self._roster.selector, start_drafters, brief.monitor)
 
@@ -67,7 +67,7 @@ class Engine:
         transcript = Transcript(self.target, scene, brief)
         advice = memory_advice(f"answering a prompt of {len(ids)} tokens", WHAT_TO_LOWER)
         with advice, closing(self._roster.pilot(scene)) as pilot:
-            scene.cache.reserve(len(ids) + sampler.max_new_tokens + MAX_DRAFT_SIZE + SCRATCH_ROWS)
+            _reserve(brief)
 
             def start_drafters(hidden_seconds: float) -> None:
                 self._roster.start(pilot, brief, scene, hidden_seconds)
@@ -87,6 +87,10 @@ class Engine:
                 scene.held = (ids + transcript.tokens)[: len(ids) + max(len(transcript.tokens) - 1, 0)]
                 if transcript.tokens:
                     deliver(transcript.answer(pilot, reused))
+
+
+def _reserve(brief: Brief) -> None:
+    brief.cache.reserve(len(brief.ids) + brief.sampler.max_new_tokens + MAX_DRAFT_SIZE + SCRATCH_ROWS)
 
 
 class Transcript:

@@ -8,7 +8,9 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -145,6 +147,17 @@ def read_rows(path: Path, required: Sequence[str], optional: Sequence[str] = ())
         if missing := [name for name in required if row.cells.get(name) is None]:
             raise OptionError(f"{row.where}: there is no {' and no '.join(missing)}")
     return rows
+
+
+def warn_of_misspelt_columns(
+    path: Path, rows: Sequence[Row], required: Sequence[str], optional: Sequence[str], other_names: Mapping[str, str]
+) -> None:
+    """An optional column under a wrong name would be dropped without a word."""
+    columns = {name for row in rows for name in row.cells}
+    for name in sorted(columns - {*required, *optional}):
+        meant = other_names.get(name) or next(iter(get_close_matches(name, optional, 1, 0.6)), None)
+        if meant and meant not in columns:
+            warnings.warn(f"{path} has no column {meant}; its column {name} is ignored", stacklevel=3)
 
 
 def cell_text(value: Any, name: str, where: str) -> str:

@@ -2,9 +2,7 @@
 
 import ast
 import re
-import warnings
 from contextlib import suppress
-from difflib import get_close_matches
 from pathlib import Path
 
 from parallelvlm.errors import OptionError
@@ -21,7 +19,7 @@ from parallelvlm.eval.sets.sample import (
     unlettered,
 )
 from parallelvlm.options import check_text
-from parallelvlm.rows import Row, cell_path, cell_text, read_rows
+from parallelvlm.rows import Row, cell_path, cell_text, read_rows, warn_of_misspelt_columns
 
 REQUIRED, OPTIONAL = ("video", "question"), ("options", "answer")
 OTHER_NAMES = {"choices": "options", "candidates": "options", "label": "answer", "solution": "answer"}
@@ -82,9 +80,5 @@ def _sample(row: Row, folder: Path) -> Sample:
 
 def read_own(path: Path) -> Benchmark:
     rows = read_rows(path, REQUIRED, OPTIONAL)
-    columns = {name for row in rows for name in row.cells}
-    for name in sorted(columns - {*REQUIRED, *OPTIONAL}):
-        meant = OTHER_NAMES.get(name) or next(iter(get_close_matches(name, OPTIONAL, 1, 0.6)), None)
-        if meant and meant not in columns:
-            warnings.warn(f"{path} has no column {meant}; its column {name} is ignored", stacklevel=2)
+    warn_of_misspelt_columns(path, rows, REQUIRED, OPTIONAL, OTHER_NAMES)
     return Benchmark([_sample(row, path.parent) for row in rows])

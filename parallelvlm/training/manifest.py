@@ -3,14 +3,13 @@
 import json
 import os
 import warnings
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from parallelvlm.errors import OptionError
 from parallelvlm.locating.shapes import BOX, MAX_POINTS, SHAPES, Point, Shape
 from parallelvlm.options import FrameOptions, check_text
-from parallelvlm.rows import Row, cell_path, cell_text, read_rows
+from parallelvlm.rows import Row, cell_path, cell_text, read_rows, warn_of_misspelt_columns
 
 REQUIRED, OPTIONAL = ("video", "query"), (*SHAPES, "start", "end")
 EXAMPLES = {"box": "[x1, y1, x2, y2]", "path": f"2 to {MAX_POINTS} points, all [x, y] or all [x, y, z]"}
@@ -73,10 +72,7 @@ def _labels(row: Row, folder: Path) -> list[Label]:
 def read_manifest(path: Path) -> list[Label]:
     """Videos are looked for from the manifest's folder."""
     rows = read_rows(path, REQUIRED, OPTIONAL)
-    columns = {name for row in rows for name in row.cells}
-    for name in sorted(columns - {*REQUIRED, *OPTIONAL}):
-        for meant in set(get_close_matches(name, OPTIONAL, 1, 0.6)) - columns:
-            warnings.warn(f"{path} has no column {meant}; its column {name} is ignored", stacklevel=2)
+    warn_of_misspelt_columns(path, rows, REQUIRED, OPTIONAL, {})
     labels = [label for row in rows for label in _labels(row, path.parent)]
     if len(lengths := {label.shape.points for label in labels if label.shape != BOX}) > 1:
         problem = f"{path} has paths of {len(lengths)} lengths, and a head writes only those that it was trained on"
