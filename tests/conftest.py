@@ -23,8 +23,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A GPU machine often lacks PyAV and Gradio, so a run of the GPU tests alone imports no other test module."""
+    markers = set(config.option.markexpr.split()) - {"or", "and"}
+    if markers and markers <= {"cuda", "triton"} and collection_path.match("test_*.py"):
+        return not any(f"pytest.mark.{marker}" in collection_path.read_text("utf-8") for marker in markers) or None
+    return None
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+    if item.get_closest_marker("cuda") and not (torch.cuda.is_available() or item.config.option.setuponly):
         pytest.skip("needs an NVIDIA card")
 
 
@@ -59,6 +67,12 @@ def decoder(stock):
 def smol(checkpoint):
     """The folder of one family's model, for what does not depend on the family."""
     return checkpoint("smolvlm")
+
+
+@pytest.fixture(scope="session")
+def llava(checkpoint):
+    """The same for the GPU tests, since SmolVLM2's processor needs num2words."""
+    return checkpoint("llava")
 
 
 @pytest.fixture(scope="session")

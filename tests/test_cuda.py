@@ -4,6 +4,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tiny
 import torch
 from test_block import random_checkpoint
 
@@ -18,6 +19,11 @@ LONG = {"max_new_tokens": 40, "min_new_tokens": 40}
 @pytest.fixture(autouse=True)
 def true_float32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture(scope="module")
+def video():
+    return tiny.decoded_video()
 
 
 @pytest.fixture(scope="module")

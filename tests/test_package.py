@@ -30,3 +30,24 @@ def test_a_wheel_works_outside_the_checkout(smol, tmp_path, compiler):
     ask = [sys.executable, "-m", "parallelvlm", "ask", "--model", smol, "--max-new-tokens", "2", "--device", "cpu"]
     done = subprocess.run(ask, cwd=tmp_path / "site", check=True, capture_output=True, text=True)
     assert ("kernels pytorch" in done.stderr) == ("not compiled" in done.stderr) == (not compiler)
+
+
+BARE_MACHINE = """
+import socket, sys, pytest
+sys.modules.update(dict.fromkeys(["av", "decord", "gradio", "gradio_client", "num2words", "playwright"]))
+socket.socket.connect = lambda *_: pytest.fail("a GPU test used the network")
+sys.exit(pytest.main(sys.argv[1:]))
+"""
+
+
+def test_the_gpu_tests_need_no_video_library_demo_or_network():
+    """It sets up every test's fixtures, those of `cuda` too, and runs one whole answer."""
+
+    def run(*arguments):
+        command = [sys.executable, "-c", BARE_MACHINE, "-m", "cuda or triton", "-p", "no:cacheprovider", *arguments]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout
+        return done.stdout
+
+    assert "test_every_drafter_gives_stock_tokens[qwen3" in run("--setup-only").partition("wanted")[2]
+    assert "1 passed, 1 skipped" in run("-k", "whole_speculative and (qwen2_5 or smolvlm)")

@@ -55,6 +55,11 @@ def one_launch_at_a_time(monkeypatch):
     monkeypatch.setattr(GridExecutor, "__call__", locked)
 
 
+@pytest.fixture(scope="module")
+def video():
+    return tiny.decoded_video()
+
+
 def attend(queries, cache, start, rows=None, slots=None, mask=None):
     plan = ops.to_device(describe_pass(start, rows or len(queries), slots, mask), DEVICE)
     where = ops.to_device(describe_cache(cache, start + (rows or len(queries))), DEVICE)
@@ -132,6 +137,7 @@ def test_a_cache_of_more_than_two_billion_elements():
 )
 def test_every_kernel_compiles_with_no_spills(capability, dtype, shapes):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = str(Path(__file__).parents[1])  # a GPU machine runs this from a bare checkout
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability), dtype, str(shapes)]
     built = json.loads(subprocess.check_output(command, env=environment))
     kernels = {"_attend", "_merge", "_rope_and_cache", "_add_rms_norm", "_swiglu", "_uv_scores"}
@@ -154,21 +160,21 @@ def load(monkeypatch):
     return on
 
 
-def test_a_whole_speculative_decode_gives_the_references_tokens(load, stock, clip, family, tmp_path):
+def test_a_whole_speculative_decode_gives_the_references_tokens(load, stock, video, family, tmp_path):
     options = {"num_frames": 2, "max_new_tokens": 8, "min_new_tokens": 8}
-    wanted = load("pytorch", stock.folder).generate(clip, "Why?", **options).token_ids
+    wanted = load("pytorch", stock.folder).generate(video, "Why?", **options).token_ids
     decoder = load("triton", stock.folder)
     random_checkpoint(decoder).save(tmp_path)
     drafter, model = {"smolvlm": ("block", tmp_path), "llava": ("small", stock.folder)}.get(family, ("self", None))
     drafting = decoder.with_drafter(drafter, model, keep_ratio=0.9, draft_size=3, schedule="sequential")
-    answer = drafting.generate(clip, "Why?", **options)
+    answer = drafting.generate(video, "Why?", **options)
     assert (answer.token_ids, answer.stats.drafter) == (wanted, drafter)
     assert answer.stats.drafted_tokens > 3
     assert answer.stats.accepted_tokens > 0 or drafter == "block"
 
 
-def test_one_set_of_buffers_serves_every_cache_length_and_mask(load, smol):
-    stacks = [load(kernels, smol)._engine.target.stack for kernels in ("triton", "pytorch")]
+def test_one_set_of_buffers_serves_every_cache_length_and_mask(load, llava):
+    stacks = [load(kernels, llava)._engine.target.stack for kernels in ("triton", "pytorch")]
     for length, draft in [(5, Draft([7, 8], [0, 0])), (70, Draft.chain([9, 8, 7])), (3, Draft([1, 2, 3], [0, 0, 1]))]:
         results = []
         for stack in stacks:
@@ -181,8 +187,8 @@ def test_one_set_of_buffers_serves_every_cache_length_and_mask(load, smol):
     assert len(stacks[0].passes[False]._buffers) == 1
 
 
-def test_autocast_cannot_change_the_type_that_the_cache_is_read_as(load, smol):
-    stack, logits = load("triton", smol)._engine.target.stack, []
+def test_autocast_cannot_change_the_type_that_the_cache_is_read_as(load, llava):
+    stack, logits = load("triton", llava)._engine.target.stack, []
     for enabled in (False, True):
         with torch.autocast(DEVICE.type, torch.float16, enabled=enabled):
             cache = stack.new_cache(9)
@@ -192,8 +198,8 @@ def test_autocast_cannot_change_the_type_that_the_cache_is_read_as(load, smol):
 
 
 @pytest.mark.parametrize("rejected", [0, 2, 9])
-def test_the_block_drafter_on_fixed_buffers_drafts_the_same(load, smol, rejected):
-    decoders = [load(kernels, smol) for kernels in ("triton", "pytorch")]
+def test_the_block_drafter_on_fixed_buffers_drafts_the_same(load, llava, rejected):
+    decoders = [load(kernels, llava) for kernels in ("triton", "pytorch")]
     models = [random_checkpoint(decoders[1]).model(decoder._engine.target.stack) for decoder in decoders]
     assert [type(model) is GraphedBlockModel for model in models] == [True, False]
     rejection = Rejection(torch.tensor([3]), random(1, rejected, 96), torch.ones(1, rejected, dtype=torch.bool))
@@ -208,7 +214,7 @@ def test_the_block_drafter_on_fixed_buffers_drafts_the_same(load, smol, rejected
 
 
 @pytest.mark.parametrize("fault", ["wrong", "nan", "compile"])
-def test_a_faulty_kernel_warns_and_leaves_the_reference(smol, video, monkeypatch, fault):
+def test_a_faulty_kernel_warns_and_leaves_the_reference(llava, video, monkeypatch, fault):
     def faulty(gate, up):
         if fault == "compile":
             raise RuntimeError("ptxas failed")
@@ -218,9 +224,9 @@ def test_a_faulty_kernel_warns_and_leaves_the_reference(smol, video, monkeypatch
     monkeypatch.setattr(gpu, "swiglu", faulty)
     triton_check.check.cache_clear(), backends._warn_once.cache_clear()
     with pytest.warns(RuntimeWarning, match="ptxas failed" if fault == "compile" else "swiglu is off"):
-        decoder = VideoSpecDecoder.from_pretrained(smol, "none", device=DEVICE, dtype="float32")
+        decoder = VideoSpecDecoder.from_pretrained(llava, "none", device=DEVICE, dtype="float32")
     answer = decoder.generate(video, "Why?", max_new_tokens=5)
-    wanted = tiny.load_stock(smol).answer(video, "Why?", max_new_tokens=5)
+    wanted = tiny.load_stock(llava).answer(video, "Why?", max_new_tokens=5)
     assert (answer.stats.backend, answer.token_ids) == ("pytorch", wanted)
 
 

@@ -3,13 +3,14 @@
 import functools
 
 import numpy as np
+import pytest
 import torch
 import transformers as hf
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers.video_utils import VideoMetadata
 
-from parallelvlm.video.render import write_clip
+from parallelvlm import Video
 
 FAMILIES = ("smolvlm", "llava", "qwen2_5", "qwen3")
 CORPUS = """You are provided the following series of frames from a video. Frame from seconds system user assistant
@@ -83,6 +84,7 @@ def make_parts(family, tokenizer, padding, layers, key_heads):
     }
     shared = {"tokenizer": tokenizer, "chat_template": TEMPLATES[family]}
     if family == "smolvlm":
+        pytest.importorskip("num2words")
         size = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 64}}
         images, videos = hf.SmolVLMImageProcessor(**size), hf.SmolVLMVideoProcessor(**size)
         return hf.SmolVLMProcessor(image_processor=images, video_processor=videos, image_seq_len=16, **shared), (
@@ -155,11 +157,21 @@ def save_checkpoint(family, folder, *, seed=0, padding=8, layers=4, key_heads=1,
     return folder
 
 
-def save_clip(path, seed, count=24, rate=2, size=(112, 80)):
+def pictures(seed, count, size=(112, 80)):
     blocks = np.random.default_rng(seed).integers(0, 256, (count, 5, 7, 3), np.uint8)
+    return [Image.fromarray(frame).resize(size, Image.Resampling.NEAREST) for frame in blocks]
+
+
+def save_clip(path, seed, count=24, rate=2, size=(112, 80)):
+    from parallelvlm.video.render import write_clip  # the GPU tests use this module where there is no PyAV
+
     with path.open("wb") as file:
-        write_clip(file, (Image.fromarray(frame).resize(size, Image.Resampling.NEAREST) for frame in blocks), rate)
+        write_clip(file, pictures(seed, count, size), rate)
     return path
+
+
+def decoded_video(seed=1, count=8):
+    return Video(pictures(seed, count), [1.5 * index for index in range(count)])
 
 
 class Stock:
