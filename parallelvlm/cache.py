@@ -37,10 +37,10 @@ class KVCache:
         """Of the rows written from slot `start` on, keeps `rows` (ascending) and closes the gaps."""
         self.length = start + len(rows)
         if rows[-1] != len(rows) - 1:
-            slots = torch.tensor(rows) + start
+            kept = torch.tensor(rows)
             for layer in self.layers:
-                slots = ops.to_device(slots, layer.device)
-                layer[:, :, start : self.length] = layer.index_select(2, slots)
+                kept = ops.to_device(kept, layer.device)
+                ops.keep_path(layer, start, kept)
 
     def view(self, seen: Tensor, base: int) -> "KVCache":
         """The same memory, for a reader that attends only to `seen` and writes its own rows from `base` on."""

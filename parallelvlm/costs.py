@@ -7,6 +7,7 @@ from statistics import median
 
 import numpy as np
 
+from parallelvlm import ops
 from parallelvlm.graphs import ROW_COUNTS
 from parallelvlm.options import MAX_DRAFT_SIZE
 from parallelvlm.prompt import text_positions
@@ -80,6 +81,6 @@ def time_passes(stack: TextStack, counts: tuple[int, ...] = ()) -> dict[int, flo
     cache, best = stack.new_cache(max(counts)), dict.fromkeys(counts, float("inf"))
     for rows in (*counts, *counts):
         cache.length, began = 0, time.perf_counter()
-        stack.step(range(rows), text_positions(0, rows), cache)
+        ops.synchronize(stack.step(range(rows), text_positions(0, rows), cache).device)
         best[rows] = min(best[rows], time.perf_counter() - began)
     return best

@@ -80,6 +80,22 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return silu(gate) * up
 
 
+def linear(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor] | None = None, residual: Tensor | None = None
+) -> Tensor:
+    out = torch.nn.functional.linear(x, torch.cat([*weights]), torch.cat([*biases]) if biases else None)
+    return out if residual is None else residual + out
+
+
+def gated_linear(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    return swiglu(linear(x, [gate]), linear(x, [up]))
+
+
+def keep_path(cache: Tensor, start: int, rows: Tensor) -> None:
+    """In one layer's cache, moves slot `start + rows[i]` to `start + i`."""
+    cache[:, :, start : start + len(rows)] = cache.index_select(2, start + rows)
+
+
 def uv_scores(before: Tensor, after: Tensor, visual: Tensor, directions: Tensor) -> Tensor:
     """How much better the `visual` rows line up with the second direction after, than with the first before."""
     early, late = (normalize(states[visual].float(), dim=-1) for states in (before, after))

@@ -15,10 +15,13 @@ def is_plain(module: nn.Module) -> bool:
     return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
-def is_plain_linear(module: object) -> bool:
+def is_plain_linear(module: object, device_type: str = "cpu") -> bool:
     """False for quantised, sharded, offloaded and adapted layers, which have to run as themselves."""
     return (
-        type(module) is nn.Linear and type(module.weight.data) is Tensor and module.weight.is_cpu and is_plain(module)
+        type(module) is nn.Linear
+        and type(module.weight.data) is Tensor
+        and module.weight.device.type == device_type
+        and is_plain(module)
     )
 
 

@@ -81,17 +81,17 @@ class Sampler:
         self.vocabulary = vocabulary
         self.seed = int(settings["seed"]) if settings.get("do_sample") else None
         self.temperature = float(settings.get("temperature", 1)) if settings.get("do_sample") else 1.0
-        self._top_k = min(int(settings["top_k"]), vocabulary)
-        self._prompt = torch.tensor(prompt)
-        self._eos: list[int] = np.ravel(settings.get("eos_token_id", [])).tolist()
+        self.top_k = min(int(settings["top_k"]), vocabulary)
+        self._prompt, self.prompt_length = torch.tensor(prompt), len(prompt)
+        self.eos: list[int] = np.ravel(settings.get("eos_token_id", [])).tolist()
         try:
-            self._processors, self._warpers = _processors(settings, len(prompt), self._eos)
+            self.processors, self.warpers = _processors(settings, len(prompt), self.eos)
             stops = settings.get("stop_strings")
             self._stops = hf.StopStringCriteria(tokenizer, stops) if stops else None
         except ValueError as error:
             raise OptionError(first_line(error)) from error
-        self._penalties = [each for each in self._processors if isinstance(each, hf.RepetitionPenaltyLogitsProcessor)]
-        self._repeated = self._prompt.unique() if self._penalties else self._prompt[:0]
+        self.penalties = [each for each in self.processors if isinstance(each, hf.RepetitionPenaltyLogitsProcessor)]
+        self._repeated = self._prompt.unique() if self.penalties else self._prompt[:0]
 
     def _ids(self, answer: Sequence[int]) -> Any:
         return torch.cat([self._prompt, torch.tensor(answer, dtype=torch.long)])[None]
@@ -101,24 +101,24 @@ class Sampler:
         scores = logits[: self.vocabulary].to("cpu", torch.float32, copy=True)
         if len(scores) < self.vocabulary:
             scores = torch.nn.functional.pad(scores, (0, self.vocabulary - len(scores)), value=-math.inf)
-        if self._processors:
+        if self.processors:
             ids, batch = self._ids(answer), scores[None]
-            for processor in self._processors:
+            for processor in self.processors:
                 batch = processor(ids, batch)
             scores = batch[0]
         if self.seed is None:
             return scores
         # Top-k goes first, ties included, so that sorting and noise cost k tokens and not the vocabulary.
-        least = float(scores.topk(self._top_k).values[-1]) if self._top_k else -math.inf
+        least = float(scores.topk(self.top_k).values[-1]) if self.top_k else -math.inf
         allowed = torch.from_numpy(np.flatnonzero(scores.numpy() >= least))
         batch = scores[None, allowed] / self.temperature
-        for warper in self._warpers:
+        for warper in self.warpers:
             batch = warper(None, batch)
         return scores.fill_(-math.inf).index_put_((allowed,), batch[0] + self.noise(len(answer), allowed))
 
     def noise_key(self, written: int) -> int:
         assert self.seed is not None
-        return noise_key(self.seed, len(self._prompt) + written)
+        return noise_key(self.seed, self.prompt_length + written)
 
     def noise(self, written: int, tokens: Tensor) -> Tensor:
         """What sampling adds to these tokens' scores once the answer has `written` tokens."""
@@ -138,18 +138,18 @@ class Sampler:
     def guess(self, logits: Tensor, written: int, repeats: Tensor) -> Tensor:
         """`pick` for a drafter, as a tensor [1], with no wait for the device. It ignores the rules that ban tokens."""
         scores: Any = logits[None, : self.vocabulary].float()
-        for penalty in self._penalties:
+        for penalty in self.penalties:
             scores = penalty(repeats[None].clamp(max=scores.shape[1] - 1), scores)
         if self.seed is None:
             return torch.argmax(scores, 1)
-        batch, tokens = torch.topk(scores, min(self._top_k or self.vocabulary, scores.shape[1]))
+        batch, tokens = torch.topk(scores, min(self.top_k or self.vocabulary, scores.shape[1]))
         batch = batch / self.temperature
-        for warper in self._warpers:
+        for warper in self.warpers:
             batch = batch if isinstance(warper, hf.EtaLogitsWarper) else warper(None, batch)  # that one would wait
         return tokens[0, (batch + self.noise(written, tokens)).argmax(1)]
 
     def finish_reason(self, answer: Sequence[int]) -> str | None:
-        if answer[-1] in self._eos or (self._stops and self._stops(self._ids(answer), None).item()):
+        if answer[-1] in self.eos or (self._stops and self._stops(self._ids(answer), None).item()):
             return "stop"
         return "length" if len(answer) >= self.max_new_tokens else None
 

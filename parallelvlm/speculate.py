@@ -6,8 +6,11 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from parallelvlm import ops
 from parallelvlm.cache import KVCache
+from parallelvlm.device_sampling import DeviceSampler, Pick
 from parallelvlm.drafters import DeviceDraft, Draft, Listener
+from parallelvlm.sampling import Sampler
 from parallelvlm.stack import Tap, TextStack
 from parallelvlm.stats import Monitor
 
@@ -39,16 +42,19 @@ class Verdict(NamedTuple):
     finish_reason: str | None
 
 
-def accept(draft: Draft, logits: Tensor, answer: list[int], sampler: Picker) -> Verdict:
+def accept(
+    draft: Draft, logits: Tensor, answer: list[int], sampler: Picker, picks: Sequence[Pick | None] = ()
+) -> Verdict:
     """Picks the target's token at the anchor, and follows the draft for as long as it holds that same token.
 
     Every emitted token is the target's own pick, so no draft can change the answer, greedy or sampled.
+    `picks` are those that the device has already made, by row.
     """
     tokens: list[int] = []
     gaps: list[float] = []
     rows = [0]
     while True:
-        token, gap = sampler.pick(logits[rows[-1]], answer + tokens)
+        token, gap = (picks and picks[rows[-1]]) or sampler.pick(logits[rows[-1]], answer + tokens)
         tokens.append(token)
         gaps.append(gap)
         child, finish_reason = draft.child(rows[-1], token), sampler.finish_reason(answer + tokens)
@@ -57,15 +63,39 @@ def accept(draft: Draft, logits: Tensor, answer: list[int], sampler: Picker) -> 
         rows.append(child)
 
 
+class Pass(NamedTuple):
+    """A pass of the target, which may still be running."""
+
+    logits: Tensor  # [rows, vocabulary]
+    ids: Tensor  # [rows]: the anchor, then the draft
+    mask: Tensor | None  # [rows, rows]: each row's path; None for a chain
+
+
 def verify(
     stack: TextStack, cache: KVCache, anchor: int, position: int, draft: Draft | DeviceDraft, tap: Tap | None
-) -> Tensor:
-    """One pass of the target: logits for the anchor and for each drafted token. It is the round's one wait."""
+) -> Pass:
+    """Logits for the anchor and for each drafted token."""
+    mask: Tensor | None
     if isinstance(draft, DeviceDraft):
         ids, mask = draft.rows(anchor, stack.device)
-        return stack.step(ids, position - 1 + mask.sum(1)[None], cache, tap, mask)
-    positions = position + torch.tensor([draft.depths()])
-    return stack.step([anchor, *draft.tokens], positions, cache, tap, draft.mask())
+        positions = position - 1 + mask.sum(1)[None]
+    else:
+        ids, mask = torch.tensor([anchor, *draft.tokens]), draft.mask()
+        positions = position + torch.tensor([draft.depths()])
+    return Pass(stack.step(ids, positions, cache, tap, mask), ids, mask)
+
+
+def device_sampler(stack: TextStack, sampler: Picker) -> DeviceSampler | None:
+    if stack.queues and isinstance(sampler, Sampler) and DeviceSampler.supports(sampler):
+        return DeviceSampler(sampler, stack.device)
+    return None
+
+
+def fetch(verified: Pass, answer: list[int], picker: DeviceSampler | None) -> tuple[Tensor, Sequence[Pick | None]]:
+    """The round's one wait: for each row's pick if the device can make them, and else for the logits."""
+    if picker is None:
+        return ops.to_host(verified.logits)[0], ()
+    return verified.logits, picker.picks(*verified, answer)
 
 
 def speculate(
@@ -79,15 +109,17 @@ def speculate(
     verdict, listener = accept(Draft(), logits, [], sampler), pilot.listener
     answer, rows, seconds = list(verdict.tokens), 0, 0.0
     yield verdict
+    picker = device_sampler(stack, sampler)
     while not verdict.finish_reason:
         pilot.commit(verdict.tokens, rows, seconds)
         draft = pilot.propose(room=sampler.max_new_tokens - len(answer) - 1)
         start, began = cache.length, monitor.now()
         with monitor.span("target", "verify"):
-            logits = verify(stack, cache, answer[-1], start + shift, draft, listener.tap if listener else None)
+            verified = verify(stack, cache, answer[-1], start + shift, draft, listener.tap if listener else None)
+            logits, picks = fetch(verified, answer, picker)
             draft = draft.read()
-            verdict = accept(draft, logits, answer, sampler)
-            cache.keep_path(start, verdict.rows)
+            verdict = accept(draft, logits, answer, sampler, picks)
+            stack.keep_path(cache, start, verdict.rows)
             if listener:
                 listener.verified(draft, verdict.rows)
         answer, rows, seconds = answer + verdict.tokens, len(draft) + 1, monitor.now() - began

@@ -122,8 +122,11 @@ class TextStack:
     def step(
         self, ids: Ids, positions: Tensor, cache: KVCache, tap: Tap | None = None, mask: Tensor | None = None
     ) -> Tensor:
-        """A decode pass: the logits after each of these tokens, on the host."""
-        return self.logits(self.forward(self.embed(ids), positions, cache, tap, mask)).cpu()
+        """A decode pass: the logits after each of these tokens. It does not wait for the device."""
+        return self.logits(self.forward(self.embed(ids), positions, cache, tap, mask))
+
+    def keep_path(self, cache: KVCache, start: int, rows: Sequence[int]) -> None:
+        cache.keep_path(start, rows)
 
     def extend(self, ids: Ids, position: int, cache: KVCache, tap: Tap | None = None) -> Tensor:
         """The logits after more text, [1, vocabulary]."""

@@ -47,6 +47,16 @@ def results(
     scored = (hidden, update, torch.arange(0, rows, 2, device=device), random(2, shape.width).float())
     yield "uv_scores", gpu.uv_scores(*scored), ops.uv_scores(*scored)
 
+    if dtype.itemsize == 2:
+        x, counts = hidden[: gpu.MAX_LINEAR_ROWS], (shape.head_size, 24, 40)
+        weights = [random(count, shape.width) * shape.width**-0.5 for count in (*counts, counts[0])]
+        for stacked in (
+            (weights[:3], [random(count) for count in counts]),
+            (weights[:1], None, random(len(x), counts[0])),
+        ):
+            yield "linear", gpu.linear(x, *stacked), ops.linear(x, *stacked)
+        yield "gated_linear", gpu.gated_linear(x, *weights[::3]), ops.gated_linear(x, *weights[::3])
+
     size, end = shape.head_size, context + rows
     heads = [random(rows, count, size) for count in (shape.heads, shape.key_heads, shape.key_heads)]
     angles = random(rows, size // 2).repeat(1, 2)
@@ -65,6 +75,11 @@ def results(
         keys, values = cache[:, :, :end] if slots is None else cache[:, :, slots]
         ours = gpu.attention(queries, plan, where, shape.key_heads, size**-0.5, slots is not None)
         yield name, ours, ops.attention(queries.transpose(0, 1), keys, values, size**-0.5, mask).transpose(0, 1)
+
+    path, wanted = torch.arange(rows, device=device)[torch.arange(rows) % 3 != 1], cache.clone()
+    gpu.keep_path(where[None], context, path, cache)
+    ops.keep_path(wanted, context, path)
+    yield "keep_path", cache, wanted
 
 
 def errors(shape: Shape, device: torch.device, dtype: torch.dtype, rows: int, context: int) -> dict[str, float]:

@@ -1,7 +1,7 @@
-"""The layer loop on the Triton kernels. The products stay the model's own modules, whatever kind they are."""
+"""The layer loop on the Triton kernels."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,12 +15,65 @@ from parallelvlm.graphs import Replay, can_capture, padded_rows
 from parallelvlm.kernels import gpu
 from parallelvlm.kernels.plan import MAX_ROWS, describe_cache, describe_pass
 from parallelvlm.layers import ModuleLayer, Rows
+from parallelvlm.packing import is_plain_linear
 from parallelvlm.placement import is_resident
 from parallelvlm.prompt import text_positions
 from parallelvlm.stack import Ids, Tap, TextStack
 
 
+class ModuleProducts:
+    """A layer's projections as the model's own modules, which may be quantised, adapted or sharded."""
+
+    def __init__(self, layer: Any) -> None:
+        attention, self._mlp = layer.self_attn, layer.mlp
+        self._qkv, self._output = (attention.q_proj, attention.k_proj, attention.v_proj), attention.o_proj
+
+    def qkv(self, x: Tensor) -> Sequence[Tensor]:
+        return [project(x).to(x.dtype) for project in self._qkv]  # which is the cache's type
+
+    def output(self, x: Tensor) -> Tensor:
+        return self._output(x).to(x.dtype)  # type: ignore[no-any-return]
+
+    def mlp(self, x: Tensor, residual: Tensor) -> Tensor:
+        mlp = self._mlp
+        return torch.add(residual, mlp.down_proj(gpu.swiglu(mlp.gate_proj(x), mlp.up_proj(x))))
+
+
+class FusedProducts(ModuleProducts):
+    """The same for a few rows, in four launches in place of nine."""
+
+    def fits(self, device: torch.device) -> bool:
+        mlp = self._mlp
+        unbiased = (self._output, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
+        return (
+            all(is_fusable(part, device) for part in (*self._qkv, *unbiased))
+            and all(part.bias is None for part in unbiased)
+            and len({part.bias is None for part in self._qkv}) == 1
+        )
+
+    def qkv(self, x: Tensor) -> Sequence[Tensor]:
+        weights, biases = [part.weight for part in self._qkv], [part.bias for part in self._qkv]
+        return gpu.linear(x, weights, None if biases[0] is None else biases).split(list(map(len, weights)), 1)
+
+    def output(self, x: Tensor) -> Tensor:
+        return gpu.linear(x, [self._output.weight])
+
+    def mlp(self, x: Tensor, residual: Tensor) -> Tensor:
+        mlp = self._mlp
+        inner = gpu.gated_linear(x, mlp.gate_proj.weight, mlp.up_proj.weight)
+        return gpu.linear(inner, [mlp.down_proj.weight], residual=residual)
+
+
+def is_fusable(linear: Any, device: torch.device) -> bool:
+    return is_plain_linear(linear, device.type) and linear.weight.itemsize == 2 and linear.weight.is_contiguous()
+
+
 class TritonLayer(ModuleLayer):
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self._modules, fused = ModuleProducts(module), FusedProducts(module)
+        self._few_rows = fused if fused.fits(self.device) else self._modules
+
     @staticmethod
     def fits(module: Any) -> bool:
         """The kernels stand in for the norms and the MLP's own code, so nothing may have hooked into those."""
@@ -49,19 +102,17 @@ class TritonLayer(ModuleLayer):
     def _run(
         self, hidden: Tensor, cos: Tensor, sin: Tensor, plan: Tensor, cache: Tensor, attend: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        module, attention, mlp = self._module, self._attention, self._module.mlp
+        module, attention = self._module, self._attention
+        products = self._few_rows if len(hidden) <= gpu.MAX_LINEAR_ROWS else self._modules
         epsilon = attention.config.rms_norm_eps
         gains = (attention.q_norm.weight, attention.k_norm.weight) if hasattr(attention, "q_norm") else None
         with torch.cuda.device_of(hidden):  # Triton launches on the current device
             _, normed = gpu.add_rms_norm(hidden, None, module.input_layernorm.weight, epsilon)
-            queries, keys, values = (
-                project(normed).to(hidden.dtype).unflatten(-1, (-1, self.head_size))  # which is the cache's type
-                for project in (attention.q_proj, attention.k_proj, attention.v_proj)
-            )
+            queries, keys, values = (part.unflatten(-1, (-1, self.head_size)) for part in products.qkv(normed))
             queries = gpu.rope_and_cache(queries, keys, values, cos, sin, plan, cache, gains, epsilon)
-            update = attention.o_proj(attend(queries)).to(hidden.dtype)
+            update = products.output(attend(queries))
             hidden, normed = gpu.add_rms_norm(hidden, update, module.post_attention_layernorm.weight, epsilon)
-            return torch.add(hidden, mlp.down_proj(gpu.swiglu(mlp.gate_proj(normed), mlp.up_proj(normed))))
+            return products.mlp(normed, hidden)
 
 
 class TritonStack(TextStack):
@@ -98,7 +149,7 @@ class TritonStack(TextStack):
         logits, outputs = self.passes[slots is not None](
             *(pad(torch.as_tensor(part), (0, padded_rows(rows) - rows)) for part in (ids, positions[:1])),
             describe_pass(cache.length, rows, slots, mask),
-            torch.tensor([describe_cache(layer, cache.length + rows) for layer in cache.layers]),
+            _describe(cache, cache.length + rows),
         )
         if tap:
             for index, hidden in enumerate(outputs[:, :rows]):
@@ -117,7 +168,16 @@ class TritonStack(TextStack):
     ) -> Tensor:
         if not self._replays(ids, cache):
             return super().step(ids, positions, cache, tap, mask)
-        return ops.to_host(self._replay(ids, positions, cache, tap, mask))[0]
+        return self._replay(ids, positions, cache, tap, mask)
+
+    def keep_path(self, cache: KVCache, start: int, rows: Sequence[int]) -> None:
+        if rows[-1] == len(rows) - 1 or not self.is_whole:
+            cache.keep_path(start, rows)
+            return
+        caches, kept = (ops.to_device(part, self.device) for part in (_describe(cache, start + rows[-1] + 1), rows))
+        with torch.cuda.device_of(kept):
+            gpu.keep_path(caches, start, kept, cache.layers[0])
+        cache.length = start + len(rows)
 
     def extend(self, ids: Ids, position: int, cache: KVCache, tap: Tap | None = None) -> Tensor:
         if not self._replays(ids, cache):
@@ -127,3 +187,7 @@ class TritonStack(TextStack):
     def uv_scores(self, before: Tensor, after: Tensor, visual: Tensor, directions: Tensor) -> Tensor:
         with torch.cuda.device_of(before):
             return gpu.uv_scores(before, after, visual, directions)
+
+
+def _describe(cache: KVCache, end: int) -> Tensor:
+    return torch.tensor([describe_cache(layer, end) for layer in cache.layers])

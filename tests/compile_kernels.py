@@ -21,17 +21,25 @@ SHAPES = [Shape(28, 4, 128, 3584, False), Shape(15, 5, 64, 960, False), Shape(64
 capability, dtype, built = int(sys.argv[1]), getattr(torch, sys.argv[2]), {}
 
 
+def type_of(value, path, attributes):
+    if isinstance(value, tuple):
+        return tuple(type_of(part, (*path, index), attributes) for index, part in enumerate(value))
+    if isinstance(value, float):
+        return "fp32"
+    if (value.data_ptr() if torch.is_tensor(value) else value) % 16 == 0:
+        attributes[path] = [["tt.divisibility", 16]]
+    return f"*{TYPES[value.dtype]}" if torch.is_tensor(value) else "i32"
+
+
 def compile_only(kernel, *arguments, grid, warmup, **options):
     signature, constants, attributes = {}, {}, {}
+    if "DEPENDENT" in options:
+        arguments, _ = (*arguments, capability >= 90), options.pop("DEPENDENT")
     for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
         if parameter.is_constexpr or value is None:
             signature[parameter.name], constants[parameter.name] = "constexpr", value
-        elif isinstance(value, float):
-            signature[parameter.name] = "fp32"
         else:
-            signature[parameter.name] = f"*{TYPES[value.dtype]}" if torch.is_tensor(value) else "i32"
-            if (value.data_ptr() if torch.is_tensor(value) else value) % 16 == 0:
-                attributes[index,] = [["tt.divisibility", 16]]
+            signature[parameter.name] = type_of(value, (index,), attributes)
     if (name := f"{kernel.__name__} {constants}") in built:
         return
     source = ASTSource(kernel, signature, constants, attributes)

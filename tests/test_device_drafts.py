@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 
 from parallelvlm import VideoSpecDecoder, ops
 from parallelvlm.control import Plan
+from parallelvlm.device_sampling import DeviceSampler
 from parallelvlm.drafters import DeviceDraft, Draft
 from parallelvlm.drafters.block.drafter import BlockDrafter
 from parallelvlm.drafters.block.model import Noise
@@ -41,7 +42,7 @@ def test_nothing_is_read_before_the_targets_pass(smol, video, tmp_path, monkeypa
     decoder = plain.with_drafter(drafter, model, keep_ratio=1, draft_size=4, schedule=schedule)
 
     in_transit, sent, picks = set(), [], []
-    send, receive, step, pick = ops.Parcel.__init__, ops.Parcel.open, TextStack.step, Sampler.pick
+    send, receive, wait, pick = ops.Parcel.__init__, ops.Parcel.open, DeviceSampler.picks, Sampler.pick
 
     def sending(parcel, *tensors):
         send(parcel, *tensors)
@@ -51,10 +52,10 @@ def test_nothing_is_read_before_the_targets_pass(smol, video, tmp_path, monkeypa
 
     monkeypatch.setattr(ops.Parcel, "__init__", sending)
     monkeypatch.setattr(ops.Parcel, "open", lambda it: pytest.fail("a wait") if it in in_transit else receive(it))
-    monkeypatch.setattr(TextStack, "step", lambda *arguments: (step(*arguments), in_transit.clear())[0])
+    monkeypatch.setattr(DeviceSampler, "picks", lambda *arguments: (wait(*arguments), in_transit.clear())[0])
     monkeypatch.setattr(Sampler, "pick", lambda *arguments: picks.append(1) or pick(*arguments))
     answer = decoder.generate(video, "Why? Why?", **options)
-    assert (answer.token_ids, len(picks)) == (wanted, 30)  # the host picks for the target alone
+    assert (answer.token_ids, len(picks)) == (wanted, 1)  # the host picks the first token alone
     assert len(sent) >= answer.stats.target_passes - 2 > 0
     assert answer.stats.accepted_tokens >= 18 or drafter == "auto"  # a drafter that is the target agrees with it
 

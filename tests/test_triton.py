@@ -83,7 +83,8 @@ def random(*shape, dtype=torch.float32):
 )
 def test_every_kernel_gives_its_references_numbers(shape, rows, context, dtype):
     errors = triton_check.errors(shape, DEVICE, dtype, rows, context)
-    assert errors.keys() == {"add_rms_norm", "swiglu", "uv_scores", "rope_and_cache", "attention", "pruned attention"}
+    kernels = {"add_rms_norm", "swiglu", "uv_scores", "rope_and_cache", "attention", "pruned attention", "keep_path"}
+    assert errors.keys() == kernels | (set() if dtype == torch.float32 else {"linear", "gated_linear"})
     assert max(errors.values()) <= TOLERANCE[dtype]
 
 
@@ -100,6 +101,14 @@ def test_a_rows_bits_do_not_depend_on_the_rows_beside_it(dtype, monkeypatch):
     queries, cache = random(10, 7, 64, dtype=dtype), random(2, 1, 270, 64, dtype=dtype)
     alone = [attend(queries[row : row + 1], cache, 251 + row) for row in range(10)]
     assert torch.equal(attend(queries, cache, 251), torch.cat(alone))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_nor_do_those_of_its_products(dtype, monkeypatch):
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ik,kj", a.astype(dtype), b.astype(dtype)))
+    x, weights = random(16, 600, dtype=dtype) / 24, random(2, 40, 600, dtype=dtype)
+    for product in (lambda rows: gpu.linear(rows, weights.unbind()), lambda rows: gpu.gated_linear(rows, *weights)):
+        assert torch.equal(product(x)[:3], torch.cat([product(row[None]) for row in x[:3]]))
 
 
 def test_padding_rows_and_unwritten_slots_are_never_touched():
@@ -140,19 +149,20 @@ def test_every_kernel_compiles_with_no_spills(capability, dtype, shapes):
     environment["PYTHONPATH"] = str(Path(__file__).parents[1])  # a GPU machine runs this from a bare checkout
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability), dtype, str(shapes)]
     built = json.loads(subprocess.check_output(command, env=environment))
-    kernels = {"_attend", "_merge", "_rope_and_cache", "_add_rms_norm", "_swiglu", "_uv_scores"}
-    assert {name.split()[0] for name in built} == kernels
+    kernels = {"_attend", "_merge", "_rope_and_cache", "_add_rms_norm", "_swiglu", "_uv_scores", "_keep_path"}
+    products = set() if dtype == "float32" else {"_linear", "_gated_linear"}
+    assert {name.split()[0] for name in built} == kernels | products
     for name, needs in built.items():
         assert needs["STACK"] == needs["LOCAL"] == 0 or dtype == "float32", name
         assert needs["shared"] <= (227 if capability == 90 else 99) * 1024, "sm_86 and sm_89 have 99 kB"
-        assert needs["wide_copies"] or not name.startswith("_attend"), "the cache must be read 16 bytes at a time"
+        assert needs["wide_copies"] or not name.startswith(("_attend", *products)), "it must read 16 bytes at a time"
 
 
 @pytest.fixture
 def load(monkeypatch):
-    def on(kernels, folder):
+    def on(kernels, folder, dtype="float32"):
         monkeypatch.setenv("PARALLELVLM_KERNELS", kernels)
-        decoder = VideoSpecDecoder.from_pretrained(folder, "none", device=DEVICE, dtype="float32")
+        decoder = VideoSpecDecoder.from_pretrained(folder, "none", device=DEVICE, dtype=dtype)
         assert decoder._engine.target.stack.backend == kernels
         return decoder
 
@@ -181,10 +191,28 @@ def test_one_set_of_buffers_serves_every_cache_length_and_mask(load, llava):
             cache, recorder = stack.new_cache(length + len(draft) + 1), Recorder([0, 2])
             stacks[1].forward(random(length, 48), text_positions(0, length), cache)
             results.append(
-                (verify(stack, cache, 4, 99, draft, recorder), recorder.states(), cache.layers, cache.length)
+                (verify(stack, cache, 4, 99, draft, recorder).logits, recorder.states(), cache.layers, cache.length)
             )
         torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
     assert len(stacks[0].passes[False]._buffers) == 1
+
+
+@pytest.mark.parametrize("family", ["qwen2_5", "qwen3"], indirect=True)
+def test_in_16_bits_a_pass_runs_on_the_fused_products_and_keeps_its_path(load, stock, monkeypatch):
+    stacks, results = (
+        [load(kernels, stock.folder, "float16")._engine.target.stack for kernels in ("triton", "pytorch")],
+        [],
+    )
+    calls, product = [], gpu.gated_linear
+    monkeypatch.setattr(gpu, "gated_linear", lambda *arguments: calls.append(1) or product(*arguments))
+    for stack in stacks:
+        cache = stack.new_cache(20)
+        stacks[1].forward(random(9, 48).half(), text_positions(0, 9), cache)
+        logits = verify(stack, cache, 4, 9, Draft([1, 2, 3, 5], [0, 0, 2, 3]), None).logits
+        stack.keep_path(cache, 9, [0, 2, 3, 4])
+        results.append((logits, [layer[:, :, : cache.length] for layer in cache.layers], cache.length))
+    torch.testing.assert_close(*results, atol=0.08, rtol=0.02)
+    assert calls
 
 
 def test_autocast_cannot_change_the_type_that_the_cache_is_read_as(load, llava):
@@ -193,7 +221,7 @@ def test_autocast_cannot_change_the_type_that_the_cache_is_read_as(load, llava):
         with torch.autocast(DEVICE.type, torch.float16, enabled=enabled):
             cache = stack.new_cache(9)
             stack.forward(random(8, 48), text_positions(0, 8), cache)
-        logits.append(verify(stack, cache, 4, 8, Draft(), None))
+        logits.append(verify(stack, cache, 4, 8, Draft(), None).logits)
     torch.testing.assert_close(*logits, atol=0.1, rtol=0)
 
 

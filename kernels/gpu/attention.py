@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from parallelvlm.kernels.gpu.launch import dependent_launch, wait_for_inputs
 from parallelvlm.kernels.gpu.memory import CONTEXT, MASKS, ROWS, SLOTS, cache_heads
 
 PROGRAMS = 128  # for one tile of queries over all key heads: about one for each multiprocessor of a large card
@@ -51,7 +52,9 @@ def _attend(
     SPLITS: tl.constexpr,
     TILE: tl.constexpr,
     CHUNK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
+    wait_for_inputs(DEPENDENT)
     tile, key_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)  # neighbours share keys in L2
     rows, context = tl.load(plan + ROWS).to(tl.int32), tl.load(plan + CONTEXT).to(tl.int32)
     if (tile * TILE < rows * GROUP) & (split * CHUNK < context + rows):
@@ -98,7 +101,9 @@ def _merge(
     SIZE: tl.constexpr,
     SPLITS: tl.constexpr,
     CHUNK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
+    wait_for_inputs(DEPENDENT)
     place, split, dims = tl.program_id(0), tl.arange(0, SPLITS), tl.arange(0, SIZE)
     rows = tl.load(plan + ROWS)
     ran = (split * CHUNK < tl.load(plan + CONTEXT) + rows) & (place < rows * HEADS)  # a padding row comes out zero
@@ -120,6 +125,7 @@ def attention(queries: Tensor, plan: Tensor, cache: Tensor, key_heads: int, scal
         *(key_heads, group, size, pruned, splits, tile, chunk),
         num_warps=4,
         num_stages=5 if queries.element_size() == 2 else 2,
+        **dependent_launch(queries.device),
     )
-    _merge[(rows * heads,)](mixes, logs, plan, out, heads, size, splits, chunk)
+    _merge[(rows * heads,)](mixes, logs, plan, out, heads, size, splits, chunk, **dependent_launch(queries.device))
     return out

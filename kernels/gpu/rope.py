@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from parallelvlm.kernels.gpu.launch import dependent_launch, wait_for_inputs
 from parallelvlm.kernels.gpu.memory import ROWS, START, cache_heads
 
 
@@ -51,16 +52,20 @@ def _rope_and_cache(
     SIZE: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
+    STRIDES: tl.constexpr,  # from row to row, in the queries, the keys and the values
+    DEPENDENT: tl.constexpr,
 ) -> None:
+    wait_for_inputs(DEPENDENT)
     row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)[None, :]
-    cos, sin = cos + row * SIZE, sin + row * SIZE
+    cos, sin, out = cos + row * SIZE, sin + row * SIZE, out + row * HEADS * SIZE
+    queries, keys, values = queries + row * STRIDES[0], keys + row * STRIDES[1], values + row * STRIDES[2]
 
     head = tl.arange(0, HEAD_BLOCK)[:, None]
-    at, real = (row * HEADS + head) * SIZE, head < HEADS
+    at, real = head * SIZE, head < HEADS
     tl.store(out + at + dims, _turned(queries + at, real, query_gain, cos, sin, epsilon, SIZE), real)
 
     head = tl.arange(0, KEY_BLOCK)[:, None]
-    at, real = (row * KEY_HEADS + head) * SIZE, (head < KEY_HEADS) & (row < tl.load(plan + ROWS))
+    at, real = head * SIZE, (head < KEY_HEADS) & (row < tl.load(plan + ROWS))
     kept_keys, kept_values = cache_heads(cache, head, keys.dtype.element_ty, KEY_HEADS, SIZE)
     slot = (tl.load(plan + START) + row) * SIZE + dims
     tl.store(kept_keys + slot, _turned(keys + at, real, key_gain, cos, sin, epsilon, SIZE), real)
@@ -81,11 +86,14 @@ def rope_and_cache(
     """Heads are [rows, heads, size], and `cos` and `sin` [rows, size]. Returns the turned queries."""
     (rows, heads, size), key_heads = queries.shape, keys.shape[1]
     out = queries.new_empty(queries.shape)
+    parts = [part if part[0].is_contiguous() else part.contiguous() for part in (queries, keys, values)]
     _rope_and_cache[(rows,)](
-        *(tensor.contiguous() for tensor in (queries, keys, values, cos, sin)),
+        *(*parts, cos.contiguous(), sin.contiguous()),
         *(gains or (None, None)),
         *(plan, cache, out, epsilon, heads, key_heads, size),
         *map(triton.next_power_of_2, (heads, key_heads)),
+        tuple(part.stride(0) for part in parts),
         num_warps=8,
+        **dependent_launch(queries.device),
     )
     return out

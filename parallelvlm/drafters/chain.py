@@ -136,10 +136,12 @@ class ChainDrafter:
 
     def _in_background(self, work: Callable[[], None]) -> None:
         def on_own_stream() -> None:
-            with torch.cuda.stream(self._stream):
-                work()
-            if self._stream:
-                self._stream.synchronize()
+            try:
+                with torch.cuda.stream(self._stream):
+                    work()
+            finally:  # also when it is cancelled: what it has queued writes to a cache that may be freed next
+                if self._stream:
+                    self._stream.synchronize()
 
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(self._writer.device))
