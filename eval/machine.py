@@ -10,7 +10,7 @@ import torch
 from parallelvlm import __version__, ops
 from parallelvlm.eval.host import peak_resident_bytes, proc_value
 
-PROBE_BYTES = 1 << 30
+PROBE_BYTES = {"cpu": 1 << 30, "other": 8 << 30}  # a card reads a gigabyte in little more than it takes to ask
 
 
 def describe(device: torch.device) -> dict[str, Any]:
@@ -29,7 +29,7 @@ class Bandwidth:
     """Reads a buffer that is too large for any cache. On a shared machine the figure drifts, so ask often."""
 
     def __init__(self, device: torch.device) -> None:
-        self._buffer = torch.ones(PROBE_BYTES // 4, device=device)
+        self._buffer = torch.ones(PROBE_BYTES["cpu" if device.type == "cpu" else "other"] // 4, device=device)
 
     def __call__(self) -> float:
         """Bytes a second: the best of three."""
@@ -39,7 +39,7 @@ class Bandwidth:
             self._buffer.sum()
             ops.synchronize(self._buffer.device)
             seconds.append(time.perf_counter() - began)
-        return PROBE_BYTES / min(seconds)
+        return self._buffer.nbytes / min(seconds)
 
 
 def peak_memory(device: torch.device) -> int | None:

@@ -156,9 +156,8 @@ def stock_inputs(processor: Any, video: Video, question: str) -> Inputs:
 def run_stock(model: Any, inputs: Inputs, max_new_tokens: int, **options: Any) -> Run:
     watch = _Stopwatch()
     moved = {name: value.to(model.device) for name, value in inputs.items()}
-    out = model.generate(
-        **moved, max_new_tokens=max_new_tokens, do_sample=False, use_cache=True, streamer=watch, **options
-    )
+    options = {"do_sample": False} | options
+    out = model.generate(**moved, max_new_tokens=max_new_tokens, use_cache=True, streamer=watch, **options)
     began, _, *passes = watch.times
     return Run(
         out[0, inputs["input_ids"].shape[1] :].tolist(),

@@ -6,16 +6,18 @@ Random weights give true costs and no acceptance, so a speed-up with a drafter c
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 from typing import Any
 
 import torch
 
-from parallelvlm import ops
+from parallelvlm import VideoSpecDecoder, ops
 from parallelvlm.control import LONGEST_CHAIN, sequential_rate
 from parallelvlm.errors import OptionError
 from parallelvlm.eval import machine
-from parallelvlm.eval.methods import run_stock
+from parallelvlm.eval.methods import Run, run_of, run_stock, stock_inputs
+from parallelvlm.eval.random_models import random_question, random_video
 from parallelvlm.eval.rig import VERIFIED_ROWS, Rig, Work
 from parallelvlm.eval.shapes import SHAPES
 from parallelvlm.eval.tables import table
@@ -26,7 +28,7 @@ from parallelvlm.placement import memory_advice
 from parallelvlm.stack import TextStack
 
 FORMAT_VERSION = 1
-REPEATS, STOCK_TOKENS = 15, 33
+REPEATS, ANSWER_TOKENS, QUESTION_TOKENS = 15, 128, 20
 LOGIT_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.25}  # of the logits' root mean square
 ASSUMED = {"self": 0.9, "small": 0.75, "block": 3.0}  # agreement for a token; for `block`, tokens per pass
 STOCK = "stock generate, a step"
@@ -38,9 +40,9 @@ def _seconds(works: dict[str, Work], device: torch.device) -> dict[str, float]:
     for _ in range(REPEATS + 1):
         for name, work in works.items():
             began = time.perf_counter()
-            work()
+            work.run()
             ops.synchronize(device)
-            readings[name].append(time.perf_counter() - began)
+            readings[name].append((time.perf_counter() - began) / work.times)
     return {name: median(own[1:]) for name, own in readings.items()}
 
 
@@ -49,8 +51,8 @@ def _logit_error(rig: Rig) -> float:
     reference = TextStack(rig.model.get_decoder(), rig.model.lm_head, family_of(rig.model.config).axes)
     errors = []
     for rows in (1, 3, *VERIFIED_ROWS):
-        rig.logits(rig.stack, rig.tree(padded_rows(rows)))
-        ours, theirs = (rig.logits(stack, rig.tree(rows)).float() for stack in (rig.stack, reference))
+        rig.verify(rig.stack, rig.tree(padded_rows(rows)))
+        ours, theirs = (rig.verify(stack, rig.tree(rows)).logits.float() for stack in (rig.stack, reference))
         errors.append((ours - theirs).norm() / theirs.norm())
     return float(torch.stack(errors).max())
 
@@ -69,13 +71,44 @@ def _projections(seconds: dict[str, float]) -> dict[str, float]:
     return rates | {"block": ASSUMED["block"] / (passes[16] + seconds["block, a tree of 15"] / step)}
 
 
+def _host_seconds(run: Run) -> float:
+    """Of a round: all but the time from the launch of its pass until the picks are back."""
+    return (
+        run.decode_seconds - sum(span.end - span.start for span in run.timeline if span.name == "wait")
+    ) / run.passes
+
+
+def _answers(rig: Rig, visual_tokens: int) -> dict[str, float]:
+    """Whole answers from the same processor output, with the family's own sampling settings, after a short one."""
+    video, decoder = random_video(rig.shape, visual_tokens), rig.decoder
+    inputs = stock_inputs(decoder.processor, video, random_question(QUESTION_TOKENS))
+
+    def ours(drafting: VideoSpecDecoder, tokens: int) -> Run:
+        return run_of(drafting.generate_from_inputs(inputs, max_new_tokens=tokens))
+
+    stock = partial(run_stock, rig.model, inputs, do_sample=rig.model.generation_config.do_sample)
+    runs = {}
+    for name, method in {"stock generate": stock, "plain answer": partial(ours, decoder)}.items():
+        method(4)
+        runs[name] = method(ANSWER_TOKENS)
+    seconds = {}
+    for name, run in runs.items():
+        seconds[f"{name}, first token"] = run.first_token_seconds
+        seconds[f"{name}, a step"] = run.decode_seconds / run.passes
+        seconds[f"{name}, {ANSWER_TOKENS} tokens"] = run.total_seconds
+    if rig.stack.queues:
+        auto = ours(decoder.with_drafter("auto"), ANSWER_TOKENS)
+        seconds["plain answer, host time in a step"] = _host_seconds(runs["plain answer"])
+        seconds["auto, a round"] = auto.decode_seconds / auto.passes
+        seconds["auto, host time in a round"] = _host_seconds(auto)
+    return seconds
+
+
 def _context(rig: Rig, visual_tokens: int, bandwidth: float) -> dict[str, Any]:
+    seconds = _answers(rig, visual_tokens)
     rig.prefill(visual_tokens)
     error, device = _logit_error(rig), rig.stack.device
-    ids = torch.tensor([rig.ids])
-    run_stock(rig.model, {"input_ids": ids[:, :64]}, 4)
-    stock = run_stock(rig.model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, STOCK_TOKENS)
-    seconds = {"memory floor": rig.step_bytes / bandwidth, STOCK: stock.decode_seconds / stock.passes}
+    seconds["memory floor"] = rig.step_bytes / bandwidth
     seconds |= _seconds(rig.passes() | (rig.attentions() if rig.stack.backend == "triton" else {}), device)
     return {
         "visual_tokens": visual_tokens,
@@ -124,7 +157,13 @@ def measure(
 
 RATIOS = {
     "plain step / memory floor": ("plain step", "memory floor"),
-    "stock step / plain step": (STOCK, "plain step"),
+    "first token, stock / plain": ("stock generate, first token", "plain answer, first token"),
+    "decode, stock / plain": (STOCK, "plain answer, a step"),
+    "end to end, stock / plain": tuple(
+        f"{name}, {ANSWER_TOKENS} tokens" for name in ("stock generate", "plain answer")
+    ),
+    "host time / step, plain": ("plain answer, host time in a step", "plain answer, a step"),
+    "host time / round, auto": ("auto, host time in a round", "auto, a round"),
     "16 rows / plain step": ("verify 16 rows", "plain step"),
     "dense / pruned attention": ("attention, 1 row: Triton", "attention, 1 row, pruned: Triton"),
 }
@@ -145,7 +184,7 @@ def describe(report: dict[str, Any]) -> list[str]:
         rows.append([f"projection: {name} / plain, at {premise}", *speeds])
     return [
         table(["visual tokens", *(f"{context['visual_tokens']:,}" for context in contexts)], rows),
-        "\nThe weights are random: costs are measured, and acceptance is assumed. All figures are of decoding alone.",
+        "\nThe weights are random: costs are measured, and acceptance is assumed. Projections are of decoding alone.",
         f"Kernels: {checks['backend']}. CUDA graphs: {'yes' if checks['graphs'] else 'no'}."
         f" Logits differ from the reference's by {checks['logit_error']:.2g} of their size.",
         *(f"FAILED: {problem}" for problem in checks["failed"]),

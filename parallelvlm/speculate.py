@@ -1,6 +1,7 @@
 """The one draft-verify-commit loop, and the one rule for what is emitted."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple, Protocol
 
 import torch
@@ -116,7 +117,8 @@ def speculate(
         start, began = cache.length, monitor.now()
         with monitor.span("target", "verify"):
             verified = verify(stack, cache, answer[-1], start + shift, draft, listener.tap if listener else None)
-            logits, picks = fetch(verified, answer, picker)
+            with monitor.span("target", "wait") if stack.queues else nullcontext():
+                logits, picks = fetch(verified, answer, picker)
             draft = draft.read()
             verdict = accept(draft, logits, answer, sampler, picks)
             stack.keep_path(cache, start, verdict.rows)

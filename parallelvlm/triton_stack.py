@@ -53,7 +53,7 @@ class FusedProducts(ModuleProducts):
 
     def qkv(self, x: Tensor) -> Sequence[Tensor]:
         weights, biases = [part.weight for part in self._qkv], [part.bias for part in self._qkv]
-        return gpu.linear(x, weights, None if biases[0] is None else biases).split(list(map(len, weights)), 1)
+        return torch.split(gpu.linear(x, weights, None if biases[0] is None else biases), list(map(len, weights)), 1)
 
     def output(self, x: Tensor) -> Tensor:
         return gpu.linear(x, [self._output.weight])

@@ -8,7 +8,7 @@ import tiny
 import torch
 
 from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder, load_video
-from parallelvlm.models.tower import Tower
+from parallelvlm.vision.tower import Tower
 
 LONG = {"max_new_tokens": 12, "min_new_tokens": 12}
 QUESTIONS = ["What happens?", "And then?", "Why?"]

@@ -10,8 +10,8 @@ import transformers as hf
 from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder
 from parallelvlm.cli import main
 from parallelvlm.models.loading import Checkpoint
-from parallelvlm.models.tower import Tower
 from parallelvlm.video import VideoFile
+from parallelvlm.vision.tower import Tower
 
 
 @pytest.fixture(scope="module")

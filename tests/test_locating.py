@@ -16,8 +16,8 @@ from parallelvlm.locating.form import Form, Scribe
 from parallelvlm.locating.notation import Notation, QwenNotation, question_for
 from parallelvlm.locating.scores import distance, iou
 from parallelvlm.locating.shapes import BOX, Shape
-from parallelvlm.models.tower import Tower
 from parallelvlm.sampling import Sampler
+from parallelvlm.vision.tower import Tower
 
 DECIMAL = {
     BOX: "[0.#, 0.#, 0.#, 0.#]",

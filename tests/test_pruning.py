@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from torch.nn.functional import cosine_similarity
 
 from parallelvlm import Video
-from parallelvlm.models.tower import Tower
 from parallelvlm.options import SELECTORS
 from parallelvlm.pruning import Guide, Scout, frames_to_keep, guide_layer, prune
 from parallelvlm.stats import Monitor
+from parallelvlm.vision.tower import Tower
 
 
 def guide_of(decoder, video, selector):

@@ -14,12 +14,12 @@ from parallelvlm.errors import OptionError
 from parallelvlm.models.families import Inputs, family_of, unsupported
 from parallelvlm.models.footage import Footage, Reel, lay_out
 from parallelvlm.models.template import Template
-from parallelvlm.models.tower import Tower
 from parallelvlm.packing import Packer
 from parallelvlm.placement import Ranks, Turns, device_of
 from parallelvlm.prompt import TEXT, Prompt
 from parallelvlm.stats import Monitor
 from parallelvlm.video import Video, VideoFile
+from parallelvlm.vision.tower import Tower
 
 # A CPU is fastest when one frame's activations stay in its cache; a GPU needs several to be kept busy.
 FRAMES_AT_ONCE = {"cpu": 1, "other": 8}

@@ -5,15 +5,16 @@ and swapping in faster kernels therefore leave the caller's model as it was, eve
 """
 
 import copy
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from parallelvlm.models.families import Inputs
-from parallelvlm.packing import PackedLinear, Packer, is_plain_linear
+from parallelvlm.packing import PackedLinear, Packer, is_plain, is_plain_linear
 from parallelvlm.placement import device_of
+from parallelvlm.vision.windows import WindowedAttention
 
 GELU_TANH_MLPS = {"fc1": "activation_fn", "linear_fc1": "act_fn"}  # a projection, and the activation after it
 
@@ -45,11 +46,29 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention
 AttentionInterface.register("parallelvlm", _attention)
 
 
+def _is_foreign(module: nn.Module) -> bool:
+    """Code that is not transformers' own may reach for its layers' weights, so it has to keep its layers."""
+    return "forward" in vars(module) or not type(module).__module__.startswith(
+        ("transformers.", "torch.nn.modules.cont")
+    )
+
+
+def _on_pytorch(module: Any) -> nn.Module:
+    if WindowedAttention.replaces(module) and is_plain(module):
+        return WindowedAttention(module)
+    if _is_foreign(module) or not any(map(WindowedAttention.replaces, module.modules())):
+        return module  # type: ignore[no-any-return]
+    shadow = _shadow(module)
+    for name, child in module.named_children():
+        setattr(shadow, name, _on_pytorch(child))
+    return shadow  # type: ignore[no-any-return]
+
+
 def _on_kernels(module: Any, packer: Packer) -> nn.Module:
     if is_plain_linear(module):
         return PackedLinear(packer.pack(module))
-    if "forward" in vars(module) or not type(module).__module__.startswith(("transformers.", "torch.nn.modules.cont")):
-        return module  # type: ignore[no-any-return]  # foreign code may reach for its layers' weights
+    if _is_foreign(module):
+        return module  # type: ignore[no-any-return]
     shadow = _shadow(module)
     for name, child in module.named_children():
         setattr(shadow, name, _on_kernels(child, packer))
@@ -80,11 +99,11 @@ class Tower:
                 child.forward = _capture
             else:
                 self.parameters += sum(parameter.numel() for parameter in child.parameters())
-                child = _on_kernels(child, packer) if packer else child
+                child = _on_kernels(child, packer) if packer else _on_pytorch(child)
             setattr(self.model, name, child)
 
     @torch.no_grad()
-    def __call__(self, ids: Tensor, pixels: Inputs) -> tuple[Tensor, list[Tensor]]:
+    def __call__(self, ids: Tensor, pixels: Mapping[str, Any]) -> tuple[Tensor, list[Tensor]]:
         """The embeddings of `ids` with the pixels merged in, and Qwen3-VL's deepstack features."""
         embedding = self.model.get_input_embeddings()
         device, dtype = device_of(embedding), embedding.weight.dtype
