@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-SOURCES := pyproject.toml setup.py $(wildcard kernels/cpu/*.[ch])
+SOURCES := pyproject.toml setup.py $(wildcard kernels/cpu/*.[ch] kernels/cpu/int8/*.[ch])
 
 .PHONY: ask demo test lint lmms-eval
 

@@ -6,9 +6,20 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-X86 = {"avx2": ["-mavx2", "-mfma", "-mf16c"], "avx512": ["-mavx512f", "-mfma", "-mf16c"]}
-ARM = {"neon": []}
+AVX2, AVX512 = ["-mavx2", "-mfma", "-mf16c"], ["-mavx512f", "-mfma", "-mf16c"]
+# By the folder of their kernels.c, and then by name.
+X86 = {
+    "kernels/cpu": {"avx2": AVX2, "avx512": AVX512},
+    "kernels/cpu/int8": {
+        "avx2": AVX2,
+        "avx_vnni": [*AVX2, "-mavxvnni"],
+        "avx512": [*AVX512, "-mavx512bw"],
+        "avx512_vnni": [*AVX512, "-mavx512bw", "-mavx512vnni"],
+    },
+}
+ARM = {"kernels/cpu": {"neon": []}, "kernels/cpu/int8": {"neon_dot": ["-march=armv8.2-a+dotprod"]}}
 BUILDS = {"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine().lower(), {})
+FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-Wno-unused"]
 
 
 class BuildApart(build_ext):
@@ -27,14 +38,15 @@ setup(
     cmdclass={"build_ext": BuildApart},
     ext_modules=[
         Extension(
-            f"parallelvlm.kernels.cpu._{name}",
-            sources=["kernels/cpu/kernels.c"],
-            depends=sorted(map(str, Path("kernels/cpu").glob("*.h"))),
-            extra_compile_args=["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", *flags],
+            f"parallelvlm.{folder.replace('/', '.')}._{name}",
+            sources=[f"{folder}/kernels.c"],
+            depends=sorted(map(str, Path("kernels/cpu").rglob("*.h"))),
+            extra_compile_args=[*FLAGS, *flags],
             py_limited_api=True,  # it is opened with ctypes, and uses nothing of Python's
             optional=True,  # without a compiler the package still installs, and PyTorch does the work
         )
-        for name, flags in BUILDS.items()
+        for folder, builds in BUILDS.items()
+        for name, flags in builds.items()
     ],
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

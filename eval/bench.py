@@ -12,17 +12,21 @@ from parallelvlm.cli.ask import QUESTION
 from parallelvlm.cli.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError
 from parallelvlm.eval.shapes import SHAPES
-from parallelvlm.eval.tables import machine_line
+from parallelvlm.eval.tables import lossy_lines, machine_line
 from parallelvlm.options import DraftOptions, check_choice, check_integer, check_text
 
-METHODS = ("stock", "stock-lookup", "stock-assistant", "none", "lookup", "self", "small", "block", "auto")
+STOCK = ("stock", "stock-bf16", "stock-lookup", "stock-assistant")
+OURS = ("none", "lookup", "self", "small", "block", "auto")
+FAST = "-fast"  # after one of ours: at precision="fast", whatever --precision says
+METHODS = (*STOCK, *OURS, *(name + FAST for name in OURS))
+DEFAULT_METHODS = (*STOCK, *OURS, "auto" + FAST)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("videos", nargs="*", metavar="VIDEO", help="(default: a small rendered sample)")
     add("--question", default=QUESTION, help='(default: "%(default)s")')
-    add("--methods", metavar="A,B", help=f"the first is the baseline (default: {','.join(METHODS)})")
+    add("--methods", metavar="A,B", help=f"the first is the baseline (default: {','.join(DEFAULT_METHODS)})")
     add("--num-frames", type=int, default=4, metavar="N", help="(default: %(default)s)")
     add("--max-new-tokens", type=int, default=128, metavar="N", help="(default: %(default)s)")
     add("--repeats", type=int, default=1, metavar="N", help="rounds for each video (default: %(default)s)")
@@ -43,7 +47,7 @@ def method_names(listed: str) -> list[str]:
 
 
 def _check(arguments: argparse.Namespace) -> list[str]:
-    names = method_names(arguments.methods) if arguments.methods else list(METHODS)
+    names = method_names(arguments.methods) if arguments.methods else list(DEFAULT_METHODS)
     check_text("the question", arguments.question)
     for name, least in {"num_frames": 2, "max_new_tokens": 2, "repeats": 1}.items():
         check_integer(name, getattr(arguments, name), least)
@@ -66,6 +70,10 @@ def _publish(arguments: argparse.Namespace, lines: list[str], report: dict[str, 
 def _synthetic(arguments: argparse.Namespace, options: DraftOptions) -> int:
     if arguments.videos or arguments.draft_model or arguments.methods or arguments.timeline:
         raise OptionError("--synthetic takes no video, --draft-model, --methods or --timeline")
+    if arguments.precision != "exact":
+        raise OptionError(
+            "--synthetic times a GPU; for --precision on a CPU, run python -m parallelvlm.eval.real_sizes"
+        )
     from parallelvlm.eval import synthetic
 
     report = synthetic.measure(arguments.synthetic, arguments.device, arguments.dtype, options.keep_ratio, note)
@@ -99,6 +107,7 @@ def run(arguments: argparse.Namespace) -> int:
     lines = [
         summary_table(report["methods"]),
         f"\nSpeed-ups are over {report['baseline']}, and tokens are compared with its own.",
+        *lossy_lines(report["methods"]),
         f"Memory floor: {floor['weight_bytes'] / 1e6:.0f} MB of weights at {floor['bytes_per_second'] / 1e9:.1f} GB/s"
         f" is {floor['seconds'] * 1e3:.1f} ms a step."
         + (f" A plain step takes {over:.2f} times that." if (over := floor["plain_step_over_floor"]) else ""),

@@ -18,7 +18,7 @@ from parallelvlm.eval.sets.folder import SetFolder, download
 from parallelvlm.eval.sets.own import read_own
 from parallelvlm.eval.sets.sample import Benchmark, Sample, as_descriptions
 from parallelvlm.eval.sets.standard import STANDARD
-from parallelvlm.options import DraftOptions, FrameOptions, check_integer
+from parallelvlm.options import DraftOptions, FrameOptions, RedundancyOptions, check_integer
 
 if TYPE_CHECKING:
     from parallelvlm.eval.evaluate import Evaluator
@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="(default: 16 or 32 for a choice, else 256, or 512 for a caption)",
     )
     shared.add_frame_options(parser)
+    shared.add_redundancy_options(parser)
     shared.add_model_options(parser)
     shared.add_spread_options(parser, tensor_parallel=False)
     shared.add_draft_options(parser, drafter=False)
@@ -116,7 +117,7 @@ def _answer_all(
 def run(arguments: argparse.Namespace) -> int:
     methods, set_name = method_names(arguments.methods), _set_name(arguments)
     frames, options = FrameOptions(**shared.given(arguments, FrameOptions)), shared.given(arguments, DraftOptions)
-    drafting = DraftOptions(**options)
+    drafting, redundancy = DraftOptions(**options), RedundancyOptions(**shared.given(arguments, RedundancyOptions))
     ratios = [replace(drafting, keep_ratio=each).keep_ratio for each in arguments.keep_ratios or [drafting.keep_ratio]]
     sizes = [replace(drafting, draft_size=each).draft_size for each in arguments.draft_sizes or [drafting.draft_size]]
     for name in ("limit", "max_new_tokens"):
@@ -144,12 +145,15 @@ def run(arguments: argparse.Namespace) -> int:
     settings |= {"methods": methods, "keep_ratios": ratios, "draft_sizes": sizes, **asdict(frames)}
     settings |= {"selector": drafting.selector, "schedule": drafting.schedule, "device": device.type, "dtype": dtype}
     settings |= {"device_map": arguments.device_map, "draft_device": arguments.draft_device}
+    # None for an option that is off, which is also what a folder has if it was begun with no such option.
+    settings |= {name: value or None for name, value in asdict(redundancy).items()}
+    settings |= {"precision": None if arguments.precision == "exact" else arguments.precision}
     settings |= {"questions": _digest(benchmark.samples)}
 
     chosen = benchmark.samples[: arguments.limit]
     samples = [replace(sample, max_new_tokens=arguments.max_new_tokens or sample.max_new_tokens) for sample in chosen]
     ledger = Ledger(arguments.out, settings, [sample.path for sample in samples])
-    _answer_all(samples, list(named), ledger, lambda: Evaluator(lineup, named, frames), processes)
+    _answer_all(samples, list(named), ledger, lambda: Evaluator(lineup, named, frames, redundancy), processes)
     processes.wait_for_everyone()
     if processes.is_main_process:
         about = {"settings": {"set": arguments.set, "limit": arguments.limit} | settings} | machine.describe(device)

@@ -79,7 +79,7 @@ def compare(
             if name == "none":
                 plain_readings.append(readings[-1])
 
-    summary, weights = summarise(runs), lineup.decoder._engine.target.stack.nbytes
+    summary, weights = summarise(runs), lineup.weight_bytes
     rate = median(plain_readings or readings)
     plain = summary.get("none", {}).get("tokens_per_second")
     floor: dict[str, Any] = {"weight_bytes": weights, "bytes_per_second": rate, "seconds": weights / rate}

@@ -11,7 +11,7 @@ from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder
 from parallelvlm.errors import first_line
 from parallelvlm.eval.methods import Lineup, Run, run_of
 from parallelvlm.eval.sets.sample import Sample
-from parallelvlm.options import FrameOptions, GenerationOptions
+from parallelvlm.options import FrameOptions, GenerationOptions, RedundancyOptions
 from parallelvlm.stats import Monitor
 from parallelvlm.stream import Stream, drain
 from parallelvlm.video.load import read_video
@@ -31,25 +31,30 @@ def contenders(methods: Sequence[str], ratios: Sequence[float], sizes: Sequence[
     """By name. A method is swept over only what it uses."""
     named = {}
     for method in methods:
-        drafts = method != "none" and not method.startswith("stock")
-        own_ratios, own_sizes = ratios if drafts and method != "lookup" else ratios[:1], sizes if drafts else sizes[:1]
+        drafts = not method.startswith(("none", "stock"))
+        own_ratios, own_sizes = (
+            ratios if drafts and not method.startswith("lookup") else ratios[:1],
+            sizes if drafts else sizes[:1],
+        )
         for ratio, size in product(own_ratios, own_sizes):
             name = method + f" keep={ratio:g}" * (len(own_ratios) > 1) + f" size={size}" * (len(own_sizes) > 1)
             named[name] = Contender(method, ratio, size)
     return named
 
 
-def _ours(decoder: VideoSpecDecoder, video: Video) -> Ask:
+def _ours(decoder: VideoSpecDecoder, video: Video, redundancy: RedundancyOptions) -> Ask:
     """The prefill lasts as long as the function does, whatever its size, and no other video's is kept."""
-    subject = decoder._subject(video, FrameOptions(), None)
+    subject = decoder._subject(video, FrameOptions(), None, redundancy)
     return lambda prompt, tokens: run_of(
         drain(Stream(subject.ask(prompt, GenerationOptions(tokens, do_sample=False), Monitor())))
     )
 
 
 class Evaluator:
-    def __init__(self, lineup: Lineup, named: Mapping[str, Contender], frames: FrameOptions) -> None:
-        self._lineup, self._frames, self._warm = lineup, frames, False
+    def __init__(
+        self, lineup: Lineup, named: Mapping[str, Contender], frames: FrameOptions, redundancy: RedundancyOptions
+    ) -> None:
+        self._lineup, self._frames, self._redundancy, self._warm = lineup, frames, redundancy, False
         self._stock = {
             name: lineup.method(each.method) for name, each in named.items() if each.method.startswith("stock")
         }
@@ -62,7 +67,7 @@ class Evaluator:
     def _about(self, name: str, video: Video) -> Ask:
         """Every method's clock starts at the decoded frames."""
         if name in self._decoders:
-            return _ours(self._decoders[name], video)
+            return _ours(self._decoders[name], video, self._redundancy)
 
         def ask(prompt: str, tokens: int) -> Run:
             began = time.perf_counter()
@@ -95,6 +100,7 @@ class Evaluator:
             "token_ids": run.token_ids,
             "gaps": [float(f"{min(gap, 1e9):.4g}") for gap in run.gaps],
             "drafter": run.drafter,
+            "lossy": run.lossy,
             "decoded_tokens": run.decoded,
             "passes": run.passes,
             "first_token_seconds": run.first_token_seconds if timed else None,

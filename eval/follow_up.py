@@ -23,8 +23,9 @@ def main() -> None:
     )
     decoder.generate(Video(video.frames[:1]), QUESTION, max_new_tokens=2)  # warms up
 
-    chat, later = decoder.chat(video), "What colours stand out the most?"
+    chat, later = decoder.with_drafter("auto").chat(video), "What colours stand out the most?"
     pairs = {"a chat": [chat.ask(question) for question in (QUESTION, later)]}
+    decoder = decoder.with_drafter("auto")  # each of the two starts with no frame encoded
     pairs["two calls of generate"] = [decoder.generate(video, question) for question in (QUESTION, later)]
     seconds = {name: [answer.stats.first_token_seconds for answer in pair] for name, pair in pairs.items()}
     rows = (

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from parallelvlm import Answer, ParallelVLMError, VideoSpecDecoder
 from parallelvlm.cli.processes import start_processes
-from parallelvlm.options import DEFAULT_MODEL, FrameOptions, GenerationOptions
+from parallelvlm.options import DEFAULT_MODEL, FrameOptions, GenerationOptions, RedundancyOptions
 
 # lmms-eval puts this in `until` for every task that sets none, where it would end a caption at its first paragraph.
 DEFAULT_UNTIL = "\n\n"
@@ -26,7 +26,7 @@ class ParallelVLM(lmms):  # type: ignore[misc]
         options.pop("max_batch_size", None)  # answers come one at a time
         if "max_num_frames" in options:  # the name that its other models use
             options["num_frames"] = options.pop("max_num_frames")
-        names = ["system", *(field.name for field in fields(FrameOptions))]
+        names = ["system", *(field.name for field in (*fields(FrameOptions), *fields(RedundancyOptions)))]
         self._about = {name: options.pop(name) for name in names if name in options}
         self.accelerator, self.device = start_processes(device or "auto")
         self._rank, self._world_size = self.accelerator.process_index, self.accelerator.num_processes

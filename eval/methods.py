@@ -13,6 +13,7 @@ from transformers import AutoModelForImageTextToText
 from parallelvlm import Answer, Video, VideoSpecDecoder
 from parallelvlm.draft_models import kind_of
 from parallelvlm.errors import OptionError
+from parallelvlm.eval.bench import FAST
 from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype
 from parallelvlm.models.pairs import known_drafter
 from parallelvlm.models.template import video_metadata
@@ -32,6 +33,7 @@ class Run:
     gaps: list[float] = field(default_factory=list)
     timeline: list[Span] = field(default_factory=list)
     first_tokens: int = 1  # with its own speculation, stock's first pass may give several
+    lossy: tuple[str, ...] = ()
 
     @property
     def decoded(self) -> int:
@@ -72,13 +74,24 @@ class Lineup:
     draft_device: str | None
     options: dict[str, Any]  # of VideoSpecDecoder
     device_map: str | None = None
+    precision: str = "exact"
+    _decoders: dict[str, VideoSpecDecoder] = field(default_factory=dict, init=False)  # by precision
 
     @classmethod
     def from_arguments(
         cls, given: argparse.Namespace, options: dict[str, Any], device: torch.device | None = None
     ) -> "Lineup":
         place = device or given.device
-        return cls(given.model, given.draft_model, place, given.dtype, given.draft_device, options, given.device_map)
+        return cls(
+            given.model,
+            given.draft_model,
+            place,
+            given.dtype,
+            given.draft_device,
+            options,
+            given.device_map,
+            given.precision,
+        )
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -99,44 +112,63 @@ class Lineup:
     def small(self) -> str | None:
         return self._given("small") or known_drafter(self.model)
 
-    def _load_stock(self, name: str) -> Any:
+    def _load_stock(self, name: str, dtype: torch.dtype | None = None) -> Any:
         return AutoModelForImageTextToText.from_pretrained(
-            name, dtype=self.dtype, device_map=self.device_map or {"": self.device}
+            name, dtype=dtype or self.dtype, device_map=self.device_map or {"": self.device}
         )
 
     @cached_property
     def stock(self) -> Any:
         return self._load_stock(self.model)
 
-    @cached_property
-    def decoder(self) -> VideoSpecDecoder:
-        if self.device.type != "cpu":  # there we repack nothing, so both sides can share one copy
-            return VideoSpecDecoder(self.stock, self.checkpoint.processor, "none", **self.options)
-        return VideoSpecDecoder.from_pretrained(
-            self.model, "none", device=self.device, dtype=self.dtype, **self.options
-        )
+    def _precision(self, name: str) -> str:
+        return "fast" if name.endswith(FAST) else self.precision
+
+    def decoder(self, precision: str) -> VideoSpecDecoder:
+        """It keeps nothing between calls, so that no method is timed on frames that it has seen."""
+        if precision not in self._decoders:
+            options: dict[str, Any] = self.options | {"precision": precision, "prefill_cache_mb": 0}
+            if self.device.type != "cpu":  # there we repack nothing, so both sides can share one copy
+                self._decoders[precision] = VideoSpecDecoder(self.stock, self.checkpoint.processor, "none", **options)
+            else:
+                self._decoders[precision] = VideoSpecDecoder.from_pretrained(
+                    self.model, "none", device=self.device, dtype=self.dtype, **options
+                )
+        return self._decoders[precision]
+
+    @property
+    def weight_bytes(self) -> int:
+        """What a step of ours reads, which is the same at either precision."""
+        return self.decoder(next(iter(self._decoders), self.precision))._engine.target.stack.nbytes
 
     def inputs(self, video: Video, question: str) -> Inputs:
         return stock_inputs(self.checkpoint.processor, video, question)
 
     def method(self, name: str) -> Method:
         """Raises a ParallelVLMError if this model has no such drafter."""
-        if name in ("small", "stock-assistant") and not self.small:
+        if name.removesuffix(FAST) in ("small", "stock-assistant") and not self.small:
             raise OptionError("no small drafter is known for this model; name one with --draft-model")
         if name == "stock-assistant" and self.small:
             return partial(run_stock, self.stock, assistant_model=self._load_stock(self.small))
         if name == "stock-lookup":
             return partial(run_stock, self.stock, prompt_lookup_num_tokens=LOOKUP_TOKENS)
+        if name == "stock-bf16":
+            same = self.dtype == torch.bfloat16
+            return partial(run_stock, self.stock if same else self._load_stock(self.model, torch.bfloat16))
         if name == "stock":
             return partial(run_stock, self.stock)
         return partial(run_ours, self.drafting(name))
 
     def drafting(self, name: str, **options: Any) -> VideoSpecDecoder:
-        """`auto` has the models of all those made before it at hand."""
+        """`auto` has the models of all those made before it at its precision at hand."""
+        if name.endswith(FAST) and self.device.type != "cpu":
+            raise OptionError('precision="fast" is for CPUs')
+        precision, name = self._precision(name), name.removesuffix(FAST)
         draft_model = {"small": self.small, "block": self._given("block"), "auto": self.draft_model}.get(name)
         device = self.draft_device if draft_model and kind_of(draft_model) == "small" else None
-        self.decoder = self.decoder.with_drafter(name, draft_model, draft_device=device, **options)
-        return self.decoder
+        drafting = self.decoder(precision).with_drafter(name, draft_model, draft_device=device, **options)
+        self._decoders[precision] = drafting
+        return drafting
 
 
 def stock_inputs(processor: Any, video: Video, question: str) -> Inputs:
@@ -175,4 +207,6 @@ def run_ours(decoder: VideoSpecDecoder, inputs: Inputs, max_new_tokens: int, **o
 def run_of(answer: Answer) -> Run:
     stats = answer.stats
     times = (stats.first_token_seconds, stats.decode_seconds)
-    return Run(answer.token_ids, *times, stats.target_passes, stats.drafter, answer.gaps, answer.timeline)
+    return Run(
+        answer.token_ids, *times, stats.target_passes, stats.drafter, answer.gaps, answer.timeline, lossy=stats.lossy
+    )

@@ -46,6 +46,7 @@ def summarise(runs: Mapping[str, Sequence[Run]]) -> dict[str, dict[str, Any]]:
             "end_to_end_speedup": _ratio(*(sum(run.total_seconds for run in side) for side in (baseline, own))),
             "decode_over_plain": _ratio(_speed(own), _speed(runs.get("none", ()))),
             "worst_decode_over_plain": min(filter(None, plain), default=None),
+            "lossy": list(own[0].lossy),
             "equal_runs": differences.count(None),
             "runs": [
                 {key: value for key, value in asdict(run).items() if key not in ("gaps", "timeline")}

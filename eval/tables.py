@@ -13,6 +13,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def lossy_lines(methods: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    return [f"{name} is lossy: {', '.join(row['lossy'])}." for name, row in methods.items() if row.get("lossy")]
+
+
 def machine_line(report: Mapping[str, Any]) -> str:
     hardware = "{cpu}, {threads} threads, {vector_width}; device {device}; ".format(**report["hardware"])
     return hardware + ", ".join(f"{name} {number}" for name, number in report["versions"].items())

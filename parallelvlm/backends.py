@@ -8,9 +8,12 @@ from typing import Any
 import torch
 
 from parallelvlm.errors import first_line
+from parallelvlm.int8_check import check as check_int8
 from parallelvlm.kernels.cpu import CpuBackend
+from parallelvlm.kernels.cpu.int8 import Int8Backend
+from parallelvlm.layers import PackedLayer
 from parallelvlm.options import check_choice
-from parallelvlm.packing import Packer
+from parallelvlm.packing import Packer, is_plain_linear
 from parallelvlm.placement import Ranks
 from parallelvlm.stack import TextStack
 
@@ -37,6 +40,41 @@ def cpu_backend(device: torch.device, dtype: torch.dtype) -> CpuBackend | None:
     except OSError as error:
         _warn_once("CPU", str(error))
         return None
+
+
+@functools.cache
+def _warn_exact(reason: str) -> None:
+    warnings.warn(f'precision="fast" changes nothing here: {reason}', stacklevel=2)
+
+
+def _int8_backend(model: Any, device: torch.device) -> Int8Backend | None:
+    if device.type != "cpu":
+        _warn_exact(f"its kernels are for CPUs, and the model is on {device.type}")
+        return None
+    if not (exact := cpu_backend(device, torch.float32)):
+        _warn_exact("it needs the CPU kernels, which are not in use")
+        return None
+    linears = (part for part in model.modules() if hasattr(part, "in_features"))
+    if not (
+        all(map(is_plain_linear, linears))
+        and all(PackedLayer.fits(layer, exact) for layer in model.get_decoder().layers)
+    ):
+        _warn_exact("some of the model's layers are quantised, adapted, hooked, offloaded or of an unusual shape")
+        return None
+    try:
+        backend = Int8Backend(exact)
+        check_int8(exact.instruction_set, backend.build)
+    except (OSError, ArithmeticError) as error:
+        _warn_exact(f"the 8-bit kernels are not available ({error})")
+        return None
+    return backend
+
+
+def packer_for(model: Any, device: torch.device, dtype: torch.dtype, ours: bool, precision: str) -> Packer | None:
+    """None where the CPU kernels do not serve. With the 8-bit ones they serve a 16-bit model too, in float32."""
+    int8 = _int8_backend(model, device) if precision == "fast" else None
+    backend = int8.exact if int8 else cpu_backend(device, dtype)
+    return Packer(backend, model, ours, int8) if backend else None
 
 
 def _triton_works(decoder: Any, stack: TextStack) -> bool:

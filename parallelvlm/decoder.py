@@ -19,13 +19,15 @@ from parallelvlm.models import Vlm
 from parallelvlm.models.loading import Checkpoint, DeviceMap, choose_device, choose_dtype
 from parallelvlm.options import (
     DEFAULT_MODEL,
+    PRECISIONS,
     DraftOptions,
     FrameOptions,
     GenerationOptions,
+    RedundancyOptions,
+    check_choice,
     check_number,
     check_text,
 )
-from parallelvlm.scene import Shelf
 from parallelvlm.stats import Answer, Monitor, OnProgress
 from parallelvlm.stream import Deliver, Pieces, Stream, drain
 from parallelvlm.subject import Subject
@@ -54,12 +56,12 @@ class VideoSpecDecoder:
         schedule: str = "auto",
         draft_device: Device | None = None,
         prefill_cache_mb: float = PREFILL_CACHE_MB,
+        precision: str = "exact",
     ) -> None:
         options = DraftOptions(drafter, keep_ratio, selector, draft_size, schedule)
-        self._shelf = _shelf(prefill_cache_mb)
-        target = Vlm(model, processor)
+        cache_bytes, target = _cache_bytes(prefill_cache_mb), Vlm(model, processor, precision=precision)
         load = open_draft_models(Checkpoint.of(target), drafter, draft_model, draft_device, DraftModels())
-        self._engine = Engine(target, load(target), options)
+        self._engine = Engine(target, load(target), options, cache_bytes)
 
     @classmethod
     def from_pretrained(
@@ -78,19 +80,21 @@ class VideoSpecDecoder:
         prefill_cache_mb: float = PREFILL_CACHE_MB,
         device_map: DeviceMap = None,
         tensor_parallel: bool = False,
+        precision: str = "exact",
     ) -> "VideoSpecDecoder":
         """Loads `model`, a hub id or a folder."""
         if (device != "auto") + (device_map is not None) + bool(tensor_parallel) > 1:
             raise OptionError("give only one of device, device_map and tensor_parallel")
         options = DraftOptions(drafter, keep_ratio, selector, draft_size, schedule)
         decoder = cls.__new__(cls)
-        decoder._shelf, place = _shelf(prefill_cache_mb), choose_device(device)
+        check_choice("precision", precision, PRECISIONS)
+        cache_bytes, place = _cache_bytes(prefill_cache_mb), choose_device(device)
         checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
         load = open_draft_models(checkpoint, drafter, draft_model, draft_device, DraftModels())
         target = checkpoint.load(
-            place, choose_dtype(dtype, place, checkpoint.family.config), device_map, tensor_parallel
+            place, choose_dtype(dtype, place, checkpoint.family.config), device_map, tensor_parallel, precision
         )
-        decoder._engine = Engine(target, load(target), options)
+        decoder._engine = Engine(target, load(target), options, cache_bytes)
         return decoder
 
     def with_drafter(
@@ -104,7 +108,7 @@ class VideoSpecDecoder:
             raise OptionError(f"with_drafter does not take {' and '.join(options)}") from error
         load = open_draft_models(Checkpoint.of(engine.target), drafter, draft_model, draft_device, engine.models)
         other = copy.copy(self)
-        other._engine, other._shelf = Engine(engine.target, load(engine.target), changed), Shelf(self._shelf.limit)
+        other._engine = Engine(engine.target, load(engine.target), changed, engine.cache.limit)
         return other
 
     @property
@@ -127,9 +131,12 @@ class VideoSpecDecoder:
         for each in question:
             check_text("question", each)
         on_progress = options.pop("on_progress", None)
-        system, about = options.pop("system", None), [field.name for field in fields(FrameOptions)]
-        frames = FrameOptions(**{name: options.pop(name) for name in about if name in options})
-        checked, subject = GenerationOptions.named(options), self._subject(video, frames, system)
+        system, frames, redundancy = (
+            options.pop("system", None),
+            _pop(options, FrameOptions),
+            _pop(options, RedundancyOptions),
+        )
+        checked, subject = GenerationOptions.named(options), self._subject(video, frames, system, redundancy)
         subject.load()
         for each in question:  # one that is too long is refused before any is answered
             subject.ask(each, checked, Monitor())
@@ -149,6 +156,8 @@ class VideoSpecDecoder:
         end: float | str | None = None,
         max_pixels: int | None = None,
         reader: str = "pyav",
+        skip_static: bool = False,
+        video_pruning_rate: float | None = None,
         system: str | None = None,
         on_progress: OnProgress | None = None,
         **options: Any,
@@ -156,8 +165,9 @@ class VideoSpecDecoder:
         """The answer in pieces. `options` are transformers' generation options, and `seed`."""
         check_text("question", question)
         checked, monitor = GenerationOptions.named(options), Monitor(on_progress)
+        frames = FrameOptions(num_frames, fps, start, end, max_pixels, reader)
         with monitor.span("target", "read"):
-            subject = self._subject(video, FrameOptions(num_frames, fps, start, end, max_pixels, reader), system)
+            subject = self._subject(video, frames, system, RedundancyOptions(skip_static, video_pruning_rate))
         work = subject.ask(question, checked, monitor)
 
         def write(deliver: Deliver) -> Pieces:
@@ -178,12 +188,15 @@ class VideoSpecDecoder:
         end: float | str | None = None,
         max_pixels: int | None = None,
         reader: str = "pyav",
+        skip_static: bool = False,
+        video_pruning_rate: float | None = None,
         system: str | None = None,
         history: History | None = None,
     ) -> Chat:
         """Starts a conversation, or resumes the one in `history`."""
         turns = read_history(history or ())
-        subject = self._subject(video, FrameOptions(num_frames, fps, start, end, max_pixels, reader), system)
+        frames = FrameOptions(num_frames, fps, start, end, max_pixels, reader)
+        subject = self._subject(video, frames, system, RedundancyOptions(skip_static, video_pruning_rate))
         subject.load()
         return Chat(subject, self._engine.target.template, turns)
 
@@ -215,18 +228,34 @@ class VideoSpecDecoder:
         return locate(self._engine, subject, query, options, monitor)
 
     def generate_from_inputs(
-        self, inputs: Mapping[str, Any], *, on_progress: OnProgress | None = None, **options: Any
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        video_pruning_rate: float | None = None,
+        on_progress: OnProgress | None = None,
+        **options: Any,
     ) -> Answer:
         """Stands in for `model.generate(**inputs)` on one prompt. Nothing is reused from other calls."""
         engine, checked, monitor = self._engine, GenerationOptions.named(options), Monitor(on_progress)
         footage = engine.target.footage_from_inputs(inputs)
-        ids = footage.ids.tolist()
-        return drain(Stream(partial(engine.answer, engine.scene(footage), ids, engine.sampler(ids, checked), monitor)))
+        ids, scene = footage.ids.tolist(), engine.scene(footage, RedundancyOptions(False, video_pruning_rate))
+        return drain(Stream(partial(engine.answer, scene, ids, engine.sampler(ids, checked), monitor)))
 
-    def _subject(self, video: VideoSource | Video, frames: FrameOptions, system: str | None) -> Subject:
-        return Subject(self._engine, self._shelf, video, frames, system)
+    def _subject(
+        self,
+        video: VideoSource | Video,
+        frames: FrameOptions,
+        system: str | None,
+        redundancy: RedundancyOptions | None = None,
+    ) -> Subject:
+        return Subject(self._engine, video, frames, redundancy or RedundancyOptions(), system)
 
 
-def _shelf(megabytes: float) -> Shelf:
+def _pop(options: dict[str, Any], kind: type[Any]) -> Any:
+    """Takes an options class's fields out of `options`."""
+    return kind(**{field.name: options.pop(field.name) for field in fields(kind) if field.name in options})
+
+
+def _cache_bytes(megabytes: float) -> float:
     check_number("prefill_cache_mb", megabytes, zero=True)
-    return Shelf(megabytes * 2**20)
+    return megabytes * 2**20

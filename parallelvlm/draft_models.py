@@ -110,13 +110,14 @@ def _open_small(
         check_pair(target.family, target.processor.tokenizer, family_of(source.config), local_tokenizer(source))
         if device and torch.empty(0, device=device).device != source.device:
             raise OptionError(f"draft_model is on {source.device}; move it to {device}, or give its name")
-        return lambda _: Vlm(source, target.processor)
+        return lambda beside: Vlm(source, target.processor, precision=beside.precision)
     small = Checkpoint.open(source)
     check_pair(target.family, target.processor.tokenizer, small.family, small.processor.tokenizer)
 
     def load(beside: Vlm) -> Vlm:
         place = device or beside.stack.device
         alike = place.type == beside.stack.device.type
-        return small.load(place, choose_dtype(beside.stack.dtype if alike else "auto", place, small.family.config))
+        dtype = choose_dtype(beside.stack.dtype if alike else "auto", place, small.family.config)
+        return small.load(place, dtype, precision=beside.precision if alike else "exact")
 
     return load

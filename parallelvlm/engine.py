@@ -4,6 +4,7 @@ import secrets
 import warnings
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -11,28 +12,51 @@ from parallelvlm.control import Pilot
 from parallelvlm.draft_models import DraftModels
 from parallelvlm.drafters import Brief
 from parallelvlm.drafters.itself import SCRATCH_ROWS
-from parallelvlm.errors import Cancelled
+from parallelvlm.errors import Cancelled, OptionError
+from parallelvlm.lru import LruCache
 from parallelvlm.models import Footage, Vlm
-from parallelvlm.options import MAX_DRAFT_SIZE, DraftOptions, GenerationOptions
+from parallelvlm.options import MAX_DRAFT_SIZE, DraftOptions, GenerationOptions, RedundancyOptions
 from parallelvlm.placement import memory_advice
 from parallelvlm.prefill import prefill
+from parallelvlm.prompt import Prompt
 from parallelvlm.roster import Roster
 from parallelvlm.sampling import Sampler
 from parallelvlm.scene import Scene
 from parallelvlm.speculate import Verdict, speculate
 from parallelvlm.stats import Answer, Monitor, Stats
 from parallelvlm.stream import Deliver, Detokenizer, Pieces
+from parallelvlm.vision.redundancy import efficient_video_sampling
 
 WHAT_TO_LOWER = "lower num_frames, max_pixels, max_new_tokens or prefill_cache_mb"
 
 
 class Engine:
-    def __init__(self, target: Vlm, models: DraftModels, options: DraftOptions) -> None:
+    def __init__(self, target: Vlm, models: DraftModels, options: DraftOptions, cache_bytes: float) -> None:
         self.target, self.models, self.options = target, models, options
+        self.cache = LruCache(cache_bytes)  # of scenes, and of encoded frames
         self._roster = Roster(target, models, options)
 
-    def scene(self, footage: Footage) -> Scene:
-        return self._roster.scene(footage)
+    def scene(self, footage: Footage, redundancy: RedundancyOptions) -> Scene:
+        if redundancy.video_pruning_rate and not footage.grid:
+            raise OptionError("video_pruning_rate needs a prompt with exactly one video, and no image")
+        scene = self._roster.scene(footage)
+        scene.redundancy = redundancy
+        return scene
+
+    def _encode(self, scene: Scene, monitor: Monitor) -> Prompt | None:
+        """None if the scene's cache has the video already. EVS replaces the scene's footage by what it keeps."""
+        footage = scene.footage
+        if scene.prefilled or not footage.end:
+            return None
+        prompt = self.target.encode(footage, monitor, partial(monitor.report, "vision"), cache=self.cache)
+        if not (rate := scene.redundancy.video_pruning_rate):
+            return prompt
+        with monitor.span("target", "vision"):
+            keep = ~prompt.visual
+            tokens = prompt.embeddings[prompt.visual].unflatten(0, (footage.frame_count, -1))
+            keep[prompt.visual] = efficient_video_sampling(tokens, rate).flatten()
+            scene.footage, scene.sight = footage.pruned(keep), None  # a shape head reads whole frames
+            return replace(prompt.select(keep), frames=scene.footage.frames)
 
     def sampler(self, ids: list[int], options: GenerationOptions) -> Sampler:
         """Checks a request. An answer ends where the model's context does."""
@@ -54,25 +78,29 @@ class Engine:
             if block:
                 block.start(brief)
 
+        prompt = self._encode(scene, brief.monitor)
         _reserve(brief)
         with closing(block) if block else nullcontext():
-            return prefill(self.target, scene, brief.ids, self._roster.selector, start_drafters, brief.monitor)
+            return prefill(self.target, scene, brief.ids, self._roster.selector, start_drafters, brief.monitor, prompt)
 
     def answer(self, scene: Scene, ids: list[int], sampler: Sampler, monitor: Monitor, deliver: Deliver) -> Pieces:
         """Yields the text, and delivers the answer once it ends or is cancelled."""
         return self.target.turns.over(self._answer(scene, ids, sampler, monitor, deliver))
 
     def _answer(self, scene: Scene, ids: list[int], sampler: Sampler, monitor: Monitor, deliver: Deliver) -> Pieces:
-        brief = Brief(ids, sampler, scene.footage, scene.keep, scene.cache, monitor)
-        transcript = Transcript(self.target, scene, brief)
         advice = memory_advice(f"answering a prompt of {len(ids)} tokens", WHAT_TO_LOWER)
         with advice, closing(self._roster.pilot(scene)) as pilot:
+            prompt = self._encode(scene, monitor)
+            ids = scene.footage.shorten(ids)
+            brief = Brief(ids, sampler, scene.footage, scene.keep, scene.cache, monitor)
+            transcript = Transcript(self.target, scene, brief)
             _reserve(brief)
 
             def start_drafters(hidden_seconds: float) -> None:
                 self._roster.start(pilot, brief, scene, hidden_seconds)
 
-            logits, reused = prefill(self.target, scene, ids, self._roster.selector, start_drafters, monitor)
+            logits, reused = prefill(self.target, scene, ids, self._roster.selector, start_drafters, monitor, prompt)
+            del prompt
             rounds = speculate(self.target.stack, scene.cache, logits, scene.footage.shift, sampler, pilot, monitor)
             try:
                 for verdict in rounds:
@@ -98,6 +126,7 @@ class Transcript:
 
     def __init__(self, target: Vlm, scene: Scene, brief: Brief) -> None:
         self._backend, self._scene, self._brief = target.stack.backend, scene, brief
+        self._lossy = (*target.lossy, *scene.redundancy.lossy)
         self._text = Detokenizer(target.tokenizer)
         self._verdicts: list[Verdict] = []
         self._first = self._last = 0.0
@@ -136,6 +165,8 @@ class Transcript:
             first_token_seconds=self._first,
             decode_seconds=self._last - self._first,
             total_seconds=self._last,
+            encoded_frames=monitor.encoded_frames,
+            lossy=self._lossy,
         )
 
     def answer(self, pilot: Pilot, reused: int) -> Answer:

@@ -1,12 +1,13 @@
 """One decoder layer: through the model's own submodules, and as one call of the CPU kernel."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from parallelvlm import ops
-from parallelvlm.kernels.cpu import FusedLayer
+from parallelvlm.kernels.cpu import CpuBackend, FusedLayer
 from parallelvlm.packing import Packer, is_plain, is_plain_linear
 from parallelvlm.placement import device_of
 
@@ -21,10 +22,11 @@ class Rows(NamedTuple):
     start: int  # the cache slot of the first
     slots: Tensor | None  # the slots attended to; None for all up to the last row's
     mask: Tensor | None  # [rows, tail]: which of the last slots each row sees; None for causal
+    rounded: range = range(0)  # the rows of a prefill that may run in 8 bits
 
     def to(self, device: torch.device) -> "Rows":
         slots = None if self.slots is None else self.slots.to(device)
-        return Rows(self.cos.to(device), self.sin.to(device), self.start, slots, self.mask)
+        return self._replace(cos=self.cos.to(device), sin=self.sin.to(device), slots=slots)
 
 
 class ModuleLayer:
@@ -80,6 +82,7 @@ class PackedLayer(ModuleLayer):
     def __init__(self, module: Any, packer: Packer) -> None:
         super().__init__(module)
         attention, mlp = module.self_attn, module.mlp
+        self._int8 = packer.int8.library.pvlm_prefill_layer if packer.int8 else None
         self._query_width = attention.q_proj.out_features
         matrices = [
             packer.pack(attention.q_proj, attention.k_proj, attention.v_proj),
@@ -103,11 +106,11 @@ class PackedLayer(ModuleLayer):
         return sum(matrix.nbytes for matrix in self._fused.matrices)
 
     @staticmethod
-    def fits(module: Any, packer: Packer) -> bool:
+    def fits(module: Any, backend: CpuBackend) -> bool:
         children = (*module.self_attn.named_children(), *module.mlp.named_children())
         return (
             module.self_attn.config.hidden_act == "silu"
-            and packer.backend.fits_head(module.self_attn.head_dim)
+            and backend.fits_head(module.self_attn.head_dim)
             and all(is_plain_linear(child) for name, child in children if name.endswith("_proj"))
             and is_plain(module.mlp)
         )
@@ -116,10 +119,18 @@ class PackedLayer(ModuleLayer):
         return self._fused.matrices[0](normed)[:, : self._query_width]
 
     def __call__(self, hidden: Tensor, rows: Rows, cache: Tensor) -> Tensor:
-        if hidden.shape[0] <= FUSED_ROWS or rows.slots is not None or rows.mask is not None:
+        rounded = rows.rounded if self._int8 and rows.rounded else range(0)
+        if (len(hidden) <= FUSED_ROWS and not rounded) or rows.slots is not None or rows.mask is not None:
             self._fused(hidden, rows.cos, rows.sin, cache, rows.start, rows.slots, rows.mask)
-        else:
-            for first in range(0, len(hidden), FUSED_ROWS):
-                part = slice(first, first + FUSED_ROWS)
-                self._fused(hidden[part], rows.cos[part], rows.sin[part], cache, rows.start + first)
+            return hidden
+        for span in (range(rounded.start), rounded, range(rounded.stop, len(hidden))):
+            kernel = self._int8 if span is rounded else None
+            for part in _even_parts(span):
+                self._fused(hidden[part], rows.cos[part], rows.sin[part], cache, rows.start + part.start, kernel=kernel)
         return hidden
+
+
+def _even_parts(rows: range) -> list[slice]:
+    count = -(-len(rows) // FUSED_ROWS)
+    edges = [rows.start + len(rows) * index // count for index in range(count + 1)] if rows else []
+    return [slice(*pair) for pair in pairwise(edges)]

@@ -16,6 +16,7 @@ DRAFTERS = ("auto", "none", "lookup", "small", "self", "block")
 SELECTORS = ("uv", "attention", "even")
 SCHEDULES = ("auto", "sequential", "overlapped")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
+PRECISIONS = ("exact", "fast")
 READERS = ("pyav", "decord")
 MAX_DRAFT_SIZE = 63  # with the anchor, 64 rows
 MAX_FRAMES = 16_384
@@ -100,6 +101,27 @@ class FrameOptions:
 
     def with_default_count(self, count: int) -> "FrameOptions":
         return self if self.num_frames or self.fps else replace(self, num_frames=count)
+
+
+@dataclass(frozen=True)
+class RedundancyOptions:
+    """What the model is not shown of a video that repeats itself. Both are lossy."""
+
+    skip_static: bool = False
+    video_pruning_rate: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.skip_static, bool):
+            raise OptionError(f"skip_static must be True or False; got {self.skip_static!r}")
+        if self.video_pruning_rate is not None:
+            check_number("video_pruning_rate", self.video_pruning_rate, zero=True)
+            if self.video_pruning_rate >= 1:
+                raise OptionError(f"video_pruning_rate must be below 1; got {self.video_pruning_rate!r}")
+            object.__setattr__(self, "video_pruning_rate", float(self.video_pruning_rate) or None)
+
+    @property
+    def lossy(self) -> tuple[str, ...]:
+        return tuple(field.name for field in fields(self) if getattr(self, field.name))
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,12 @@ import ctypes
 import mmap
 import sys
 from collections import Counter
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
 from parallelvlm.kernels.cpu import CpuBackend, PackedMatrix
+from parallelvlm.kernels.cpu.int8 import Int8Backend, Int8Matrix
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -28,20 +30,28 @@ def is_plain_linear(module: object, device_type: str = "cpu") -> bool:
 class Packer:
     """Packs the layers of one model. If the model is `ours`, each weight is freed as soon as it is packed."""
 
-    def __init__(self, backend: CpuBackend, model: nn.Module, ours: bool) -> None:
-        self.backend = backend
+    def __init__(self, backend: CpuBackend, model: nn.Module, ours: bool, int8: Int8Backend | None = None) -> None:
+        self.backend, self.int8 = backend, int8
         parameters = model.named_parameters(remove_duplicate=False)
         uses = Counter(parameter.data_ptr() for _, parameter in parameters)
         self._disposable = {address for address, count in uses.items() if ours and count == 1}
 
     def pack(self, *linears: nn.Linear, gated: bool = False) -> PackedMatrix:
-        weights = [linear.weight for linear in linears]
-        packed = PackedMatrix(self.backend, weights, [linear.bias for linear in linears], gated)
-        for weight in weights:
+        packed = PackedMatrix(self.backend, [each.weight for each in linears], [each.bias for each in linears], gated)
+        self._free(linears)
+        return packed
+
+    def quantize(self, *linears: nn.Linear, gated: bool = False) -> Int8Matrix:
+        assert self.int8
+        rounded = Int8Matrix(self.int8, [each.weight for each in linears], [each.bias for each in linears], gated)
+        self._free(linears)
+        return rounded
+
+    def _free(self, linears: Sequence[nn.Linear]) -> None:
+        for weight in (linear.weight for linear in linears):
             if weight.data_ptr() in self._disposable:
                 _drop_pages(weight)
                 weight.data = weight.new_empty(0)
-        return packed
 
 
 def _drop_pages(tensor: Tensor) -> None:

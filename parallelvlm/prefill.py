@@ -1,12 +1,13 @@
 """The target's prefill, which lets the drafters start at the guide layer and carries on."""
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
 from parallelvlm import ops
 from parallelvlm.models import Vlm
-from parallelvlm.prompt import shared_prefix
+from parallelvlm.prompt import Prompt, shared_prefix
 from parallelvlm.pruning import Scout
 from parallelvlm.scene import Scene
 from parallelvlm.stats import Monitor
@@ -19,10 +20,12 @@ def prefill(
     selector: str | None,
     start_drafters: Callable[[float], None],
     monitor: Monitor,
+    prompt: Prompt | None = None,
 ) -> tuple[Tensor, int]:
     """Brings the scene's cache up to `ids`. Returns the logits after them, and how many rows were there already.
 
     `start_drafters` is called once, as early as can be, with the seconds of prefill still to come.
+    `prompt` is the encoded footage, if the caller has it already.
     """
     stack, footage, cache = model.stack, scene.footage, scene.cache
     layers = len(stack.layers)
@@ -52,7 +55,7 @@ def prefill(
         scene.held = list(ids)
         return logits, reused
 
-    prompt = model.encode(footage, monitor, lambda done, total: monitor.report("vision", done, total))
+    prompt = prompt or model.encode(footage, monitor, partial(monitor.report, "vision"))
     scout = Scout(stack, prompt, cache, selector) if selector else None
     scene.vision_seconds, began = monitor.seconds("vision"), monitor.now()
 

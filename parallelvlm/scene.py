@@ -1,8 +1,4 @@
-"""What is remembered of a video between questions, and a bounded shelf for it."""
-
-import threading
-from collections import OrderedDict
-from collections.abc import Hashable
+"""What is remembered of a video between questions."""
 
 import torch
 from torch import Tensor
@@ -12,6 +8,7 @@ from parallelvlm.drafters.block.drafter import BlockDrafter
 from parallelvlm.drafters.small import SmallWriter
 from parallelvlm.locating.sight import Sight
 from parallelvlm.models import Footage
+from parallelvlm.options import RedundancyOptions
 from parallelvlm.prompt import TEXT
 from parallelvlm.pruning import Guide, prune
 
@@ -21,6 +18,7 @@ class Scene:
 
     def __init__(self, footage: Footage, cache: KVCache, keep_ratio: float) -> None:
         self.footage, self.cache = footage, cache
+        self.redundancy = RedundancyOptions()
         self.held: list[int] = []  # the ids whose rows the cache holds
         self.guide: Guide | None = None
         self.small: SmallWriter | None = None
@@ -33,6 +31,10 @@ class Scene:
     @property
     def prefilled(self) -> bool:
         return len(self.held) >= max(self.footage.end, 1)
+
+    def holds_video_of(self, ids: list[int]) -> bool:
+        end = self.footage.end
+        return self.prefilled and self.held[:end] == self.footage.shorten(ids)[:end]
 
     @property
     def nbytes(self) -> int:
@@ -50,26 +52,6 @@ class Scene:
 
     def kept_patches(self) -> Tensor:
         """[pictures, tokens down, tokens across]. Inputs that are not one video come as a single row."""
-        footage = self.footage
-        kept = self.keep()[footage.frames != TEXT].view(footage.grid or (1, 1, footage.visual_tokens))
+        footage, keep = self.footage.unpruned_rows(self.keep())
+        kept = keep[footage.frames != TEXT].view(footage.grid or (1, 1, footage.visual_tokens))
         return torch.repeat_interleave(kept, -(-footage.pictures // len(kept)), 0)[: footage.pictures]
-
-
-class Shelf:
-    """The most recently used scenes, within `limit` bytes. Taking one removes it, so no two threads share it."""
-
-    def __init__(self, limit: float) -> None:
-        self.limit = limit
-        self._scenes: OrderedDict[Hashable, Scene] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def take(self, key: Hashable) -> Scene | None:
-        with self._lock:
-            return self._scenes.pop(key, None)
-
-    def put(self, key: Hashable, scene: Scene) -> None:
-        with self._lock:
-            if scene.prefilled and scene.nbytes <= self.limit:
-                self._scenes[key] = scene
-            while sum(scene.nbytes for scene in self._scenes.values()) > self.limit:
-                self._scenes.popitem(last=False)

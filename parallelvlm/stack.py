@@ -18,6 +18,7 @@ from parallelvlm.prompt import Prompt, text_positions
 # Called with a layer's index and its output [rows, width]. The next layer may overwrite that: copy what you keep.
 Tap = Callable[[int, Tensor], None]
 Ids = Sequence[int] | Tensor
+EXACT_OPENING_ROWS = 16  # every later row attends heavily to a prompt's first few, so those are never rounded
 
 
 class Recorder:
@@ -48,11 +49,12 @@ class TextStack:
         self.is_whole = all(is_resident(weight) and weight.device == self.device for weight in weights)
         self.vocabulary: int = head.out_features
         self.layers = [
-            PackedLayer(layer, packer) if packer and PackedLayer.fits(layer, packer) else ModuleLayer(layer)
+            PackedLayer(layer, packer) if packer and PackedLayer.fits(layer, packer.backend) else ModuleLayer(layer)
             for layer in decoder.layers
         ]
         self.head = packer.pack(head) if packer and is_plain_linear(head) else head
         packed = any(isinstance(layer, PackedLayer) for layer in self.layers)
+        self.dtype: torch.dtype = torch.float32 if packer else self._embedding.weight.dtype  # of the activations
         self.backend = packer.backend.instruction_set if packer and packed else "pytorch"
 
     @cached_property
@@ -60,10 +62,6 @@ class TextStack:
         """Of the weights that every step reads."""
         head = [self.head] if isinstance(self.head, PackedMatrix) else self.head.parameters()
         return sum(part.nbytes for part in (*self.layers, *head))
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._embedding.weight.dtype  # type: ignore[no-any-return]
 
     @torch.inference_mode(False)
     def new_cache(self, capacity: int) -> KVCache:
@@ -74,7 +72,7 @@ class TextStack:
     def embed(self, ids: Ids) -> Tensor:
         # A larger model of the family may emit a padding id that this one has no row for.
         rows = ops.to_device(ids, self.device).clamp(max=self._embedding.num_embeddings - 1)
-        return self._embedding(rows)  # type: ignore[no-any-return]
+        return self._embedding(rows).to(self.dtype)  # type: ignore[no-any-return]
 
     @torch.no_grad()
     def rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,10 +84,16 @@ class TextStack:
 
     @torch.no_grad()
     def forward(
-        self, embeddings: Tensor, positions: Tensor, cache: KVCache, tap: Tap | None = None, mask: Tensor | None = None
+        self,
+        embeddings: Tensor,
+        positions: Tensor,
+        cache: KVCache,
+        tap: Tap | None = None,
+        mask: Tensor | None = None,
+        rounded: range = range(0),
     ) -> Tensor:
-        """Appends the rows to `cache`, and returns the last layer's output. `mask` is as in `Rows`."""
-        rows = Rows(*self.rotation(positions), cache.length, cache.slots(len(embeddings)), mask)
+        """Appends the rows to `cache`, and returns the last layer's output. `mask` and `rounded` are as in `Rows`."""
+        rows = Rows(*self.rotation(positions), cache.length, cache.slots(len(embeddings)), mask, rounded)
         hidden = embeddings.clone()
         for index, (layer, layer_cache) in enumerate(zip(self.layers, cache.layers, strict=True)):
             if layer.device != hidden.device:
@@ -117,7 +121,9 @@ class TextStack:
             if tap:
                 tap(index, hidden)
 
-        return self.logits(self.forward(prompt.embeddings, prompt.positions, cache, after_layer)[-1:])
+        # The text after the video runs exactly, as it does for a later question, so reuse changes no token.
+        rounded = range(EXACT_OPENING_ROWS, max(prompt.visual.nonzero()[-1:, 0].tolist(), default=0) + 1)
+        return self.logits(self.forward(prompt.embeddings, prompt.positions, cache, after_layer, None, rounded)[-1:])
 
     def step(
         self, ids: Ids, positions: Tensor, cache: KVCache, tap: Tap | None = None, mask: Tensor | None = None

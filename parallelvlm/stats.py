@@ -31,6 +31,8 @@ class Stats:
     first_token_seconds: float
     decode_seconds: float
     total_seconds: float
+    encoded_frames: int = 0
+    lossy: tuple[str, ...] = ()
 
     @property
     def tokens_per_pass(self) -> float:
@@ -90,6 +92,7 @@ class Monitor:
             raise OptionError(f"on_progress must be a function; got {on_progress!r}")
         self._on_progress, self._clock, self._origin = on_progress, clock, clock()
         self.timeline: list[Span] = []
+        self.encoded_frames = 0  # by the target's tower
 
     def now(self) -> float:
         return self._clock() - self._origin

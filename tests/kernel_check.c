@@ -18,13 +18,13 @@ static void expect(const char *what, double got, double wanted) {
 
 static void check_linear(int format) {
     static float weights[OUTPUTS][INPUTS], x[ROWS][INPUTS], out[ROWS][OUTPUTS];
-    const float *rows[OUTPUTS + PANEL] = {0};
+    const void *rows[OUTPUTS + PANEL] = {0};
     fill(*weights, OUTPUTS * INPUTS), fill(*x, ROWS * INPUTS);
     for (int i = 0; i < OUTPUTS; i++) rows[i] = weights[i];
     expect("formats", pvlm_exact_formats(*weights, OUTPUTS * INPUTS), 7);
     Matrix matrix = {.outputs = OUTPUTS, .inputs = INPUTS, .format = format};
     matrix.panels = malloc(pvlm_packed_bytes(&matrix));
-    pvlm_pack(&matrix, rows, 1);
+    pvlm_pack(&matrix, rows, F32, 1);
     pvlm_linear(&matrix, *x, *out, ROWS, GELU_TANH, 1);
     for (int row = 0; row < ROWS; row++)
         for (int i = 0; i < OUTPUTS; i++) {

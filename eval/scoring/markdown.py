@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from parallelvlm.eval.tables import machine_line, table
+from parallelvlm.eval.tables import lossy_lines, machine_line, table
 
 Record = dict[str, Any]
 
@@ -40,6 +40,7 @@ def markdown(summary: Record) -> str:
     notes = f"{summary['samples']} samples; one that failed counts as wrong. Intervals are of 95%."
     if len(methods) > 1:
         notes += f" Answers and speeds are compared with those of {summary['baseline']}."
+    notes = " ".join([notes, *lossy_lines(methods)])
     parts = [table(["method", *(COLUMNS[key][0] for key in keys)], rows), notes]
     for kind, groups in next(iter(methods.values()))["breakdown"].items():
         rows = (

@@ -114,6 +114,7 @@ def method_summary(records: Sequence[Record], name: str, baseline: str, mean_ove
     ]
     return {
         "failed": len(records) - len(done),
+        "lossy": sorted({option for result in done for option in result.get("lossy", ())}),
         **_accuracy(records, name, mean_over),
         "chrf": _chrf(records, name),
         "identical": 1 - len(differences) / len(compared) if compared else None,

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ HUGE_PAGE = 2 << 20
 ARENA_BYTES = 64 * HUGE_PAGE
 
 
-def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:
+def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:
     if tensor is None:
         return None
     if tensor.dtype != dtype or not tensor.is_cpu or not tensor.is_contiguous():
@@ -60,7 +60,7 @@ class CpuBackend:
         out = torch.empty(rows, heads, size, dtype=torch.float32)
         keys, values = keys.contiguous(), values.contiguous()  # rows far apart would evict one another from L1
         tensors = (queries, keys, values, out.transpose(0, 1))
-        strided = (library.Heads(_address(tensor[0, 0]), *tensor.stride()[:2]) for tensor in tensors)
+        strided = (library.Heads(address(tensor[0, 0]), *tensor.stride()[:2]) for tensor in tensors)
         job = library.Attention(*strided, rows, heads, key_heads, size, context, 0, None, None, scale)
         self.library.pvlm_attention(job, torch.get_num_threads())
         return out
@@ -76,11 +76,14 @@ class PackedMatrix:
         self, backend: CpuBackend, weights: Sequence[Tensor], biases: Sequence[Tensor | None], gated: bool = False
     ) -> None:
         self._library = backend.library
-        weights = [weight.detach().float().contiguous() for weight in weights]
-        exact = 0b111
-        for weight in weights:
-            exact &= self._library.pvlm_exact_formats(_address(weight), weight.numel())
-        number = next(number for number in range(len(FORMATS)) if exact >> number & 1)
+        types = {weight.dtype for weight in weights}
+        source = types.pop() if len(types) == 1 and types <= set(FORMATS) else torch.float32
+        weights, number = [weight.detach().to(source).contiguous() for weight in weights], FORMATS.index(source)
+        if source == torch.float32:
+            exact = 0b111
+            for weight in weights:
+                exact &= self._library.pvlm_exact_formats(address(weight), weight.numel())
+            number = next(number for number in range(len(FORMATS)) if exact >> number & 1)
         self.dtype = FORMATS[number]
         self.inputs = weights[0].shape[1]
         self.outputs = len(weights[0]) if gated else sum(map(len, weights))
@@ -93,15 +96,15 @@ class PackedMatrix:
                 return torch.stack([pad(part, backend.lanes).view(-1, backend.lanes) for part in parts], 1).flatten()
             return pad(torch.cat(parts), 2 * backend.lanes)
 
-        self._bias = None
+        self.bias = None
         if any(bias is not None for bias in biases):
             pairs = zip(weights, biases, strict=True)
-            self._bias = in_panel_order([w.new_zeros(len(w)) if b is None else b.detach().float() for w, b in pairs])
-        self.struct = library.Matrix(None, _address(self._bias), self.outputs, self.inputs, number, gated)
+            self.bias = in_panel_order([(w.new_zeros(len(w)) if b is None else b.detach()).float() for w, b in pairs])
+        self.struct = library.Matrix(None, address(self.bias), self.outputs, self.inputs, number, gated)
         self._panels = backend.allocate(self._library.pvlm_packed_bytes(self.struct))
         self.struct.panels = self._panels.data_ptr()
-        rows = in_panel_order([w.data_ptr() + 4 * self.inputs * torch.arange(len(w)) for w in weights])
-        self._library.pvlm_pack(self.struct, _address(rows, torch.int64), torch.get_num_threads())
+        rows = in_panel_order([w.data_ptr() + w.itemsize * self.inputs * torch.arange(len(w)) for w in weights])
+        self._library.pvlm_pack(self.struct, address(rows, torch.int64), FORMATS.index(source), torch.get_num_threads())
 
     @property
     def nbytes(self) -> int:
@@ -123,7 +126,7 @@ class PackedMatrix:
         out = x.new_empty(*x.shape[:-1], self.outputs)
         if rows := x.numel() // self.inputs:
             finish = GELU_TANH if gelu_tanh else STORE
-            self._library.pvlm_linear(self.struct, _address(x), _address(out), rows, finish, torch.get_num_threads())
+            self._library.pvlm_linear(self.struct, address(x), address(out), rows, finish, torch.get_num_threads())
         return out
 
 
@@ -147,7 +150,7 @@ class FusedLayer:
         heads = output.inputs // head_size
         self._struct = library.Layer(
             *(ctypes.pointer(matrix.struct) for matrix in matrices),
-            *map(_address, self._norms),
+            *map(address, self._norms),
             *(heads, (qkv.outputs // head_size - heads) // 2, head_size, epsilon, scale),
         )
 
@@ -160,8 +163,12 @@ class FusedLayer:
         start: int,
         slots: Tensor | None = None,
         mask: Tensor | None = None,
+        kernel: Callable[..., object] | None = None,
     ) -> None:
-        """Updates `hidden` in place, and writes its keys and values to `cache` from slot `start` on."""
+        """Updates `hidden` in place, and writes its keys and values to `cache` from slot `start` on.
+
+        `kernel` replaces the float32 one. The 8-bit prefill's takes the same arguments, with no slots or mask.
+        """
         layer, rows, capacity = self._struct, hidden.shape[0], cache.shape[2]
         tail = rows if mask is None else mask.shape[1]
         context = (start + rows if slots is None else len(slots)) - tail
@@ -174,7 +181,7 @@ class FusedLayer:
         ):
             raise ValueError(f"{tuple(hidden.shape)} rows at slot {start} do not fit a cache of {tuple(cache.shape)}")
         job = library.Rows(
-            *(_address(hidden), _address(cos), _address(sin), rows, start, context, tail),
-            *(_address(mask, torch.bool), _address(slots, torch.int64)),
+            *(address(hidden), address(cos), address(sin), rows, start, context, tail),
+            *(address(mask, torch.bool), address(slots, torch.int64)),
         )
-        self._library.pvlm_decoder_layer(layer, job, _address(cache), capacity, torch.get_num_threads())
+        (kernel or self._library.pvlm_decoder_layer)(layer, job, address(cache), capacity, torch.get_num_threads())

@@ -4,16 +4,12 @@
 
 int pvlm_lanes(void) { return LANES; }
 
-void pvlm_use_openmp(void *parallel, void *thread_id, void *thread_count) {
-    openmp.parallel = parallel, openmp.thread_id = thread_id, openmp.thread_count = thread_count;
-}
-
 int pvlm_exact_formats(const float *values, int64_t count) { return exact_formats(values, count); }
 
 int64_t pvlm_packed_bytes(const Matrix *matrix) { return panel_count(matrix) * panel_bytes(matrix); }
 
-bool pvlm_pack(const Matrix *matrix, const float *const *rows, int threads) {
-    return run(pack, &(Packing){matrix, rows}, threads, 0);
+bool pvlm_pack(const Matrix *matrix, const void *const *rows, int source, int threads) {
+    return run(pack, &(Packing){matrix, rows, source}, threads, 0);
 }
 
 bool pvlm_linear(const Matrix *matrix, const float *x, float *out, int64_t rows, int finish, int threads) {

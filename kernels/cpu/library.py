@@ -6,6 +6,7 @@ import platform
 from ctypes import POINTER, Structure, c_bool, c_float, c_int, c_int64, c_void_p
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -57,20 +58,25 @@ def instruction_sets() -> list[str]:
 @functools.cache
 def load(instruction_set: str) -> ctypes.CDLL:
     """Opens one build, or raises OSError."""
-    paths = (Path(__file__).with_name(f"_{instruction_set}{suffix}") for suffix in EXTENSION_SUFFIXES)
+    return open_build(
+        f"_{instruction_set}",
+        ("exact_formats", c_int, [c_void_p, c_int64]),
+        ("packed_bytes", c_int64, [POINTER(Matrix)]),
+        ("pack", c_bool, [POINTER(Matrix), c_void_p, c_int, c_int]),
+        ("linear", c_bool, [POINTER(Matrix), c_void_p, c_void_p, c_int64, c_int, c_int]),
+        ("attention", c_bool, [POINTER(Attention), c_int]),
+        ("decoder_layer", c_bool, [POINTER(Layer), POINTER(Rows), c_void_p, c_int64, c_int]),
+    )
+
+
+def open_build(stem: str, *functions: tuple[str, Any, list[Any]]) -> ctypes.CDLL:
+    """Each function is a name, a result type and argument types."""
+    paths = (Path(__file__).parent / f"{stem}{suffix}" for suffix in EXTENSION_SUFFIXES)
     path = next(filter(Path.exists, paths), None)
     if path is None:
         raise OSError("they were not compiled; install GCC or Clang, then install parallelvlm again")
     library = ctypes.CDLL(str(path))
-    for name, result, arguments in (
-        ("use_openmp", None, [c_void_p] * 3),
-        ("exact_formats", c_int, [c_void_p, c_int64]),
-        ("packed_bytes", c_int64, [POINTER(Matrix)]),
-        ("pack", c_bool, [POINTER(Matrix), c_void_p, c_int]),
-        ("linear", c_bool, [POINTER(Matrix), c_void_p, c_void_p, c_int64, c_int, c_int]),
-        ("attention", c_bool, [POINTER(Attention), c_int]),
-        ("decoder_layer", c_bool, [POINTER(Layer), POINTER(Rows), c_void_p, c_int64, c_int]),
-    ):
+    for name, result, arguments in (("use_openmp", None, [c_void_p] * 3), *functions):
         function = getattr(library, f"pvlm_{name}")
         function.restype, function.argtypes = result, arguments
         if result is c_bool:

@@ -49,25 +49,45 @@ static int exact_formats(const float *values, int64_t count) {
 
 typedef struct {
     const Matrix *matrix;
-    const float *const *rows;  // [panels * PANEL] the weights of each packed output; NULL for padding
+    const void *const *rows;  // [panels * PANEL] the weights of each packed output; NULL for padding
+    int source;               // their format: F32, or the matrix's own
 } Packing;
+
+// One output's next `count` weights.
+INLINE void pack_step(const char *from, int count, char *to, int column, const int source, const int format) {
+    int place = format == BF16 ? column % LANES * 2 + column / LANES : column;
+    for (int k = 0; k < count; k++, place += PANEL) {
+        float weight = 0;
+        if (source == F32) __builtin_memcpy(&weight, from + 4 * k, 4);
+        if (source != F32) __builtin_memcpy(to + 2 * place, from + 2 * k, 2);
+        else if (format == F32) ((float *)to)[place] = weight;
+        else ((uint16_t *)to)[place] = format == BF16 ? bits_of(weight) >> 16 : to_f16(weight);
+    }
+}
+
+INLINE void pack_panel(const Packing *job, int64_t panel, const int source, const int format) {
+    const Matrix *m = job->matrix;
+    const char *const *rows = (const char *const *)job->rows + panel * PANEL;
+    char *to = m->panels + panel * panel_bytes(m);
+    for (int64_t first = 0; first < m->inputs; first += DEPTH_STEP, to += DEPTH_STEP * step_bytes(format)) {
+        __builtin_memset(to, 0, DEPTH_STEP * step_bytes(format));
+        for (int column = 0; column < PANEL; column++) {
+            if (!rows[column]) continue;
+            const char *from = rows[column] + first * (source == F32 ? 4 : 2);
+            __builtin_prefetch(from + 256);
+            if (first + DEPTH_STEP <= m->inputs) pack_step(from, DEPTH_STEP, to, column, source, format);
+            else pack_step(from, m->inputs - first, to, column, source, format);
+        }
+    }
+}
 
 static void pack(Worker *worker, const void *arguments) {
     const Packing *job = arguments;
-    const Matrix *m = job->matrix;
-    for (int64_t panel; claim(worker, panel_count(m), &panel);) {
-        const float *const *rows = job->rows + panel * PANEL;
-        for (int64_t step = 0; step < padded_depth(m); step += DEPTH_STEP) {
-            char *to = m->panels + panel * panel_bytes(m) + step * step_bytes(m->format);
-            for (int column = 0; column < PANEL; column++) {
-                int lane_half = column % LANES * 2 + column / LANES;
-                for (int k = 0; k < DEPTH_STEP; k++) {
-                    float weight = rows[column] && step + k < m->inputs ? rows[column][step + k] : 0;
-                    if (m->format == BF16) ((uint16_t *)to)[k * PANEL + lane_half] = bits_of(weight) >> 16;
-                    else if (m->format == F16) ((uint16_t *)to)[k * PANEL + column] = to_f16(weight);
-                    else ((float *)to)[k * PANEL + column] = weight;
-                }
-            }
-        }
+    for (int64_t panel; claim(worker, panel_count(job->matrix), &panel);) {
+        if (job->source == BF16) pack_panel(job, panel, BF16, BF16);
+        else if (job->source == F16) pack_panel(job, panel, F16, F16);
+        else if (job->matrix->format == BF16) pack_panel(job, panel, F32, BF16);
+        else if (job->matrix->format == F16) pack_panel(job, panel, F32, F16);
+        else pack_panel(job, panel, F32, F32);
     }
 }

@@ -16,6 +16,10 @@ static struct {
     int (*thread_count)(void);
 } openmp;
 
+void pvlm_use_openmp(void *parallel, void *thread_id, void *thread_count) {
+    openmp.parallel = parallel, openmp.thread_id = thread_id, openmp.thread_count = thread_count;
+}
+
 typedef struct Worker Worker;
 typedef void Kernel(Worker *worker, const void *arguments);
 typedef struct { _Alignas(128) atomic_llong value; } Counter;  // a cache line to itself

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from parallelvlm import options
 from parallelvlm.cli.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError
-from parallelvlm.options import DraftOptions, FrameOptions, GenerationOptions
+from parallelvlm.options import DraftOptions, FrameOptions, GenerationOptions, RedundancyOptions
 
 if TYPE_CHECKING:
     from parallelvlm import VideoSpecDecoder
@@ -33,6 +33,12 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--model", default=options.DEFAULT_MODEL, help="hub id or folder (default: %(default)s)")
     group.add_argument("--device", default="auto", help="such as cpu or cuda:1 (default: auto)")
     group.add_argument("--dtype", default="auto", choices=options.DTYPES, help="auto is float32 on a CPU")
+    group.add_argument(
+        "--precision",
+        default="exact",
+        choices=options.PRECISIONS,
+        help="fast runs the vision tower and the prefill in 8 bits on a CPU, and is lossy (default: exact)",
+    )
 
 
 def add_spread_options(parser: argparse.ArgumentParser, tensor_parallel: bool = True) -> None:
@@ -62,6 +68,12 @@ def add_frame_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--end", metavar="TIME")
     group.add_argument("--max-pixels", type=int, metavar="N", help="scale larger frames down to this many")
     group.add_argument("--reader", choices=options.READERS, help="decord gives published benchmarks' frames")
+
+
+def add_redundancy_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("leaving out what the video repeats, which is lossy")
+    group.add_argument("--skip-static", action="store_true", help="skip a frame that is nearly the one before it")
+    group.add_argument("--video-pruning-rate", type=float, metavar="X", help="drop this share of the visual tokens")
 
 
 def add_generation_options(parser: argparse.ArgumentParser) -> None:
@@ -101,19 +113,22 @@ def add_video(parser: argparse.ArgumentParser, stdin: bool) -> None:
     parser.add_argument("video", nargs="?", help=f"{kinds} (default: a small rendered sample)")
 
 
-def _peek(source: "Source", frames: FrameOptions) -> "Video | VideoFile":
-    """Opens a file only to check it. Its warnings are left for the real read."""
-    from parallelvlm.video import open_video
+def _peek(source: "Source | VideoFile", frames: FrameOptions) -> "Video | VideoFile":
+    """Opens a file to check it. If it will be opened again for the real read, its warnings are left for then."""
+    from parallelvlm.video import VideoFile, open_video
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return open_video(source, replace(frames, reader="pyav"))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        video = open_video(source, replace(frames, reader="pyav"))
+    for warning in caught if isinstance(video, VideoFile) and frames.reader == "pyav" else ():
+        warnings.warn(warning.message, stacklevel=1)
+    return video
 
 
 def load_decoder(arguments: argparse.Namespace, model: "str | Checkpoint") -> "VideoSpecDecoder":
     from parallelvlm import VideoSpecDecoder
 
-    names = ("draft_model", "draft_device", "device", "dtype", "device_map", "tensor_parallel")
+    names = ("draft_model", "draft_device", "device", "dtype", "device_map", "tensor_parallel", "precision")
     loading = {name: value for name, value in vars(arguments).items() if name in names}
     return VideoSpecDecoder.from_pretrained(model, **given(arguments, DraftOptions), **loading)
 
@@ -123,6 +138,8 @@ def prepare(
 ) -> tuple["VideoSpecDecoder", Keywords, Keywords]:
     """The decoder, and the video's and the generation's arguments. Each check comes before the slow work it can."""
     frames, generation, _ = (given(arguments, kind) for kind in (FrameOptions, GenerationOptions, DraftOptions))
+    redundancy = given(arguments, RedundancyOptions)
+    from parallelvlm.video import VideoFile
     from parallelvlm.video.render import sample_clip
     from parallelvlm.video.source import Source
 
@@ -131,7 +148,8 @@ def prepare(
     source = Source(
         sample_clip() if arguments.video is None else sys.stdin.buffer if arguments.video == "-" else arguments.video
     )
-    _peek(source, FrameOptions(**frames))
+    peeked = _peek(source, FrameOptions(**frames))
+    opened = peeked if isinstance(peeked, VideoFile) else source  # so that a file is indexed once
     quiet_loading()
     from parallelvlm.draft_models import kind_of
     from parallelvlm.models.loading import Checkpoint, choose_device
@@ -140,8 +158,9 @@ def prepare(
     from parallelvlm.subject import default_frames
 
     device, checkpoint = choose_device(arguments.device), Checkpoint.open(arguments.model)
-    file = _peek(source, FrameOptions(**frames).with_default_count(default_frames(device)))
-    Template(checkpoint.processor, checkpoint.family).check_fit(file, question, arguments.system)
+    file = _peek(opened, FrameOptions(**frames).with_default_count(default_frames(device)))
+    if not redundancy.get("skip_static"):  # else the prompt may have fewer frames
+        Template(checkpoint.processor, checkpoint.family).check_fit(file, question, arguments.system)
     decoder = load_decoder(arguments, checkpoint)
 
     if not locating and arguments.draft_model and kind_of(arguments.draft_model) == "head":
@@ -150,4 +169,5 @@ def prepare(
     unaided = arguments.drafter == "auto" and not arguments.draft_model and arguments.model != options.DEFAULT_MODEL
     if not locating and unaided and (small := known_drafter(arguments.model)):
         note(f"hint: --draft-model {small} may speed up long answers")
-    return decoder, frames | {"video": source, "system": arguments.system}, generation
+    video = source if arguments.reader == "decord" else opened
+    return decoder, frames | redundancy | {"video": video, "system": arguments.system}, generation

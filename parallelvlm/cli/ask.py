@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("question", nargs="?", default=QUESTION, help='(default: "%(default)s")')
     parser.add_argument("--json", action="store_true", help="print text, token_ids, finish_reason and stats as JSON")
     shared.add_frame_options(parser)
+    shared.add_redundancy_options(parser)
     shared.add_generation_options(parser)
     shared.add_model_options(parser)
     shared.add_spread_options(parser)

@@ -5,7 +5,7 @@ import json
 from contextlib import closing
 
 from parallelvlm.cli import arguments as shared
-from parallelvlm.cli.terminal import Bars, note
+from parallelvlm.cli.terminal import Bars, lossy, note
 from parallelvlm.errors import OptionError
 from parallelvlm.locating.shapes import SHAPES, Location, ShapeOptions
 from parallelvlm.options import check_text
@@ -34,7 +34,9 @@ def figures(location: Location) -> str:
     stats = location.stats
     doubtful = f", {location.doubtful} coordinates by the model" * bool(location.doubtful)
     parts = ["verified" if location.verified else f"not verified{doubtful}", f"{stats.target_passes} target passes"]
-    return " | ".join([*parts, f"decoded in {stats.decode_seconds:.2f} s", f"{stats.total_seconds:.1f} s in all"])
+    return " | ".join(
+        [*parts, f"decoded in {stats.decode_seconds:.2f} s", f"{stats.total_seconds:.1f} s in all", *lossy(stats)]
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -6,12 +6,13 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from parallelvlm.stats import Answer, Progress
+from parallelvlm.stats import Answer, Progress, Stats
 
 if TYPE_CHECKING:
     from parallelvlm import Stream
 
 STAGES = {"vision": ("encoding frames", "frame"), "prefill": ("reading the prompt", "layer")}
+LONG_WAIT_SECONDS = 5
 
 
 def note(line: str) -> None:
@@ -68,7 +69,16 @@ def figures(answer: Answer) -> str:
     if stats.target_passes:
         parts += [f"{stats.tokens_per_second:.1f} tokens/s", f"{stats.tokens_per_pass:.2f} tokens/pass"]
     parts += [f"{stats.total_seconds:.1f} s in all", f"drafter {stats.drafter}", f"kernels {stats.backend}"]
-    return " | ".join(parts + [f"seed {stats.seed}"] * (stats.seed is not None))
+    return " | ".join(parts + [f"seed {stats.seed}"] * (stats.seed is not None) + lossy(stats))
+
+
+def lossy(stats: Stats) -> list[str]:
+    return [f"lossy: {', '.join(stats.lossy)}"] if stats.lossy else []
+
+
+def would_gain_from_fast(stats: Stats) -> bool:
+    on_cpu_kernels = stats.backend not in ("pytorch", "triton")
+    return on_cpu_kernels and "precision" not in stats.lossy and stats.first_token_seconds > LONG_WAIT_SECONDS
 
 
 def show(stream: "Stream", as_json: bool) -> None:
@@ -82,4 +92,6 @@ def show(stream: "Stream", as_json: bool) -> None:
     answer = stream.answer
     record = {"text": answer.text, "token_ids": answer.token_ids, "finish_reason": answer.finish_reason}
     print(json.dumps(record | {"stats": answer.stats.to_dict()}) if as_json else "", flush=True)
+    if would_gain_from_fast(answer.stats):
+        note("hint: --precision fast gives the first token sooner, in 8 bits and so not exactly")
     note(figures(answer))

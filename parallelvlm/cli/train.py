@@ -59,7 +59,8 @@ def _start(arguments: argparse.Namespace) -> tuple["Vlm", Any]:
 
     accelerator, device = start_processes(arguments.device)
     checkpoint = Checkpoint.open(arguments.model)
-    return checkpoint.load(device, choose_dtype(arguments.dtype, device, checkpoint.family.config)), accelerator
+    dtype = choose_dtype(arguments.dtype, device, checkpoint.family.config)
+    return checkpoint.load(device, dtype, precision=arguments.precision), accelerator
 
 
 def _train_drafter(arguments: argparse.Namespace) -> Any:

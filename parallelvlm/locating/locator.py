@@ -1,6 +1,7 @@
 """One shape from start to end: prefill, the head's guess if it is asked for, and the target on what is left."""
 
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 
 from parallelvlm.drafters import Brief
 from parallelvlm.engine import WHAT_TO_LOWER, Engine, Transcript
@@ -80,5 +81,6 @@ def _locate(engine: Engine, subject: Subject, query: str, options: ShapeOptions,
 
     drafter = "head" if head else "form" if drafts else "none"
     stats = transcript.stats(drafter, "sequential", reused, footage.visual_tokens if head else 0)
+    stats = replace(stats, lossy=(*stats.lossy, "one_pass")) if head else stats
     points = shape.grouped([coordinates[index] for index in range(shape.coordinates)])
     return Location(shape.kind, points, not head, shape.coordinates - len(sure) if head else 0, stats)

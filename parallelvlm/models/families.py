@@ -24,6 +24,7 @@ class Family:
     pictures_per_frame = 1
     closing_rows = 0  # placeholders after the last frame that show no picture
     size_shapes_prompt = False
+    times_are_positions = False  # the model learns when a frame is from its rotary position, and not from text
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -138,6 +139,7 @@ class Qwen(Family):
 
 class Qwen25Vl(Qwen):
     name = "Qwen2.5-VL"
+    times_are_positions = True
 
 
 class Qwen3Vl(Qwen):

@@ -1,7 +1,9 @@
 """The visual part of a prompt before it is encoded: where its rows are, and how to get any frame's pixels."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from parallelvlm.errors import OptionError
 from parallelvlm.models.families import Family, Inputs
 from parallelvlm.prompt import TEXT
 from parallelvlm.video import Video, VideoFile
+from parallelvlm.vision.frame_cache import frame_key
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,47 @@ class Footage:
     pixels: Callable[[list[int]], Inputs]  # the model's inputs for these frames
     pictures: int  # how many the frames were made of
     nbytes: int  # of pixels held
+    pictures_per_frame: int = 1
+    frame_key: Callable[[int], Hashable] | None = None  # equal for frames of equal content
+    unpruned: "tuple[Footage, Tensor] | None" = None  # after EVS: what this was, and which of its rows are left
+
+    def pictures_of(self, frame: int) -> range:
+        return range(self.pictures)[frame * self.pictures_per_frame : (frame + 1) * self.pictures_per_frame]
+
+    def filled_rows(self, frames: list[int]) -> Tensor:
+        """The rows that the tower gives for these frames: theirs and any that close the video, or else all."""
+        if not self.grid:
+            return torch.arange(len(self.ids))
+        closing = self.placeholders[self.frames[self.placeholders] == TEXT]
+        return torch.cat([torch.isin(self.frames, torch.tensor(frames)).nonzero()[:, 0], closing])
+
+    def pruned(self, keep: Tensor) -> "Footage":
+        """Only the rows of `keep`, at the positions that they had. Its visual rows count as one frame."""
+        placeholders = torch.zeros_like(keep).index_fill(0, self.placeholders, True)[keep].nonzero()[:, 0]
+        ids, positions, frames = self.ids[keep], self.positions[:, keep], self.frames[keep].clamp(max=0)
+        return replace(
+            self,
+            ids=ids,
+            positions=positions,
+            frames=frames,
+            placeholders=placeholders,
+            grid=None,
+            unpruned=(self, keep),
+        )
+
+    def unpruned_rows(self, chosen: Tensor) -> "tuple[Footage, Tensor]":
+        """The footage before EVS, and a choice of this one's rows as a choice of its rows."""
+        if not self.unpruned:
+            return self, chosen
+        whole, keep = self.unpruned
+        return whole, torch.zeros_like(keep).masked_scatter(keep, chosen)
+
+    def shorten(self, ids: list[int]) -> list[int]:
+        """A prompt about this video, without the ids of the rows that EVS dropped."""
+        if not self.unpruned:
+            return ids
+        whole, keep = self.unpruned
+        return [*compress(ids, keep[: whole.end].tolist()), *ids[whole.end :]]
 
     @property
     def frame_count(self) -> int:
@@ -67,7 +111,9 @@ def lay_out(family: Family, model: Any, ids: Tensor, inputs: Inputs, reel: "Reel
 
     pictures = reel.count if reel else (grid[0] * family.pictures_per_frame if grid else 1)
     positions = family.positions(model, ids, inputs)
-    return Footage(ids, positions, frames, placeholders, grid, pixels, pictures, reel.nbytes if reel else 0)
+    key = partial(reel.key, family, grid[1:]) if reel and grid else None
+    held = reel.nbytes if reel else 0
+    return Footage(ids, positions, frames, placeholders, grid, pixels, pictures, held, family.pictures_per_frame, key)
 
 
 class Reel:
@@ -80,12 +126,18 @@ class Reel:
         self._pictures: list[NDArray[np.uint8]] = []
         self.nbytes = 3 * self.count * video.size[0] * video.size[1]
 
-    def preprocess(self, family: Family, frames: list[int], whole: Inputs) -> Inputs:
+    def _read(self, family: Family, frames: list[int]) -> list[NDArray[np.uint8]]:
         each = family.pictures_per_frame
         wanted = [index for frame in frames for index in range(frame * each, min((frame + 1) * each, self.count))]
         while len(self._pictures) <= wanted[-1]:
             self._pictures.append(next(self._unread))
         if len(self._pictures) == self.count:
             self._unread = iter(())  # closes the file
-        pictures = torch.from_numpy(np.stack([self._pictures[index] for index in wanted]))
+        return [self._pictures[index] for index in wanted]
+
+    def key(self, family: Family, tokens: tuple[int, ...], frame: int) -> Hashable:
+        return frame_key(self._read(family, [frame]), tokens)
+
+    def preprocess(self, family: Family, frames: list[int], whole: Inputs) -> Inputs:
+        pictures = torch.from_numpy(np.stack(self._read(family, frames)))
         return family.preprocess(self._processor, pictures.permute(0, 3, 1, 2).contiguous(), whole)

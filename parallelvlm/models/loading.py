@@ -97,7 +97,12 @@ class Checkpoint:
         return cls(model.name, model.family, model.processor)
 
     def load(
-        self, device: torch.device, wanted: torch.dtype, device_map: DeviceMap = None, tensor_parallel: bool = False
+        self,
+        device: torch.device,
+        wanted: torch.dtype,
+        device_map: DeviceMap = None,
+        tensor_parallel: bool = False,
+        precision: str = "exact",
     ) -> Vlm:
         placement: dict[str, Any] = {} if device.type == "cpu" else {"device_map": {"": device}}
         if device_map is not None:
@@ -117,7 +122,7 @@ class Checkpoint:
             warnings.warn(
                 f"{self.name} lacks {len(missing)} tensors, such as {missing[0]}: they are random", stacklevel=2
             )
-        return Vlm(model, self.processor, ours=True, dtype=wanted)
+        return Vlm(model, self.processor, ours=True, dtype=wanted, precision=precision)
 
     def _ranks(self) -> int:
         if "WORLD_SIZE" not in os.environ:

@@ -1,28 +1,26 @@
 """A video LLM taken apart for the engine: template, vision tower and text stack."""
 
-from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from parallelvlm import ops
-from parallelvlm.backends import cpu_backend, text_stack
+from parallelvlm.backends import packer_for, text_stack
 from parallelvlm.errors import OptionError
+from parallelvlm.lru import LruCache
+from parallelvlm.models.encoding import encode_frames
 from parallelvlm.models.families import Inputs, family_of, unsupported
 from parallelvlm.models.footage import Footage, Reel, lay_out
 from parallelvlm.models.template import Template
-from parallelvlm.packing import Packer
+from parallelvlm.options import PRECISIONS, check_choice
 from parallelvlm.placement import Ranks, Turns, device_of
 from parallelvlm.prompt import TEXT, Prompt
 from parallelvlm.stats import Monitor
 from parallelvlm.video import Video, VideoFile
 from parallelvlm.vision.tower import Tower
 
-# A CPU is fastest when one frame's activations stay in its cache; a GPU needs several to be kept busy.
-FRAMES_AT_ONCE = {"cpu": 1, "other": 8}
 INPUT_NAMES = {
     *("input_ids", "attention_mask", "mm_token_type_ids", "pixel_values", "pixel_values_videos"),
     *("pixel_attention_mask", "image_sizes", "image_sizes_videos", "batch_num_images"),
@@ -31,9 +29,18 @@ INPUT_NAMES = {
 
 
 class Vlm:
-    """If the model is `ours`, its weights are freed as they are packed, and it ends up in `dtype`."""
+    """If the model is `ours`, its weights are freed as they are packed, and it computes in `dtype`."""
 
-    def __init__(self, model: Any, processor: Any, *, ours: bool = False, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        processor: Any,
+        *,
+        ours: bool = False,
+        dtype: torch.dtype | None = None,
+        precision: str = "exact",
+    ) -> None:
+        check_choice("precision", precision, PRECISIONS)
         if not hasattr(model, "get_decoder"):
             raise OptionError(f"expected a loaded model, not {type(model).__name__}; from_pretrained takes a name")
         self.family = family_of(model.config)
@@ -47,18 +54,32 @@ class Vlm:
         self.ranks, self.turns = Ranks(model.tp_size or 1), Turns(model)
 
         embedding = model.get_input_embeddings()
-        loaded_as = embedding.weight.dtype
-        backend = cpu_backend(device_of(embedding), dtype or loaded_as)
-        packer = Packer(backend, model, ours) if backend else None
+        packer = packer_for(model, device_of(embedding), dtype or embedding.weight.dtype, ours, precision)
+        self.precision = "fast" if packer and packer.int8 else "exact"  # the one in effect
         self.stack = text_stack(model.get_decoder(), model.lm_head, self.family.axes, packer, self.ranks)
         self.tower = Tower(model, packer)
-        if packer and dtype and dtype != loaded_as:  # what was not packed; the shadow shares these parameters
-            for parameter in model.parameters():
-                parameter.data = parameter.data.to(dtype)
+        if packer and ours:  # a layer that could not be packed gets float32 activations too
+            model.get_decoder().layers.float()
+
+    @property
+    def lossy(self) -> tuple[str, ...]:
+        return ("precision",) if self.precision == "fast" else ()
 
     def footage(self, video: Video | VideoFile, question: str, system: str | None) -> Footage:
         ids, inputs = self.template.opening(video, question, system)
         return lay_out(self.family, self.tower.model, torch.tensor(ids), inputs, Reel(video, self.processor))
+
+    def footage_of_some(self, video: Video, frames: Sequence[int], question: str, system: str | None) -> Footage:
+        """Only these frames, which for Qwen are pairs of pictures, at their true times."""
+        each = self.family.pictures_per_frame
+        chosen = [index for frame in frames for index in range(len(video))[frame * each : (frame + 1) * each]]
+        times = [video.timestamps[index] for index in chosen]
+        footage = self.footage(Video(video.frames[chosen], times, video.duration), question, system)
+        if not self.family.times_are_positions:
+            return footage
+        ids, inputs = self.template.opening(video, question, system)  # its processor knows only even spacing
+        whole = lay_out(self.family, self.tower.model, torch.tensor(ids), inputs)
+        return replace(footage, positions=whole.positions[:, torch.isin(whole.frames, torch.tensor([TEXT, *frames]))])
 
     def footage_from_inputs(self, given: Inputs) -> Footage:
         if not hasattr(given, "keys") or not isinstance(given.get("input_ids"), Tensor):
@@ -87,44 +108,14 @@ class Vlm:
         on_frames: Callable[[int, int], None],
         keep: Tensor | None = None,
         lane: str = "target",
+        cache: LruCache | None = None,
     ) -> Prompt:
         """The prompt with its frames encoded. With `keep` [rows], only those rows, and only their frames."""
+        if keep is not None:
+            footage, keep = footage.unpruned_rows(keep)
         visual = footage.frames != TEXT
         shown = footage.frames[visual if keep is None else visual & keep].unique().tolist()
-        step = FRAMES_AT_ONCE["cpu" if self.stack.device.type == "cpu" else "other"]
-        batches = [shown[first : first + step] for first in range(0, len(shown), step)]
-        embeddings, among_visual = self.stack.embed(footage.ids), visual.cumsum(0) - 1
-        closing_rows = footage.placeholders[~visual[footage.placeholders]]
-        deepstack: list[Tensor] = []
-
-        on_frames(0, footage.pictures)
-        with closing(_read_ahead(footage, batches, monitor)) as pieces:
-            for batch in batches:
-                with monitor.span(lane, "read"):
-                    pixels = next(pieces)
-                with monitor.span(lane, "vision"):
-                    rows = torch.isin(footage.frames, torch.tensor(batch)).nonzero()[:, 0]
-                    filled = torch.cat([rows, closing_rows]) if footage.grid else torch.arange(len(visual))
-                    embeddings[filled], features = self.tower(footage.ids[filled], pixels)
-                    deepstack = deepstack or [part.new_empty(footage.visual_tokens, part.shape[1]) for part in features]
-                    for whole, part in zip(deepstack, features, strict=True):
-                        whole[among_visual[rows]] = part
-                    ops.synchronize(self.stack.device)
-                on_frames(min((batch[-1] + 1) * self.family.pictures_per_frame, footage.pictures), footage.pictures)
-        prompt = Prompt(footage.ids, embeddings, footage.positions, footage.frames, deepstack)
+        prompt = encode_frames(
+            self.tower, footage, self.stack.embed(footage.ids), shown, cache, monitor, lane, on_frames
+        )
         return prompt if keep is None else prompt.select(keep)
-
-
-def _read_ahead(footage: Footage, batches: list[list[int]], monitor: Monitor) -> Generator[Inputs, None, None]:
-    """Reads and preprocesses each batch of frames while the one before it is encoded."""
-
-    def read(batch: list[int]) -> Inputs:
-        with monitor.span("reader", "read"):
-            return footage.pixels(batch)
-
-    with ThreadPoolExecutor(1, "parallelvlm-reader") as reader:
-        upcoming = reader.submit(read, batches[0])
-        for batch in batches[1:]:
-            pixels, upcoming = upcoming.result(), reader.submit(read, batch)
-            yield pixels
-        yield upcoming.result()

@@ -11,6 +11,7 @@ from parallelvlm.training.folder import FORMAT_VERSION
 
 
 def _begin(path: Path, target: Vlm, settings: dict[str, Any], accelerator: Any, remedy: str, holds: str) -> None:
+    settings = settings | {"lossy": list(target.lossy) or None}  # a record that has none was made exactly
     recorded = check_record(path, FORMAT_VERSION, settings, remedy)
     if "signature" in recorded and not same_weights(recorded["signature"], target.stack):  # optional in a state
         raise ParallelVLMError(f"{path.parent} holds {holds} another model, {recorded['model']}")

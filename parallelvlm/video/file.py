@@ -1,5 +1,6 @@
 """The chosen frames of a video file, decoded as they are asked for."""
 
+import copy
 from collections.abc import Generator
 from contextlib import closing
 
@@ -23,10 +24,18 @@ class VideoFile:
     def __init__(self, source: Source, options: FrameOptions) -> None:
         from parallelvlm.video.track import Track
 
-        self._name, self._options = source.name, options
+        self._name, self.identity, self._options = source.name, source.identity, options
         self._track = Track(source, options.max_pixels)
         self.size, self.stored_pixels = self._track.size, self._track.stored_pixels
         self._choose()
+
+    def choosing(self, options: FrameOptions) -> "VideoFile":
+        """Other frames of the same size, with no second pass over the file."""
+        assert options.max_pixels == self._options.max_pixels
+        other = copy.copy(self)
+        other._options = options
+        other._choose()
+        return other
 
     def _choose(self) -> None:
         times = self._track.index.times

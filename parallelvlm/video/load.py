@@ -12,8 +12,10 @@ from parallelvlm.video.source import Source, VideoSource
 from parallelvlm.video.stills import read_still
 
 
-def open_video(source: Source, options: FrameOptions) -> Video | VideoFile:
+def open_video(source: Source | VideoFile, options: FrameOptions) -> Video | VideoFile:
     """Leaves the decoding for later where it can."""
+    if isinstance(source, VideoFile):
+        return source.choosing(options)
     if source.head(6) == b"\x93NUMPY":
         return subsample(_saved_frames(source), options.with_default_count(DEFAULT_FRAMES))
     if options.reader == "decord":

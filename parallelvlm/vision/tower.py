@@ -14,8 +14,10 @@ from transformers import AttentionInterface
 
 from parallelvlm.packing import PackedLinear, Packer, is_plain, is_plain_linear
 from parallelvlm.placement import device_of
+from parallelvlm.vision.int8 import Int8Forward
 from parallelvlm.vision.windows import WindowedAttention
 
+HALF_TYPES = (torch.bfloat16, torch.float16)
 GELU_TANH_MLPS = {"fc1": "activation_fn", "linear_fc1": "act_fn"}  # a projection, and the activation after it
 
 
@@ -64,12 +66,33 @@ def _on_pytorch(module: Any) -> nn.Module:
     return shadow  # type: ignore[no-any-return]
 
 
+def _widen(shadow: Any) -> Any:
+    """Gives a shadow float32 copies of its own 16-bit parameters, since the kernels' activations are float32."""
+    for name, parameter in list(shadow.named_parameters(recurse=False)):
+        if parameter.dtype in HALF_TYPES:
+            setattr(shadow, name, nn.Parameter(parameter.float(), requires_grad=False))
+    return shadow
+
+
+def _widened(module: nn.Module) -> nn.Module:
+    """The same for a module that is to run as itself."""
+    if "forward" in vars(module) or not any(parameter.dtype in HALF_TYPES for parameter in module.parameters()):
+        return module
+    shadow: nn.Module = _widen(_shadow(module))
+    for name, child in module.named_children():
+        setattr(shadow, name, _widened(child))
+    return shadow
+
+
 def _on_kernels(module: Any, packer: Packer) -> nn.Module:
     if is_plain_linear(module):
         return PackedLinear(packer.pack(module))
     if _is_foreign(module):
-        return module  # type: ignore[no-any-return]
-    shadow = _shadow(module)
+        return _widened(module)
+    shadow = _widen(_shadow(module))
+    if Int8Forward.fits(module, packer):
+        shadow._modules, shadow.forward = {}, Int8Forward(module, packer)  # it keeps its class, and any hook on it
+        return shadow  # type: ignore[no-any-return]
     for name, child in module.named_children():
         setattr(shadow, name, _on_kernels(child, packer))
     for projection, activation in GELU_TANH_MLPS.items():
@@ -79,7 +102,7 @@ def _on_kernels(module: Any, packer: Packer) -> nn.Module:
             setattr(shadow, activation, nn.Identity())
     if isinstance(getattr(module, "patch_embedding", None), nn.Conv2d):
         # Its output is transposed into rows, and every later add and norm would inherit that slow layout.
-        shadow.patch_embedding = _shadow(module.patch_embedding)
+        shadow.patch_embedding = _shadow(shadow.patch_embedding)
         shadow.patch_embedding.register_forward_hook(
             lambda _, __, out: out.contiguous(memory_format=torch.channels_last)
         )
@@ -91,12 +114,17 @@ def _on_kernels(module: Any, packer: Packer) -> nn.Module:
 
 class Tower:
     def __init__(self, model: Any, packer: Packer | None) -> None:
-        self.model = _shadow(model.base_model)
+        self.model = _widen(_shadow(model.base_model)) if packer else _shadow(model.base_model)
+        embedding = model.get_input_embeddings()
+        self._device, self._dtype = device_of(embedding), torch.float32 if packer else embedding.weight.dtype
         self.parameters = 0
         for name, child in model.base_model.named_children():
             if child is model.get_decoder():
                 child = _shadow(child)
                 child.forward = _capture
+                if self._dtype != embedding.weight.dtype:  # the table stays in 16 bits, and its rows are widened
+                    child.embed_tokens = _shadow(embedding)
+                    child.embed_tokens.register_forward_hook(lambda _, __, rows: rows.float())
             else:
                 self.parameters += sum(parameter.numel() for parameter in child.parameters())
                 child = _on_kernels(child, packer) if packer else _on_pytorch(child)
@@ -105,8 +133,7 @@ class Tower:
     @torch.no_grad()
     def __call__(self, ids: Tensor, pixels: Mapping[str, Any]) -> tuple[Tensor, list[Tensor]]:
         """The embeddings of `ids` with the pixels merged in, and Qwen3-VL's deepstack features."""
-        embedding = self.model.get_input_embeddings()
-        device, dtype = device_of(embedding), embedding.weight.dtype
+        device, dtype = self._device, self._dtype
         inputs = {
             name: value.to(device, dtype if value.is_floating_point() else None) if isinstance(value, Tensor) else value
             for name, value in {**pixels, "input_ids": ids[None]}.items()

@@ -1,0 +1,101 @@
+"""Tensors in, tensors out. The C side trusts its arguments, so they are checked here."""
+
+import ctypes
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from parallelvlm.kernels.cpu.backend import CpuBackend, PackedMatrix, address
+from parallelvlm.kernels.cpu.int8 import library
+
+
+class Int8Backend:
+    """One build of the 8-bit kernels, beside the float32 kernels that pack for it. Raises OSError if none loads."""
+
+    def __init__(self, exact: CpuBackend, build: str | None = None) -> None:
+        self.exact, runnable = exact, library.builds(exact.instruction_set)
+        if not runnable:
+            raise OSError("this CPU has no dot-product instructions")
+        for self.build in [build] if build else runnable:
+            with suppress(OSError):  # an older compiler lacks the newest instructions
+                self.library = library.load(self.build)
+                return
+        self.library = library.load(self.build)
+
+
+class Int8Matrix:
+    """Weights as `PackedMatrix` takes them, rotated and rounded to 8 bits."""
+
+    def __init__(
+        self, backend: Int8Backend, weights: Sequence[Tensor], biases: Sequence[Tensor | None], gated: bool = False
+    ) -> None:
+        self._library = backend.library
+        # The packed weights are only a step on the way, so they get memory of their own, which is freed here.
+        packed = PackedMatrix(CpuBackend(backend.exact.instruction_set), weights, biases, gated)
+        self.inputs, self.outputs, self._gated, self._bias = packed.inputs, packed.outputs, gated, packed.bias
+        self._blocks = backend.exact.allocate(self._library.pvlm_quantized_bytes(packed.struct))
+        self.struct = library.Int8Matrix(ctypes.pointer(packed.struct), self._blocks.data_ptr())
+        self._library.pvlm_quantize(self.struct, torch.get_num_threads())
+        packed.struct.panels = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """The product alone, [rows, inputs] to [rows, outputs]."""
+        if self._gated or x.shape[1:] != (self.inputs,) or not len(x):
+            raise ValueError(f"expected an ungated matrix, and rows of {self.inputs} inputs; got {tuple(x.shape)}")
+        out = x.new_empty(len(x), self.outputs)
+        self._library.pvlm_linear(self.struct, address(x), address(out), len(x), torch.get_num_threads())
+        return out
+
+
+class Norm(NamedTuple):
+    gain: Tensor
+    bias: Tensor | None  # LayerNorm has one, and RMSNorm has none
+    epsilon: float
+
+
+class EncoderLayer:
+    """A vision tower's layer. `matrices` and `norms` are in the order of `Int8Layer` in layer.h."""
+
+    def __init__(
+        self, backend: Int8Backend, matrices: Sequence[Int8Matrix], norms: Sequence[Norm], heads: int, scale: float
+    ) -> None:
+        self._library, self._matrices, self._width = backend.library, matrices, matrices[0].inputs
+        self._norms = [[part if part is None else part.detach().float().clone() for part in norm[:2]] for norm in norms]
+        self._struct = library.Int8Layer(
+            *(matrix.struct for matrix in matrices),
+            *(library.Norm(*map(address, own), norm.epsilon) for own, norm in zip(self._norms, norms, strict=True)),
+            *(heads, matrices[1].inputs // heads, scale),
+        )
+
+    def __call__(
+        self,
+        hidden: Tensor,
+        rotation: Sequence[Tensor] = (),
+        bounds: Tensor | None = None,
+        slots: Tensor | None = None,
+    ) -> None:
+        """Updates `hidden` [rows, width] in place. `rotation` is cos and sin, [rows, head size] each.
+
+        A row attends within its window if there are `bounds` [windows + 1], and else to `slots` or to all rows.
+        """
+        rows = len(hidden)
+        if not (
+            rows
+            and hidden.shape == (rows, self._width)
+            and all(part.shape == (rows, self._struct.head_size) for part in rotation)
+            and (
+                bounds is None or (slots is None and bounds[0] == 0 and bounds[-1] == rows and bounds.diff().min() > 0)
+            )
+            and (slots is None or (len(slots) and 0 <= slots.min() <= slots.max() < rows))
+        ):
+            raise ValueError(f"{tuple(hidden.shape)} rows do not fit the layer, or their angles, windows or mask")
+        cos, sin = rotation or (None, None)
+        patches = library.Patches(
+            *(address(hidden), address(cos), address(sin), rows),
+            *(address(bounds, torch.int32), 0 if bounds is None else len(bounds) - 1),
+            *(address(slots, torch.int64), rows if slots is None else len(slots)),
+        )
+        self._library.pvlm_encoder_layer(self._struct, patches, torch.get_num_threads())

@@ -1,0 +1,42 @@
+// What int8/library.py calls. This file is built once for each kind of integer dot product. Its
+// matrices are those that ../kernels.c packs at the same vector width.
+#include "layer.h"
+
+int64_t pvlm_quantized_bytes(const Matrix *m) { return panel_count(m) * block_count(m->inputs) * sizeof(WeightBlock); }
+
+static void quantize_matrix(Worker *worker, const void *arguments) {
+    const Int8Matrix *job = arguments;
+    for (int64_t panel; claim(worker, panel_count(job->matrix), &panel);)
+        quantize_panel(job->matrix, panel, (WeightBlock *)job->blocks + panel * block_count(job->matrix->inputs));
+}
+
+bool pvlm_quantize(const Int8Matrix *matrix, int threads) { return run(quantize_matrix, matrix, threads, 0); }
+
+typedef struct {
+    Product product;
+    const float *x;
+} LinearJob;
+
+static void linear_phases(Worker *worker, const void *arguments) {
+    const LinearJob *job = arguments;
+    const Product *p = &job->product;
+    quantize_rows(worker, job->x, p->rows, p->weights.matrix->inputs, (Norm){0}, (InputBlock *)p->x);
+    barrier(worker);
+    product(worker, p);
+}
+
+// One ungated product alone.
+bool pvlm_linear(const Int8Matrix *matrix, const float *x, float *out, int64_t rows, int threads) {
+    InputBlock *inputs = allocate(input_bytes(rows, matrix->matrix->inputs));
+    bool done = inputs && run(linear_phases, &(LinearJob){{*matrix, inputs, rows, out}, x}, threads, product_scratch(*matrix));
+    free(inputs);
+    return done;
+}
+
+bool pvlm_encoder_layer(const Int8Layer *layer, const Patches *patches, int threads) {
+    return encoder_layer(layer, patches, threads);
+}
+
+bool pvlm_prefill_layer(const Layer *layer, const Rows *rows, float *cache, int64_t capacity, int threads) {
+    return prefill_layer(layer, rows, cache, capacity, threads);
+}
