@@ -1,6 +1,6 @@
 import sys
 
-from parallelvlm.cli import main
+from parallelvlm.cli import process_main
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(process_main())

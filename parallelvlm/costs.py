@@ -8,6 +8,7 @@ from statistics import median
 import numpy as np
 
 from parallelvlm import ops
+from parallelvlm.cache import KVCache
 from parallelvlm.graphs import ROW_COUNTS
 from parallelvlm.options import MAX_DRAFT_SIZE
 from parallelvlm.prompt import text_positions
@@ -76,11 +77,24 @@ class PassCosts:
 
 
 def time_passes(stack: TextStack, counts: tuple[int, ...] = ()) -> dict[int, float]:
-    """Seconds for a pass of each row count over an empty cache: the best of two, as the first also warms up."""
-    counts = counts or TIMED_ROWS["cpu" if stack.device.type == "cpu" else "other"]
-    cache, best = stack.new_cache(max(counts)), dict.fromkeys(counts, float("inf"))
-    for rows in (*counts, *counts):
+    """Seconds for a pass of each row count over an empty cache."""
+    on_cpu = stack.device.type == "cpu"
+    counts = counts or TIMED_ROWS["cpu" if on_cpu else "other"]
+    cache = stack.new_cache(max(counts))
+    return {rows: (_by_layer if on_cpu and not stack.queues else _second_pass)(stack, cache, rows) for rows in counts}
+
+
+def _by_layer(stack: TextStack, cache: KVCache, rows: int) -> float:
+    """One pass, since each adds to the time to load. Its median layer stands for all, so a stall does not count."""
+    cache.length, ends = 0, [time.perf_counter()]
+    stack.step(range(rows), text_positions(0, rows), cache, lambda *_: ends.append(time.perf_counter()))
+    layers, head = np.diff(ends), time.perf_counter() - ends[-1]
+    return float(np.median(layers) * len(layers)) + head
+
+
+def _second_pass(stack: TextStack, cache: KVCache, rows: int) -> float:
+    """The first compiles the kernels and captures a graph."""
+    for _ in range(2):
         cache.length, began = 0, time.perf_counter()
         ops.synchronize(stack.step(range(rows), text_positions(0, rows), cache).device)
-        best[rows] = min(best[rows], time.perf_counter() - began)
-    return best
+    return time.perf_counter() - began

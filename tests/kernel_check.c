@@ -21,7 +21,9 @@ static void check_linear(int format) {
     const void *rows[OUTPUTS + PANEL] = {0};
     fill(*weights, OUTPUTS * INPUTS), fill(*x, ROWS * INPUTS);
     for (int i = 0; i < OUTPUTS; i++) rows[i] = weights[i];
-    expect("formats", pvlm_exact_formats(*weights, OUTPUTS * INPUTS), 7);
+    atomic_int formats = 7;
+    pvlm_check_formats(*weights, OUTPUTS * INPUTS, &formats, 1);
+    expect("formats", formats, 7);
     Matrix matrix = {.outputs = OUTPUTS, .inputs = INPUTS, .format = format};
     matrix.panels = malloc(pvlm_packed_bytes(&matrix));
     pvlm_pack(&matrix, rows, F32, 1);

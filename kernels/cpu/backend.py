@@ -78,12 +78,8 @@ class PackedMatrix:
         self._library = backend.library
         types = {weight.dtype for weight in weights}
         source = types.pop() if len(types) == 1 and types <= set(FORMATS) else torch.float32
-        weights, number = [weight.detach().to(source).contiguous() for weight in weights], FORMATS.index(source)
-        if source == torch.float32:
-            exact = 0b111
-            for weight in weights:
-                exact &= self._library.pvlm_exact_formats(address(weight), weight.numel())
-            number = next(number for number in range(len(FORMATS)) if exact >> number & 1)
+        weights = [weight.detach().to(source).contiguous() for weight in weights]
+        number = self._narrowest_format(weights) if source == torch.float32 else FORMATS.index(source)
         self.dtype = FORMATS[number]
         self.inputs = weights[0].shape[1]
         self.outputs = len(weights[0]) if gated else sum(map(len, weights))
@@ -105,6 +101,15 @@ class PackedMatrix:
         self.struct.panels = self._panels.data_ptr()
         rows = in_panel_order([w.data_ptr() + w.itemsize * self.inputs * torch.arange(len(w)) for w in weights])
         self._library.pvlm_pack(self.struct, address(rows, torch.int64), FORMATS.index(source), torch.get_num_threads())
+
+    def _narrowest_format(self, weights: Sequence[Tensor]) -> int:
+        for number in range(len(FORMATS) - 1):  # the first is the quickest to check, and the usual one
+            exact = ctypes.c_int(1 << number)
+            for weight in weights:
+                self._library.pvlm_check_formats(address(weight), weight.numel(), exact, torch.get_num_threads())
+            if exact.value:
+                return number
+        return len(FORMATS) - 1
 
     @property
     def nbytes(self) -> int:

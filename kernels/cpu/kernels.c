@@ -4,7 +4,9 @@
 
 int pvlm_lanes(void) { return LANES; }
 
-int pvlm_exact_formats(const float *values, int64_t count) { return exact_formats(values, count); }
+bool pvlm_check_formats(const float *values, int64_t count, atomic_int *formats, int threads) {
+    return run(check_formats, &(FormatCheck){values, count, formats}, threads, 0);
+}
 
 int64_t pvlm_packed_bytes(const Matrix *matrix) { return panel_count(matrix) * panel_bytes(matrix); }
 

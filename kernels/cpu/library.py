@@ -60,7 +60,7 @@ def load(instruction_set: str) -> ctypes.CDLL:
     """Opens one build, or raises OSError."""
     return open_build(
         f"_{instruction_set}",
-        ("exact_formats", c_int, [c_void_p, c_int64]),
+        ("check_formats", c_bool, [c_void_p, c_int64, POINTER(c_int), c_int]),
         ("packed_bytes", c_int64, [POINTER(Matrix)]),
         ("pack", c_bool, [POINTER(Matrix), c_void_p, c_int, c_int]),
         ("linear", c_bool, [POINTER(Matrix), c_void_p, c_void_p, c_int64, c_int, c_int]),

@@ -38,13 +38,24 @@ INLINE uint32_t bits_of(float x) {
     return bits;
 }
 
-// A bit for each format that holds all of the values unchanged.
-static int exact_formats(const float *values, int64_t count) {
-    uint32_t low_bits = 0;
-    for (int64_t i = 0; i < count; i++) low_bits |= bits_of(values[i]) & 0xffff;
-    int64_t halves = 0;
-    while (halves < count && from_f16(to_f16(values[halves])) == values[halves]) halves++;
-    return (low_bits == 0) << BF16 | (halves == count) << F16 | 1 << F32;
+typedef struct {
+    const float *values;
+    int64_t count;
+    atomic_int *formats;  // a bit for each format; those that would change a value are cleared
+} FormatCheck;
+
+static void check_formats(Worker *worker, const void *arguments) {
+    const FormatCheck *job = arguments;
+    const int64_t part = 1 << 16;
+    for (int64_t task; *job->formats && claim(worker, CEIL_DIV(job->count, part), &task);) {
+        const float *values = job->values + task * part;
+        int64_t count = MIN(part, job->count - task * part), halves = 0;
+        uint32_t low_bits = 0;
+        for (int64_t i = 0; i < count; i++) low_bits |= bits_of(values[i]) & 0xffff;
+        if (*job->formats >> F16 & 1)
+            while (halves < count && from_f16(to_f16(values[halves])) == values[halves]) halves++;
+        *job->formats &= (low_bits == 0) << BF16 | (halves == count) << F16 | 1 << F32;
+    }
 }
 
 typedef struct {

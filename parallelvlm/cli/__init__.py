@@ -1,6 +1,7 @@
 """The `parallelvlm` command. Nothing slow is imported until the arguments have been checked."""
 
 import argparse
+import gc
 import io
 import os
 import sys
@@ -65,3 +66,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `parallelvlm ask | head -1`; Python would complain again when it flushes
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def process_main() -> int:
+    """`main`, in a process of its own.
+
+    Importing PyTorch and transformers makes a million objects that live to the end. Searching them for cycles, time
+    and again and once more at exit, would take two seconds.
+    """
+    gc.set_threshold(100_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()

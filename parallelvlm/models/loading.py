@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 from safetensors import SafetensorError, safe_open
 from transformers import (
     AutoConfig,
@@ -29,6 +31,7 @@ from parallelvlm.options import DTYPES, check_choice
 from parallelvlm.placement import memory_advice
 
 DeviceMap = str | dict[str, int | str | torch.device] | None
+SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
@@ -76,6 +79,19 @@ def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
     return dict(settings)
 
 
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
+def _small_files(name: str) -> str:
+    """A folder with all but the weights. Given a hub id, transformers would ask the hub for each possible file."""
+    if not Path(name).exists():
+        with suppress(OSError):  # offline, the cache may hold just what transformers needs
+            return snapshot_download(name, allow_patterns=SMALL_FILES, tqdm_class=_NoBar)
+    return name
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A model's config and processor, with its weights still to come."""
@@ -83,6 +99,7 @@ class Checkpoint:
     name: str
     family: Family
     processor: Any
+    folder: str = ""  # where its small files are, and its weights too once they have been fetched
 
     @classmethod
     def open(cls, source: str | os.PathLike[str]) -> "Checkpoint":
@@ -90,7 +107,10 @@ class Checkpoint:
         if settings.get("model_type") not in FAMILIES:
             raise unsupported(f"{settings.get('model_type')} of {name}")
         with _reading(name):
-            return cls(name, family_of(AutoConfig.from_pretrained(name)), AutoProcessor.from_pretrained(name))
+            folder = _small_files(name)
+            return cls(
+                name, family_of(AutoConfig.from_pretrained(folder)), AutoProcessor.from_pretrained(folder), folder
+            )
 
     @classmethod
     def of(cls, model: Vlm) -> "Checkpoint":
@@ -135,21 +155,22 @@ class Checkpoint:
     def _half_type(self) -> torch.dtype | None:
         """The 16-bit type of every stored tensor, if there is one. A config's word for it is not enough."""
         types: set[str] = set()
-        for path in safetensors_files(self.name):
+        for path in safetensors_files(self.folder or self.name) or safetensors_files(self.name):
             with safe_open(path, "pt") as file:
                 types |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118 - not a dict
         return HALF_TYPES.get(types.pop()) if len(types) == 1 else None
 
 
 def safetensors_files(name: str) -> list[str]:
-    """The weight files of a folder or a hub id, fetched if need be."""
+    """The weight files of a folder or a hub id, fetched if need be. If one is missing, it gives none."""
 
     def fetch(file: str) -> str | None:
         return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
     index = fetch("model.safetensors.index.json")
     shards = set(json.loads(Path(index).read_text())["weight_map"].values()) if index else {"model.safetensors"}
-    return list(filter(None, map(fetch, sorted(shards))))
+    paths = list(filter(None, map(fetch, sorted(shards))))
+    return paths if len(paths) == len(shards) else []
 
 
 def local_tokenizer(model: Any) -> Any:
