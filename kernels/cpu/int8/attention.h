@@ -103,7 +103,7 @@ static void quantize_head(const Attention *a, int64_t head, void *scratch, Integ
 INLINE void dot_lanes(ivec lanes[][2], int count, const int32_t *words, int64_t across, int64_t along, vec sums[DOTS][2]) {
     PairSums pairs[DOTS][2];
     UNROLL for (int i = 0; i < DOTS; i++) pairs[i][0] = pairs[i][1] = (PairSums){0};
-    _Pragma("GCC unroll 2") for (int step = 0; step < count; step++, words += along)
+    _Pragma("GCC unroll 8") for (int step = 0; step < count; step++, words += along)
         UNROLL for (int i = 0; i < DOTS; i++)
             UNROLL for (int v = 0; v < 2; v++)
                 pairs[i][v] = dot_pairs(pairs[i][v], lanes[step][v], broadcast_word(words + i * across));
