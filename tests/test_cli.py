@@ -9,7 +9,9 @@ import tiny
 
 from parallelvlm import VideoSpecDecoder, load_video
 from parallelvlm.cli import main
+from parallelvlm.eval import real_sizes
 from parallelvlm.stream import Detokenizer
+from parallelvlm.video import track
 
 STATS = """drafter prompt_tokens visual_tokens kept_visual_tokens new_tokens target_passes drafted_tokens
 accepted_tokens read_seconds vision_seconds prefill_seconds decode_seconds total_seconds"""
@@ -145,3 +147,17 @@ def test_the_frame_options_and_stdin(run, checkpoint, clip):
         json.loads(subprocess.check_output(command + flags, input=clip.read_bytes()))["token_ids"] == wanted.token_ids
     )
     assert run("chat", "-")[0] == 2
+
+
+def test_ask_indexes_a_file_once(run, clip, monkeypatch):
+    calls, index = [], track.index_packets
+    monkeypatch.setattr(track, "index_packets", lambda source: calls.append(source) or index(source))
+    status, out, _ = run("ask", clip, "--json", "--num-frames=3")
+    assert (status, len(calls), json.loads(out)["stats"]["encoded_frames"]) == (0, 1, 3)
+
+
+def test_the_real_sizes_benchmark_runs_from_a_saved_checkpoint(tmp_path):
+    real_sizes.save_checkpoint("tiny", tmp_path)
+    readings = [real_sizes.measure("tiny", tmp_path, method, 196, 3) for method in ("stock", "none", "none-fast")]
+    assert readings[0].run.token_ids == readings[1].run.token_ids
+    assert [reading.run.lossy for reading in readings] == [(), (), ("precision",)]

@@ -186,3 +186,23 @@ def test_mistakes_get_a_line_and_lose_nothing(command, tmp_path, capsys):
         assert main(command(tmp_path, *more, source=source)) == 2
         assert len(capsys.readouterr().err.splitlines()) == 1
     assert (tmp_path / "summary.json").read_text() == "mine"
+
+
+def test_precisions_are_compared_and_lossy_options_are_settings(command, tmp_path, capsys):
+    assert main(command(tmp_path, "--methods=none,none-fast", "--limit=2", "--video-pruning-rate=0.5")) == 0
+    lossy = [row["lossy"] for row in read(tmp_path)[0]["methods"].values()]
+    assert lossy == [["video_pruning_rate"], ["precision", "video_pruning_rate"]]
+    assert "none-fast is lossy: precision, video_pruning_rate." in capsys.readouterr().out
+    for changed in ("--video-pruning-rate=0.25", "--skip-static", "--precision=fast"):
+        assert main(command(tmp_path, "--methods=none,none-fast", "--video-pruning-rate=0.5", changed)) == 2
+        assert f"was begun with {changed[2:].partition('=')[0].replace('-', '_')}=" in capsys.readouterr().err
+
+
+def test_a_folder_from_before_the_lossy_options_resumes(command, unbroken, tmp_path):
+    out = shutil.copytree(unbroken, tmp_path / "out")
+    settings = json.loads((out / "ledger/settings.json").read_text())
+    for name in ("precision", "skip_static", "video_pruning_rate"):
+        del settings[name]
+    (out / "ledger/settings.json").write_text(json.dumps(settings))
+    (out / "ledger/0.jsonl").write_text((out / "ledger/0.jsonl").read_text().replace('"lossy": [], ', ""))
+    assert (main(command(out)), outcome(out)) == (0, outcome(unbroken))

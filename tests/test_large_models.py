@@ -86,7 +86,9 @@ def test_parts_that_accelerate_offloads(stock, decoder, video, tmp_path, offload
 
 
 @pytest.mark.parametrize("family", ["qwen3"], indirect=True)
-def test_a_quantised_checkpoint_runs_through_its_own_modules(stock, video, tmp_path):
+def test_a_quantised_checkpoint_runs_through_its_own_modules(family, checkpoint, video, tmp_path):
+    """Its widths are multiples of 64, as real models' are: with AVX-512 BF16, bitsandbytes can repack no others."""
+    stock = tiny.load_stock(checkpoint(family, width=128))
     bitsandbytes = pytest.importorskip("bitsandbytes")
     load = type(stock.model).from_pretrained
     config = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")

@@ -136,9 +136,13 @@ def make_parts(family, tokenizer, padding, layers, key_heads):
     return hf.Qwen3VLProcessor(images, video_processor=videos, **shared), config
 
 
-def save_checkpoint(family, folder, *, seed=0, padding=8, layers=4, key_heads=1, corpus=CORPUS):
+def save_checkpoint(family, folder, *, seed=0, padding=8, layers=4, key_heads=1, corpus=CORPUS, width=None):
     tokenizer = make_tokenizer(family, corpus)
     processor, config = make_parts(family, tokenizer, padding, layers, key_heads)
+    if width:  # for Qwen3-VL, whose heads have a size of their own
+        for part in (config.text_config, config.vision_config):
+            part.hidden_size = part.intermediate_size = width
+        config.vision_config.out_hidden_size = width
     model = hf.AutoModelForImageTextToText.from_config(config)
     noise = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():  # large enough that every input and position sways the tokens
