@@ -81,7 +81,7 @@ def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
 
 class _NoBar(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
+        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 def _small_files(name: str) -> str:
