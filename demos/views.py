@@ -52,6 +52,7 @@ def _figures(answer: Answer) -> str:
             f"<b>{stats.tokens_per_pass:.2f}</b> tokens per pass",
         ]
     parts += [f"drafter {stats.drafter}", *([] if stats.seed is None else [f"seed {stats.seed}"])]
+    parts += [f"lossy: {', '.join(stats.lossy)}"] * bool(stats.lossy)
     parts += {"cancelled": ["stopped"], "length": ["cut at the length limit"]}.get(answer.finish_reason, [])
     return " · ".join(f"<span>{part}</span>" for part in parts)
 

@@ -38,6 +38,10 @@ class SleepingTarget:
 
     seconds: Callable[[int], float]  # for a pass, by rows
     sleep: Callable[[float], None] = time.sleep
+    queues = False
+
+    def keep_path(self, cache: KVCache, start: int, rows: Sequence[int]) -> None:
+        cache.keep_path(start, rows)
 
     def step(self, ids: Sequence[int], *_: object) -> Tensor:
         self.sleep(self.seconds(len(ids)))

@@ -62,7 +62,21 @@ def products(backend: Int8Backend, x: Tensor, weight: Tensor) -> Contenders:
     packed = onednn.qlinear_prepack((weight / scales[:, None]).round().to(torch.int8), list(x.shape))
     step = float(x.abs().max()) / 127
     rounded, zeros = (x / step + 128).round().to(torch.uint8), torch.zeros(len(weight), dtype=torch.long)
-    arguments: tuple[Any, ...] = (rounded, step, 128, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], "")
+    arguments: tuple[Any, ...] = (
+        rounded,
+        step,
+        128,
+        packed,
+        scales,
+        zeros,
+        None,
+        1.0,
+        0,
+        torch.float32,
+        "none",
+        [],
+        "",
+    )
     return {
         "PyTorch, float32": partial(nn.functional.linear, x, weight),
         "exact": partial(PackedMatrix(backend.exact, [weight], [None]), x),

@@ -54,6 +54,9 @@ def _int8_backend(model: Any, device: torch.device) -> Int8Backend | None:
     if not (exact := cpu_backend(device, torch.float32)):
         _warn_exact("it needs the CPU kernels, which are not in use")
         return None
+    if model.dtype == torch.float64:
+        _warn_exact("the model is in float64")
+        return None
     linears = (part for part in model.modules() if hasattr(part, "in_features"))
     if not (
         all(map(is_plain_linear, linears))

@@ -84,7 +84,10 @@ def test_bench_compares_every_method(run, smol, clip, tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert (status, "leaving out block" in err) == (0, True)
     assert report["methods"].keys() >= {"stock", "stock-lookup", "none", "lookup", "self", "small", "auto"}
-    assert all(row["equal_runs"] == 2 and f"| {name} " in out for name, row in report["methods"].items())
+    assert all(f"| {name} " in out for name in [*report["methods"], "stock-bf16", "auto-fast"])
+    assert all(
+        row["equal_runs"] == 2 for name, row in report["methods"].items() if name not in ("stock-bf16", "auto-fast")
+    )
     stock, ours = report["methods"]["stock"], report["methods"]["none"]
     assert stock["tokens_per_pass"] == ours["tokens_per_pass"] == 1
     assert ours["decode_speedup"] == pytest.approx(ours["tokens_per_second"] / stock["tokens_per_second"])

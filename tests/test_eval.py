@@ -82,7 +82,9 @@ def test_failures_stay_in_the_denominator(unbroken):
 def test_a_comparison_with_sweeps_encodes_each_video_once_for_each_method(command, tmp_path, monkeypatch):
     encoded, encode = [], Vlm.encode
     monkeypatch.setattr(
-        Vlm, "encode", lambda self, footage, *rest: encoded.append(footage.pictures) or encode(self, footage, *rest)
+        Vlm,
+        "encode",
+        lambda self, footage, *rest, **named: encoded.append(footage.pictures) or encode(self, footage, *rest, **named),
     )
     assert main(command(tmp_path, "--methods=self,lookup,stock", "--keep-ratios=0.1,1", "--draft-sizes=2,4")) == 0
     summary, samples = read(tmp_path)

@@ -96,6 +96,12 @@ def test_a_model_in_16_bits_gets_the_kernels_and_is_left_as_it_was(stock, video,
     torch.testing.assert_close(half.state_dict(), before, rtol=0, atol=0)
 
 
+def test_autocast_does_not_reach_the_kernels(fast, video):
+    with torch.autocast("cpu", torch.bfloat16):
+        answer = fast.with_drafter("none").generate(video, "Why?", **LONG)
+    assert answer.token_ids == fast.generate(video, "Why?", **LONG).token_ids
+
+
 def test_a_hook_in_the_tower_is_honoured(stock, video):
     model, calls = copy.deepcopy(stock.model), []
     norm = next(part for name, part in model.named_modules() if name.endswith("norm1"))

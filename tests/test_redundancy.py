@@ -1,5 +1,7 @@
 """Work that is not done twice: the frame cache, which is exact, and `skip_static` and EVS, which are not."""
 
+import re
+
 import numpy as np
 import pytest
 import tiny
@@ -58,6 +60,12 @@ def test_equal_pictures_that_the_processor_scales_otherwise_are_encoded_again(ca
     assert (part.stats.encoded_frames, part.token_ids) == (2, stock.answer(short, "Why?", **LONG))
 
 
+def test_a_video_too_large_to_keep_leaves_the_cache_as_it_was(llava, video):
+    decoder = VideoSpecDecoder.from_pretrained(llava, "none", prefill_cache_mb=0.6)
+    shown = (video, tiny.decoded_video(seed=2, count=105), video)
+    assert [decoder.generate(each, "Why?", max_new_tokens=1).stats.reused_tokens > 0 for each in shown] == [0, 0, 1]
+
+
 def still_camera(count, size=(720, 1280), noise=4):
     chance = np.random.default_rng(0)
     scene = chance.integers(90, 160, (*size, 3))
@@ -80,15 +88,19 @@ def test_skip_static_shows_the_model_the_true_times_of_the_rest(caching, stock, 
     kept = [0, 1, 6, 7] if each == 2 else [0, 6, 7]
     answer = caching.generate(paused, "Why?", skip_static=True, **LONG)
     assert (answer.stats.lossy, answer.stats.encoded_frames) == (("skip_static",), len(kept))
-    assert caching.generate(paused, "Why?", max_new_tokens=1).stats.reused_tokens == 0
-    if family != "qwen2_5":
+    unskipped = caching.generate(paused, "Why?", max_new_tokens=1).stats
+    assert (unskipped.reused_tokens, unskipped.visual_tokens * len(kept)) == (0, answer.stats.visual_tokens * 8)
+    target = caching._engine.target
+    if family == "qwen2_5":  # here a time is a position, which stock can only space evenly
+        whole, some = target.footage(paused, "Why?", None), target.footage_of_some(paused, [0, 3], "Why?", None)
+        assert torch.equal(some.positions[:, some.frames == 1], whole.positions[:, whole.frames == 3])
+        assert some.ids.shape == some.positions.shape[1:]
+    elif family == "qwen3":  # stock would scale the fewer frames up
+        text = stock.tokenizer.decode(target.footage_of_some(paused, [0, 3], "Why?", None).ids)
+        assert re.findall(r"<([\d.]+) seconds>", text) == ["2.0", "26.0"]
+    else:
         shown = Video(paused.frames[kept], [paused.timestamps[index] for index in kept], paused.duration)
         assert answer.token_ids == stock.answer(shown, "Why?", **LONG)
-        return
-    target = caching._engine.target  # here a time is a position, which stock can only space evenly
-    whole, some = target.footage(paused, "Why?", None), target.footage_of_some(paused, [0, 3], "Why?", None)
-    assert torch.equal(some.positions[:, some.frames == 1], whole.positions[:, whole.frames == 3])
-    assert some.ids.shape == some.positions.shape[1:]
 
 
 def test_evs_keeps_the_first_frame_and_the_tokens_that_changed_most():

@@ -28,5 +28,5 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.video is None:
         note(f"No video given, so here is a rendered one: a red ball bounces towards a tree.\n> {arguments.question}")
     with closing(Bars()) as bars:
-        show(decoder.stream(question=arguments.question, on_progress=bars, **about, **generation), arguments.json)
+        show(decoder.stream(question=arguments.question, on_progress=bars, **about, **generation), arguments)
     return 0

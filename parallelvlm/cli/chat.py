@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     while question := decoder._engine.target.ranks.agree(next(questions, "")):
         try:
             with closing(Bars()) as bars:
-                show(chat.stream(question, on_progress=bars, **generation), arguments.json)
+                show(chat.stream(question, on_progress=bars, **generation), arguments)
         except (KeyboardInterrupt, ParallelVLMError) as error:
             if not sys.stdin.isatty():
                 raise

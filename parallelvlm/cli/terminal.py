@@ -78,11 +78,11 @@ def lossy(stats: Stats) -> list[str]:
 
 def would_gain_from_fast(stats: Stats) -> bool:
     on_cpu_kernels = stats.backend not in ("pytorch", "triton")
-    return on_cpu_kernels and "precision" not in stats.lossy and stats.first_token_seconds > LONG_WAIT_SECONDS
+    return on_cpu_kernels and stats.first_token_seconds > LONG_WAIT_SECONDS
 
 
-def show(stream: "Stream", as_json: bool) -> None:
-    begun = False
+def show(stream: "Stream", arguments: argparse.Namespace) -> None:
+    begun, as_json = False, arguments.json
     with stream:
         for piece in stream:
             if not as_json and (piece := piece if begun else piece.lstrip()):
@@ -92,6 +92,6 @@ def show(stream: "Stream", as_json: bool) -> None:
     answer = stream.answer
     record = {"text": answer.text, "token_ids": answer.token_ids, "finish_reason": answer.finish_reason}
     print(json.dumps(record | {"stats": answer.stats.to_dict()}) if as_json else "", flush=True)
-    if would_gain_from_fast(answer.stats):
+    if arguments.precision == "exact" and would_gain_from_fast(answer.stats):
         note("hint: --precision fast gives the first token sooner, in 8 bits and so not exactly")
     note(figures(answer))

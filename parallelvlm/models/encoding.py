@@ -34,7 +34,7 @@ def encode_frames(
     """Writes the visual tokens of the frames that are `shown` into `embeddings`, which has the text's."""
     step = FRAMES_AT_ONCE["cpu" if embeddings.is_cpu else "other"]
     batches = [shown[first : first + step] for first in range(0, len(shown), step)]
-    cache, among_visual = FrameCache(footage.frame_key, shared), (footage.frames != TEXT).cumsum(0) - 1
+    cache, among_visual = FrameCache(footage.frame_key, shared, len(shown)), (footage.frames != TEXT).cumsum(0) - 1
     deepstack: list[Tensor] = []
 
     on_frames(0, footage.pictures)

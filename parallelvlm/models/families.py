@@ -55,6 +55,10 @@ class Family:
         """Some pictures [count, 3, height, width] as the processor makes them within the `whole` video."""
         return dict(processor.video_processor(videos=[pictures], do_sample_frames=False, return_tensors="pt"))
 
+    def scaled_size(self, inputs: Inputs) -> tuple[int, int] | None:
+        """The height and width that the processor chose for a video's frames, if they depend on the video."""
+        return None
+
     def token_types(self, ids: Tensor) -> Inputs:
         return {}
 
@@ -118,11 +122,15 @@ class Qwen(Family):
 
     def preprocess(self, processor: Any, pictures: Tensor, whole: Inputs) -> Inputs:
         videos = processor.video_processor
-        height, width = (whole["video_grid_thw"][0, 1:] * videos.patch_size).tolist()
+        height, width = self.scaled_size(whole)
         if videos.do_resize:
             pictures = BaseVideoProcessor.resize(videos, pictures, SizeDict(height, width), resample=videos.resample)
         pictures = torch.cat([pictures, *[pictures[-1:]] * (-len(pictures) % self.pictures_per_frame)])
         return dict(videos(videos=[pictures], do_resize=False, do_sample_frames=False, return_tensors="pt"))
+
+    def scaled_size(self, inputs: Inputs) -> tuple[int, int]:
+        height, width = (inputs["video_grid_thw"][0, 1:] * self.geometry[0]).tolist()
+        return height, width
 
     def token_types(self, ids: Tensor) -> Inputs:
         return {"mm_token_type_ids": 2 * (ids == self.video_id).long()[None]}

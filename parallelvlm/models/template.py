@@ -14,6 +14,7 @@ from parallelvlm.models.families import Family, Inputs
 from parallelvlm.prompt import shared_prefix
 from parallelvlm.video import Video, VideoFile
 from parallelvlm.video.frames import mean_gap
+from parallelvlm.video.limits import Size
 
 TICKS = 1_000_000  # processors take frame numbers and a rate; at this rate, any time is a frame number
 LITERAL = re.compile(r"PVLMLITERAL(\d+)X")  # stands for a user's control token while the processor runs
@@ -71,8 +72,13 @@ class Template:
         except ValueError as error:
             raise ParallelVLMError(f"the model's chat template failed: {first_line(error)}") from error
 
-    def opening(self, video: Video | VideoFile, question: str, system: str | None) -> tuple[list[int], Inputs]:
-        """The first turn's ids, and the processor's other outputs with shapes in place of pixels."""
+    def opening(
+        self, video: Video | VideoFile, question: str, system: str | None, size: Size | None = None
+    ) -> tuple[list[int], Inputs]:
+        """The first turn's ids, and the processor's other outputs with shapes in place of pixels.
+
+        `size` is what the frames are scaled to, if the processor is not to choose it.
+        """
         messages = [_message("system", self._escape(system))] if system else []
         text = self._render(*messages, _message("user", self._escape(question), video=True))
         timestamps = video.timestamps
@@ -80,7 +86,7 @@ class Template:
             timestamps = timestamps * self._family.pictures_per_frame
         # On the meta device the processor works out the prompt without touching a pixel. So a prompt that is
         # too long is refused at once, and frames can be read and preprocessed while others are encoded.
-        shapes = torch.empty(len(timestamps), 3, *video.size, dtype=torch.uint8, device="meta")
+        shapes = torch.empty(len(timestamps), 3, *(size or video.size), dtype=torch.uint8, device="meta")
         bos = self._tokenizer.bos_token
         with self._lock:
             try:
@@ -91,7 +97,7 @@ class Template:
                     do_sample_frames=False,
                     add_special_tokens=not (bos and text.startswith(bos)),
                     return_tensors="pt",
-                    **({} if self._family.size_shapes_prompt else {"do_resize": False}),
+                    **({} if self._family.size_shapes_prompt and not size else {"do_resize": False}),
                 )
             except ValueError as error:
                 raise VideoError(f"the model cannot take these frames: {first_line(error)}") from error

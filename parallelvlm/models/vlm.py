@@ -19,6 +19,7 @@ from parallelvlm.placement import Ranks, Turns, device_of
 from parallelvlm.prompt import TEXT, Prompt
 from parallelvlm.stats import Monitor
 from parallelvlm.video import Video, VideoFile
+from parallelvlm.video.limits import Size
 from parallelvlm.vision.tower import Tower
 
 INPUT_NAMES = {
@@ -65,20 +66,20 @@ class Vlm:
     def lossy(self) -> tuple[str, ...]:
         return ("precision",) if self.precision == "fast" else ()
 
-    def footage(self, video: Video | VideoFile, question: str, system: str | None) -> Footage:
-        ids, inputs = self.template.opening(video, question, system)
+    def footage(self, video: Video | VideoFile, question: str, system: str | None, size: Size | None = None) -> Footage:
+        ids, inputs = self.template.opening(video, question, system, size)
         return lay_out(self.family, self.tower.model, torch.tensor(ids), inputs, Reel(video, self.processor))
 
     def footage_of_some(self, video: Video, frames: Sequence[int], question: str, system: str | None) -> Footage:
-        """Only these frames, which for Qwen are pairs of pictures, at their true times."""
+        """Only these frames, which for Qwen are pairs of pictures, at their times and their size in the whole video."""
         each = self.family.pictures_per_frame
         chosen = [index for frame in frames for index in range(len(video))[frame * each : (frame + 1) * each]]
-        times = [video.timestamps[index] for index in chosen]
-        footage = self.footage(Video(video.frames[chosen], times, video.duration), question, system)
+        shown = Video(video.frames[chosen], [video.timestamps[index] for index in chosen], video.duration)
+        ids, inputs = self.template.opening(video, question, system)
+        footage = self.footage(shown, question, system, self.family.scaled_size(inputs))
         if not self.family.times_are_positions:
             return footage
-        ids, inputs = self.template.opening(video, question, system)  # its processor knows only even spacing
-        whole = lay_out(self.family, self.tower.model, torch.tensor(ids), inputs)
+        whole = lay_out(self.family, self.tower.model, torch.tensor(ids), inputs)  # its processor spaces frames evenly
         return replace(footage, positions=whole.positions[:, torch.isin(whole.frames, torch.tensor([TEXT, *frames]))])
 
     def footage_from_inputs(self, given: Inputs) -> Footage:

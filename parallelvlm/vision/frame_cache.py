@@ -29,8 +29,8 @@ def frame_key(pictures: Iterable[NDArray[np.uint8]], tokens: tuple[int, ...]) ->
 class FrameCache:
     """The frames of one prompt. Each is encoded once, unless an equal one is in this prompt or in `shared`."""
 
-    def __init__(self, key_of: Callable[[int], Hashable] | None, shared: LruCache | None) -> None:
-        self._key_of, self._shared = key_of, shared if key_of else None
+    def __init__(self, key_of: Callable[[int], Hashable] | None, shared: LruCache | None, count: int) -> None:
+        self._key_of, self._shared, self._count = key_of, shared if key_of else None, count
         self._keys: dict[int, Hashable] = {}
         self._encoded: dict[Hashable, EncodedFrame | None] = {}  # None until the tower has run on it
 
@@ -46,7 +46,7 @@ class FrameCache:
 
     def put(self, frame: int, encoded: EncodedFrame) -> None:
         self._encoded[self._keys[frame]] = encoded
-        if self._shared:
+        if self._shared and encoded.nbytes * self._count <= self._shared.limit / 2:  # more would flush all else out
             self._shared.put(self._keys[frame], encoded)
 
     def get(self, frame: int) -> EncodedFrame:

@@ -6,6 +6,7 @@ and swapping in faster kernels therefore leave the caller's model as it was, eve
 
 import copy
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -117,7 +118,7 @@ class Tower:
         self.model = _widen(_shadow(model.base_model)) if packer else _shadow(model.base_model)
         embedding = model.get_input_embeddings()
         self._device, self._dtype = device_of(embedding), torch.float32 if packer else embedding.weight.dtype
-        self.parameters = 0
+        self.parameters, self._packed = 0, packer is not None
         for name, child in model.base_model.named_children():
             if child is model.get_decoder():
                 child = _shadow(child)
@@ -140,7 +141,8 @@ class Tower:
         }
         unused = torch.zeros(3, 1, len(ids), dtype=torch.long)  # given, so that Qwen works out none
         try:
-            self.model(**inputs, position_ids=unused, use_cache=False)
+            with torch.autocast("cpu", enabled=False) if self._packed else nullcontext():  # the kernels take float32
+                self.model(**inputs, position_ids=unused, use_cache=False)
         except _Captured as captured:
             arguments = captured.args[0]
             deepstack = [features.to(device) for features in arguments.get("deepstack_visual_embeds") or ()]
