@@ -31,7 +31,7 @@ class Packer:
     """Packs the layers of one model. If the model is `ours`, each weight is freed as soon as it is packed."""
 
     def __init__(self, backend: CpuBackend, model: nn.Module, ours: bool, int8: Int8Backend | None = None) -> None:
-        self.backend, self.int8 = backend, int8
+        self.backend, self.int8, self._ours = backend, int8, ours
         parameters = model.named_parameters(remove_duplicate=False)
         uses = Counter(parameter.data_ptr() for _, parameter in parameters)
         self._disposable = {address for address, count in uses.items() if ours and count == 1}
@@ -39,6 +39,16 @@ class Packer:
     def pack(self, *linears: nn.Linear, gated: bool = False) -> PackedMatrix:
         packed = PackedMatrix(self.backend, [each.weight for each in linears], [each.bias for each in linears], gated)
         self._free(linears)
+        return packed
+
+    def pack_head(self, head: nn.Linear, embedding: nn.Embedding) -> PackedMatrix:
+        """If they share their weights, as small models' do, the embedding reads its rows from the packed ones."""
+        tied = self._ours and head.weight is embedding.weight
+        if tied:
+            self._disposable.add(head.weight.data_ptr())
+        packed = self.pack(head)
+        if tied:
+            vars(embedding)["forward"] = lambda ids: packed.rows(ids.flatten()).unflatten(0, ids.shape)
         return packed
 
     def quantize(self, *linears: nn.Linear, gated: bool = False) -> Int8Matrix:

@@ -52,7 +52,7 @@ class TextStack:
             PackedLayer(layer, packer) if packer and PackedLayer.fits(layer, packer.backend) else ModuleLayer(layer)
             for layer in decoder.layers
         ]
-        self.head = packer.pack(head) if packer and is_plain_linear(head) else head
+        self.head = packer.pack_head(head, self._embedding) if packer and is_plain_linear(head) else head
         packed = any(isinstance(layer, PackedLayer) for layer in self.layers)
         self.dtype: torch.dtype = torch.float32 if packer else self._embedding.weight.dtype  # of the activations
         self.backend = packer.backend.instruction_set if packer and packed else "pytorch"

@@ -123,7 +123,9 @@ class Tower:
             if child is model.get_decoder():
                 child = _shadow(child)
                 child.forward = _capture
-                if self._dtype != embedding.weight.dtype:  # the table stays in 16 bits, and its rows are widened
+                if (
+                    self._dtype != embedding.weight.dtype and embedding.weight.numel()
+                ):  # the table stays in 16 bits, and its rows are widened
                     child.embed_tokens = _shadow(embedding)
                     child.embed_tokens.register_forward_hook(lambda _, __, rows: rows.float())
             else:
