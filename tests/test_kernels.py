@@ -54,6 +54,8 @@ def test_linear(backend, rows, outputs, inputs, dtype, biased, finish):
     wanted = {"store": both, "gelu": gelu(both, approximate="tanh"), "swiglu": silu(first) * second}[finish]
     packed = PackedMatrix(backend, weights, biases, gated=finish == "swiglu")
     torch.testing.assert_close(packed(x, gelu_tanh=finish == "gelu"), wanted, atol=1e-4, rtol=1e-4)
+    as_stored = PackedMatrix(backend, [weight.to(dtype) for weight in weights], biases, gated=finish == "swiglu")
+    assert torch.equal(as_stored(x), packed(x))
 
 
 @pytest.mark.parametrize(

@@ -76,11 +76,29 @@ INLINE void pack_step(const char *from, int count, char *to, int column, const i
     }
 }
 
+// The same for a whole step of the two bfloat16 outputs that share a lane, at half the moves.
+INLINE void pack_lane(const char *first, const char *second, uint32_t *to) {
+    uint32_t low[DEPTH_STEP / 2], high[DEPTH_STEP / 2];
+    __builtin_memcpy(low, first, sizeof low), __builtin_memcpy(high, second, sizeof high);
+    UNROLL for (int k = 0; k < DEPTH_STEP / 2; k++) {
+        to[2 * k * LANES] = (low[k] & 0xffff) | high[k] << 16;
+        to[(2 * k + 1) * LANES] = low[k] >> 16 | (high[k] & 0xffff0000u);
+    }
+}
+
 INLINE void pack_panel(const Packing *job, int64_t panel, const int source, const int format) {
     const Matrix *m = job->matrix;
     const char *const *rows = (const char *const *)job->rows + panel * PANEL;
     char *to = m->panels + panel * panel_bytes(m);
     for (int64_t first = 0; first < m->inputs; first += DEPTH_STEP, to += DEPTH_STEP * step_bytes(format)) {
+        if (source == BF16 && rows[PANEL - 1] && first + DEPTH_STEP <= m->inputs) {  // padding comes last
+            for (int lane = 0; lane < LANES; lane++) {
+                const char *low = rows[lane] + 2 * first, *high = rows[LANES + lane] + 2 * first;
+                __builtin_prefetch(low + 256), __builtin_prefetch(high + 256);
+                pack_lane(low, high, (uint32_t *)to + lane);
+            }
+            continue;
+        }
         __builtin_memset(to, 0, DEPTH_STEP * step_bytes(format));
         for (int column = 0; column < PANEL; column++) {
             if (!rows[column]) continue;
