@@ -12,6 +12,7 @@ from PIL import Image
 
 from parallelvlm import Answer, Location, Video
 from parallelvlm.cli.locate import figures as location_figures
+from parallelvlm.cli.terminal import lossy
 from parallelvlm.demos.race import Lap
 from parallelvlm.eval.report import first_difference
 from parallelvlm.stream import Detokenizer
@@ -52,7 +53,7 @@ def _figures(answer: Answer) -> str:
             f"<b>{stats.tokens_per_pass:.2f}</b> tokens per pass",
         ]
     parts += [f"drafter {stats.drafter}", *([] if stats.seed is None else [f"seed {stats.seed}"])]
-    parts += [f"lossy: {', '.join(stats.lossy)}"] * bool(stats.lossy)
+    parts += lossy(stats)
     parts += {"cancelled": ["stopped"], "length": ["cut at the length limit"]}.get(answer.finish_reason, [])
     return " · ".join(f"<span>{part}</span>" for part in parts)
 
