@@ -63,7 +63,7 @@ class DeviceSampler:
             return _best(scores)
 
         tokens, scores, too_many_ties = self._top_k(scores)
-        scores = scores / self._sampler.temperature
+        scores = self._sampler.tempered(scores)
         for warper in self._sampler.warpers:
             scores = warper(None, scores)
         keys = [self._sampler.noise_key(len(answer) + depth) for depth in range(len(ids))]

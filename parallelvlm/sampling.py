@@ -28,6 +28,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("constraints", "force_words_ids", "dola_layers", "watermarking_config", "max_time"), ()),
     **dict.fromkeys(("forced_bos_token_id", "exponential_decay_length_penalty", "top_h"), ()),
 }
+COLD, COLDEST = 0.01, 1e-30  # temperatures. The second is as good as any below it, and fits in float32
 # A setting, the value at which it does nothing, and what makes its processor.
 Table = list[tuple[str, object, Callable[[Any], Callable[..., Tensor]]]]
 
@@ -80,7 +81,7 @@ class Sampler:
         self.max_new_tokens = int(options.max_new_tokens)
         self.vocabulary = vocabulary
         self.seed = int(settings["seed"]) if settings.get("do_sample") else None
-        self.temperature = float(settings.get("temperature", 1)) if settings.get("do_sample") else 1.0
+        self.temperature = max(float(settings.get("temperature", 1)), COLDEST) if settings.get("do_sample") else 1.0
         self.top_k = min(int(settings["top_k"]), vocabulary)
         self._prompt, self.prompt_length = torch.tensor(prompt), len(prompt)
         self.eos: list[int] = np.ravel(settings.get("eos_token_id", [])).tolist()
@@ -111,10 +112,16 @@ class Sampler:
         # Top-k goes first, ties included, so that sorting and noise cost k tokens and not the vocabulary.
         least = float(scores.topk(self.top_k).values[-1]) if self.top_k else -math.inf
         allowed = torch.from_numpy(np.flatnonzero(scores.numpy() >= least))
-        batch = scores[None, allowed] / self.temperature
+        batch = self.tempered(scores[None, allowed])
         for warper in self.warpers:
             batch = warper(None, batch)
         return scores.fill_(-math.inf).index_put_((allowed,), batch[0] + self.noise(len(answer), allowed))
+
+    def tempered(self, scores: Tensor) -> Tensor:
+        """[rows, candidates] over the temperature. Near 0 they count from the best, or noise would be rounded off."""
+        if self.temperature < COLD:
+            scores = scores - scores.amax(1, keepdim=True)
+        return scores / self.temperature
 
     def noise_key(self, written: int) -> int:
         assert self.seed is not None
@@ -143,7 +150,7 @@ class Sampler:
         if self.seed is None:
             return torch.argmax(scores, 1)
         batch, tokens = torch.topk(scores, min(self.top_k or self.vocabulary, scores.shape[1]))
-        batch = batch / self.temperature
+        batch = self.tempered(batch)
         for warper in self.warpers:
             batch = batch if isinstance(warper, hf.EtaLogitsWarper) else warper(None, batch)  # that one would wait
         return tokens[0, (batch + self.noise(written, tokens)).argmax(1)]
