@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from parallelvlm.cores import usable_cores
 from parallelvlm.errors import first_line
 from parallelvlm.int8_check import check as check_int8
 from parallelvlm.kernels.cpu import CpuBackend
@@ -28,6 +29,13 @@ def _choice() -> str:
 def _warn_once(kernels: str, reason: str) -> None:
     message = f"the {kernels} kernels are not available ({reason}); using PyTorch, which is several times slower"
     warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+@functools.cache
+def keep_threads_within_quota() -> None:
+    """PyTorch starts a thread for each of the host's cores. Past a quota, all would be stopped most of the time."""
+    if not os.environ.get("OMP_NUM_THREADS") and torch.get_num_threads() > usable_cores():
+        torch.set_num_threads(usable_cores())
 
 
 def cpu_backend(device: torch.device, dtype: torch.dtype) -> CpuBackend | None:
@@ -75,6 +83,7 @@ def _int8_backend(model: Any, device: torch.device) -> Int8Backend | None:
 
 def packer_for(model: Any, device: torch.device, dtype: torch.dtype, ours: bool, precision: str) -> Packer | None:
     """None where the CPU kernels do not serve. With the 8-bit ones they serve a 16-bit model too, in float32."""
+    keep_threads_within_quota()
     int8 = _int8_backend(model, device) if precision == "fast" else None
     backend = int8.exact if int8 else cpu_backend(device, dtype)
     return Packer(backend, model, ours, int8) if backend else None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from parallelvlm.kernels.cpu import library
+from parallelvlm.kernels.cpu.threads import team_size
 
 FORMATS = (torch.bfloat16, torch.float16, torch.float32)  # numbered as in pack.h
 STORE, GELU_TANH = 0, 2  # as in linear.h
@@ -62,7 +63,7 @@ class CpuBackend:
         tensors = (queries, keys, values, out.transpose(0, 1))
         strided = (library.Heads(address(tensor[0, 0]), *tensor.stride()[:2]) for tensor in tensors)
         job = library.Attention(*strided, rows, heads, key_heads, size, context, 0, None, None, scale)
-        self.library.pvlm_attention(job, torch.get_num_threads())
+        self.library.pvlm_attention(job, team_size())
         return out
 
 
@@ -100,13 +101,13 @@ class PackedMatrix:
         self._panels = backend.allocate(self._library.pvlm_packed_bytes(self.struct))
         self.struct.panels = self._panels.data_ptr()
         rows = in_panel_order([w.data_ptr() + w.itemsize * self.inputs * torch.arange(len(w)) for w in weights])
-        self._library.pvlm_pack(self.struct, address(rows, torch.int64), FORMATS.index(source), torch.get_num_threads())
+        self._library.pvlm_pack(self.struct, address(rows, torch.int64), FORMATS.index(source), team_size())
 
     def _narrowest_format(self, weights: Sequence[Tensor]) -> int:
         for number in range(len(FORMATS) - 1):  # the first is the quickest to check, and the usual one
             exact = ctypes.c_int(1 << number)
             for weight in weights:
-                self._library.pvlm_check_formats(address(weight), weight.numel(), exact, torch.get_num_threads())
+                self._library.pvlm_check_formats(address(weight), weight.numel(), exact, team_size())
             if exact.value:
                 return number
         return len(FORMATS) - 1
@@ -131,7 +132,7 @@ class PackedMatrix:
         out = x.new_empty(*x.shape[:-1], self.outputs)
         if rows := x.numel() // self.inputs:
             finish = GELU_TANH if gelu_tanh else STORE
-            self._library.pvlm_linear(self.struct, address(x), address(out), rows, finish, torch.get_num_threads())
+            self._library.pvlm_linear(self.struct, address(x), address(out), rows, finish, team_size())
         return out
 
 
@@ -189,4 +190,4 @@ class FusedLayer:
             *(address(hidden), address(cos), address(sin), rows, start, context, tail),
             *(address(mask, torch.bool), address(slots, torch.int64)),
         )
-        (kernel or self._library.pvlm_decoder_layer)(layer, job, address(cache), capacity, torch.get_num_threads())
+        (kernel or self._library.pvlm_decoder_layer)(layer, job, address(cache), capacity, team_size())

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from parallelvlm.kernels.cpu.backend import CpuBackend, PackedMatrix, address
 from parallelvlm.kernels.cpu.int8 import library
+from parallelvlm.kernels.cpu.threads import team_size
 
 
 class Int8Backend:
@@ -38,7 +39,7 @@ class Int8Matrix:
         self.inputs, self.outputs, self._gated, self._bias = packed.inputs, packed.outputs, gated, packed.bias
         self._blocks = backend.exact.allocate(self._library.pvlm_quantized_bytes(packed.struct))
         self.struct = library.Int8Matrix(ctypes.pointer(packed.struct), self._blocks.data_ptr())
-        self._library.pvlm_quantize(self.struct, torch.get_num_threads())
+        self._library.pvlm_quantize(self.struct, team_size())
         packed.struct.panels = None
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -46,7 +47,7 @@ class Int8Matrix:
         if self._gated or x.shape[1:] != (self.inputs,) or not len(x):
             raise ValueError(f"expected an ungated matrix, and rows of {self.inputs} inputs; got {tuple(x.shape)}")
         out = x.new_empty(len(x), self.outputs)
-        self._library.pvlm_linear(self.struct, address(x), address(out), len(x), torch.get_num_threads())
+        self._library.pvlm_linear(self.struct, address(x), address(out), len(x), team_size())
         return out
 
 
@@ -98,4 +99,4 @@ class EncoderLayer:
             *(address(bounds, torch.int32), 0 if bounds is None else len(bounds) - 1),
             *(address(slots, torch.int64), rows if slots is None else len(slots)),
         )
-        self._library.pvlm_encoder_layer(self._struct, patches, torch.get_num_threads())
+        self._library.pvlm_encoder_layer(self._struct, patches, team_size())
