@@ -9,9 +9,8 @@ from torch import nn
 from transformers import AutoModelForImageTextToText
 
 from parallelvlm import Progress, Video, VideoSpecDecoder
-from parallelvlm.errors import OptionError
+from parallelvlm.errors import OptionError, memory_advice
 from parallelvlm.eval.methods import Run, run_ours, run_stock, stock_inputs
-from parallelvlm.placement import memory_advice
 
 Report = Callable[[str, float | None], None]  # takes a stage and how much of it is done, and raises to stop
 

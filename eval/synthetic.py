@@ -14,7 +14,7 @@ import torch
 
 from parallelvlm import VideoSpecDecoder, ops
 from parallelvlm.control import LONGEST_CHAIN, sequential_rate
-from parallelvlm.errors import OptionError
+from parallelvlm.errors import OptionError, memory_advice
 from parallelvlm.eval import machine
 from parallelvlm.eval.methods import Run, run_of, run_stock, stock_inputs
 from parallelvlm.eval.random_models import random_question, random_video
@@ -24,7 +24,6 @@ from parallelvlm.eval.tables import table
 from parallelvlm.graphs import padded_rows
 from parallelvlm.models.families import family_of
 from parallelvlm.models.loading import choose_device
-from parallelvlm.placement import memory_advice
 from parallelvlm.stack import TextStack
 
 FORMAT_VERSION = 1

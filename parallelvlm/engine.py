@@ -12,11 +12,10 @@ from parallelvlm.control import Pilot
 from parallelvlm.draft_models import DraftModels
 from parallelvlm.drafters import Brief
 from parallelvlm.drafters.itself import SCRATCH_ROWS
-from parallelvlm.errors import Cancelled, OptionError
+from parallelvlm.errors import Cancelled, OptionError, memory_advice
 from parallelvlm.lru import LruCache
 from parallelvlm.models import Footage, Vlm
 from parallelvlm.options import MAX_DRAFT_SIZE, DraftOptions, GenerationOptions, RedundancyOptions
-from parallelvlm.placement import memory_advice
 from parallelvlm.prefill import prefill
 from parallelvlm.prompt import Prompt
 from parallelvlm.roster import Roster
@@ -33,7 +32,8 @@ WHAT_TO_LOWER = "lower num_frames, max_pixels, max_new_tokens or prefill_cache_m
 class Engine:
     def __init__(self, target: Vlm, models: DraftModels, options: DraftOptions, cache_bytes: float) -> None:
         self.target, self.models, self.options = target, models, options
-        self.cache = LruCache(cache_bytes)  # of scenes, and of encoded frames
+        # Of scenes, and of encoded frames. A hook may do something else the next time, so with one nothing is reused.
+        self.cache = LruCache(0 if target.hooks else cache_bytes)
         self._roster = Roster(target, models, options)
 
     def scene(self, footage: Footage, redundancy: RedundancyOptions) -> Scene:
@@ -61,6 +61,7 @@ class Engine:
     def sampler(self, ids: list[int], options: GenerationOptions) -> Sampler:
         """Checks a request. An answer ends where the model's context does."""
         target = self.target
+        target.hooks.check_unchanged()
         room = target.family.room_after(len(ids))
         if options.max_new_tokens > room:
             warnings.warn(f"the model's context leaves room for only {room} new tokens", stacklevel=2)

@@ -1,5 +1,8 @@
 """The errors that a caller can do something about. Each message is one line."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class ParallelVLMError(Exception):
     """A request that cannot be served as it stands."""
@@ -20,3 +23,14 @@ class Cancelled(ParallelVLMError):
 def first_line(error: BaseException) -> str:
     """Another library's message, cut to fit in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@contextmanager
+def memory_advice(doing: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:  # PyTorch raises the second, on any device
+        words = ("out of memory", "can't allocate memory", "can't start new thread")
+        if isinstance(error, MemoryError) or any(each in str(error) for each in words):
+            raise ParallelVLMError(f"out of memory while {doing}; {remedy}") from error
+        raise

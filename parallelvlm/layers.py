@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from parallelvlm import ops
+from parallelvlm.hooks import is_stock_layer
 from parallelvlm.kernels.cpu import CpuBackend, FusedLayer
 from parallelvlm.packing import Packer, is_plain, is_plain_linear
 from parallelvlm.placement import device_of
@@ -40,25 +41,27 @@ class ModuleLayer:
         # Under tensor parallelism this process has only some of the heads, and only the projection knows how many.
         gain = module.input_layernorm.weight
         with torch.no_grad():
-            keys = self._attention.k_proj(torch.zeros(1, len(gain), dtype=gain.dtype, device=self.device))
-        self.key_heads: int = keys.shape[1] // self.head_size
+            keys = self._attention.k_proj(torch.zeros(1, 1, len(gain), dtype=gain.dtype, device=self.device))
+        self.key_heads: int = keys.shape[-1] // self.head_size
 
     @property
     def nbytes(self) -> int:
         return sum(parameter.nbytes for parameter in self._module.parameters())
 
     def _heads(self, projected: Tensor, norm_name: str = "") -> Tensor:
+        """[1, rows, heads * head size] to [heads, rows, head size]."""
         heads: Tensor = projected.unflatten(-1, (-1, self.head_size))
         if norm := getattr(self._attention, norm_name, None):  # Qwen3 normalises each query and key head
             heads = norm(heads)
-        return heads.transpose(0, 1)
+        return heads[0].transpose(0, 1)
 
     def _project_queries(self, normed: Tensor) -> Tensor:
         return self._attention.q_proj(normed)  # type: ignore[no-any-return]
 
     def queries(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """[heads, rows, head size], for the attention-guided selector."""
-        return ops.rope(self._heads(self._project_queries(self._module.input_layernorm(hidden)), "q_norm"), cos, sin)
+        normed = self._module.input_layernorm(hidden[None])
+        return ops.rope(self._heads(self._project_queries(normed), "q_norm"), cos, sin)
 
     def attend(self, queries: Tensor, rows: Rows, cache: Tensor) -> Tensor:
         """[heads, rows, head size] to [rows, heads * head size], once the cache has the rows' own keys."""
@@ -68,12 +71,12 @@ class ModuleLayer:
 
     def __call__(self, hidden: Tensor, rows: Rows, cache: Tensor) -> Tensor:
         module, attention, end = self._module, self._attention, rows.start + len(hidden)
-        normed = module.input_layernorm(hidden)
+        normed = module.input_layernorm(hidden[None])  # a hook expects a batch
         queries = ops.rope(self._heads(attention.q_proj(normed), "q_norm"), rows.cos, rows.sin)
         cache[0, :, rows.start : end] = ops.rope(self._heads(attention.k_proj(normed), "k_norm"), rows.cos, rows.sin)
         cache[1, :, rows.start : end] = self._heads(attention.v_proj(normed))
-        hidden = hidden + attention.o_proj(self.attend(queries, rows, cache))
-        return torch.add(hidden, module.mlp(module.post_attention_layernorm(hidden)))
+        hidden = hidden + attention.o_proj(self.attend(queries, rows, cache)[None])
+        return torch.add(hidden, module.mlp(module.post_attention_layernorm(hidden)))[0]
 
 
 class PackedLayer(ModuleLayer):
@@ -109,14 +112,14 @@ class PackedLayer(ModuleLayer):
     def fits(module: Any, backend: CpuBackend) -> bool:
         children = (*module.self_attn.named_children(), *module.mlp.named_children())
         return (
-            module.self_attn.config.hidden_act == "silu"
+            is_stock_layer(module)
             and backend.fits_head(module.self_attn.head_dim)
             and all(is_plain_linear(child) for name, child in children if name.endswith("_proj"))
             and is_plain(module.mlp)
         )
 
     def _project_queries(self, normed: Tensor) -> Tensor:
-        return self._fused.matrices[0](normed)[:, : self._query_width]
+        return self._fused.matrices[0](normed)[..., : self._query_width]
 
     def __call__(self, hidden: Tensor, rows: Rows, cache: Tensor) -> Tensor:
         rounded = rows.rounded if self._int8 and rows.rounded else range(0)

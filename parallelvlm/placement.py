@@ -1,8 +1,8 @@
 """Where a model's parts are: on which device, offloaded, or sharded over processes."""
 
 import threading
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Generator
+from contextlib import closing, nullcontext
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
-from parallelvlm.errors import OptionError, ParallelVLMError
+from parallelvlm.errors import OptionError
 
 Value = TypeVar("Value")
 
@@ -74,15 +74,3 @@ class Ranks:
         if self._group:
             dist.all_reduce(met, dist.ReduceOp.MIN, self._group)
         return bool(met)
-
-
-@contextmanager
-def memory_advice(doing: str, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-            words in str(error) for words in ("out of memory", "can't allocate memory")
-        ):
-            raise ParallelVLMError(f"out of memory while {doing}; {remedy}") from error
-        raise

@@ -8,6 +8,7 @@ from parallelvlm.drafters.block.drafter import BlockDrafter
 from parallelvlm.drafters.small import SmallWriter
 from parallelvlm.locating.sight import Sight
 from parallelvlm.models import Footage
+from parallelvlm.models.frame_source import FrameSource
 from parallelvlm.options import RedundancyOptions
 from parallelvlm.prompt import TEXT
 from parallelvlm.pruning import Guide, prune
@@ -20,6 +21,7 @@ class Scene:
         self.footage, self.cache = footage, cache
         self.redundancy = RedundancyOptions()
         self.held: list[int] = []  # the ids whose rows the cache holds
+        self.frames: FrameSource | None = None
         self.guide: Guide | None = None
         self.small: SmallWriter | None = None
         self.block: BlockDrafter | None = None

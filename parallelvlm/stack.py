@@ -72,7 +72,7 @@ class TextStack:
     def embed(self, ids: Ids) -> Tensor:
         # A larger model of the family may emit a padding id that this one has no row for.
         rows = ops.to_device(ids, self.device).clamp(max=self._embedding.num_embeddings - 1)
-        return self._embedding(rows).to(self.dtype)  # type: ignore[no-any-return]
+        return self._embedding(rows[None])[0].to(self.dtype)  # type: ignore[no-any-return]
 
     @torch.no_grad()
     def rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,7 +106,7 @@ class TextStack:
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(self._norm(hidden))
+        return self.head(self._norm(hidden[None]))[0]  # a hook expects a batch
 
     def head_rows(self, ids: Tensor) -> Tensor:
         """The head's weights for some tokens, [ids, width]."""

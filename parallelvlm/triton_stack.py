@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from parallelvlm import ops
 from parallelvlm.cache import KVCache
 from parallelvlm.graphs import Replay, can_capture, padded_rows
+from parallelvlm.hooks import is_stock_layer
 from parallelvlm.kernels import gpu
 from parallelvlm.kernels.plan import MAX_ROWS, describe_cache, describe_pass
 from parallelvlm.layers import ModuleLayer, Rows
@@ -79,7 +80,7 @@ class TritonLayer(ModuleLayer):
         """The kernels stand in for the norms and the MLP's own code, so nothing may have hooked into those."""
         norms = [part for name, part in module.named_modules() if name.endswith("norm")]
         return (
-            module.self_attn.config.hidden_act == "silu"
+            is_stock_layer(module)
             and gpu.fits_head(module.self_attn.head_dim)
             and all(is_resident(norm.weight) for norm in norms)
             and not any(part._forward_hooks or part._forward_pre_hooks for part in (module.mlp, *norms))

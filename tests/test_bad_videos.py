@@ -130,7 +130,7 @@ def test_truncation_and_corruption_end_in_a_result_or_a_refusal(tmp_path):
 )
 def test_a_limit_is_refused_before_the_frames_are_decoded(counted, monkeypatch, limit, value, options, problem):
     monkeypatch.setattr(limits, limit, value)
-    monkeypatch.setattr("parallelvlm.video.track.Track.pictures", None)
+    monkeypatch.setattr("parallelvlm.video.track.DecodedTrack.pictures", None)
     with pytest.raises(VideoError, match=problem):
         load_video(counted, **options)
 

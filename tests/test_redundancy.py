@@ -91,12 +91,13 @@ def test_skip_static_shows_the_model_the_true_times_of_the_rest(caching, stock, 
     unskipped = caching.generate(paused, "Why?", max_new_tokens=1).stats
     assert (unskipped.reused_tokens, unskipped.visual_tokens * len(kept)) == (0, answer.stats.visual_tokens * 8)
     target = caching._engine.target
+    some = target.footage_of_some(target.frame_source(paused), [0, 3], "Why?", None)
     if family == "qwen2_5":  # here a time is a position, which stock can only space evenly
-        whole, some = target.footage(paused, "Why?", None), target.footage_of_some(paused, [0, 3], "Why?", None)
+        whole = target.footage(paused, "Why?", None)
         assert torch.equal(some.positions[:, some.frames == 1], whole.positions[:, whole.frames == 3])
         assert some.ids.shape == some.positions.shape[1:]
     elif family == "qwen3":  # stock would scale the fewer frames up
-        text = stock.tokenizer.decode(target.footage_of_some(paused, [0, 3], "Why?", None).ids)
+        text = stock.tokenizer.decode(some.ids)
         assert re.findall(r"<([\d.]+) seconds>", text) == ["2.0", "26.0"]
     else:
         shown = Video(paused.frames[kept], [paused.timestamps[index] for index in kept], paused.duration)

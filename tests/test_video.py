@@ -62,7 +62,7 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 def test_each_form_gives_the_right_frames_by_seeking(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(track.Track, "reindex", lambda _: pytest.fail("it decoded the whole file"))
+    monkeypatch.setattr(track.DecodedTrack, "reindex", lambda _: pytest.fail("it decoded the whole file"))
     video = load_video(FORMS[name](tmp_path / name), num_frames=4)
     assert (numbers(video), video.frames.shape, video.frames.dtype) == ([0, 20, 39, 59], (4, 48, 64, 3), np.uint8)
     assert [*video.timestamps, video.duration] == pytest.approx([0, 2, 3.9, 5.9, 6])
@@ -159,9 +159,9 @@ def test_one_slide_with_narration_is_a_video(tmp_path):
 
 
 def test_highlights_roll_off_and_keep_their_order():
-    ramp = np.linspace(0, 65535, 50).astype(np.uint16)[None, :, None].repeat(3, 2)
+    ramp = np.linspace(0, 65535, 50).astype(np.uint16)[None]
     for transfer, white in ((hdr.PQ, 29), (hdr.HLG, 37)):
-        grey = hdr.tone_map(ramp, transfer, True)[0, :, 1].astype(int)
+        grey = hdr.tone_map([ramp] * 3, 16, transfer, True)[0, :, 1].astype(int)
         assert (grey[0], (np.diff(grey) >= 0).all(), 240 < grey[white] < grey[white + 6] <= grey[-1]) == (0, True, True)
 
 

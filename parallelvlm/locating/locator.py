@@ -5,13 +5,12 @@ from dataclasses import replace
 
 from parallelvlm.drafters import Brief
 from parallelvlm.engine import WHAT_TO_LOWER, Engine, Transcript
-from parallelvlm.errors import Cancelled, OptionError, ParallelVLMError
+from parallelvlm.errors import Cancelled, OptionError, ParallelVLMError, memory_advice
 from parallelvlm.locating.form import Form, Scribe
 from parallelvlm.locating.head import ShapeHead
 from parallelvlm.locating.notation import notation_of, question_for
 from parallelvlm.locating.shapes import Location, ShapeOptions
 from parallelvlm.options import GenerationOptions
-from parallelvlm.placement import memory_advice
 from parallelvlm.speculate import speculate
 from parallelvlm.stats import Monitor
 from parallelvlm.subject import Subject

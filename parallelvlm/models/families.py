@@ -51,13 +51,26 @@ class Family:
     def slice(self, inputs: Inputs, frames: list[int]) -> Inputs:
         return {name: inputs[name][:, frames] for name in self.pixel_names if name in inputs}
 
-    def preprocess(self, processor: Any, pictures: Tensor, whole: Inputs) -> Inputs:
-        """Some pictures [count, 3, height, width] as the processor makes them within the `whole` video."""
-        return dict(processor.video_processor(videos=[pictures], do_sample_frames=False, return_tensors="pt"))
+    def pictures_of(self, frame: int, count: int) -> range:
+        """Which of a video's `count` pictures make up a frame."""
+        return range(count)[frame * self.pictures_per_frame : (frame + 1) * self.pictures_per_frame]
 
-    def scaled_size(self, inputs: Inputs) -> tuple[int, int] | None:
-        """The height and width that the processor chose for a video's frames, if they depend on the video."""
-        return None
+    def model_size(self, inputs: Inputs) -> tuple[int, int]:
+        """The height and width at which the tower takes the pictures of the video in `inputs`."""
+        return self.geometry[0], self.geometry[0]
+
+    def resize(self, processor: Any, pictures: Tensor, size: tuple[int, int]) -> Tensor:
+        """The processor's first step, on uint8 [count, 3, height, width]. `size` is `model_size`."""
+        videos = processor.video_processor
+        if not videos.do_resize:
+            return pictures
+        return torch.as_tensor(videos.resize(pictures, size=SizeDict(**dict(videos.size)), resample=videos.resample))
+
+    def preprocess(self, processor: Any, pictures: Tensor) -> Inputs:
+        """The processor's other steps, on resized pictures."""
+        pictures = torch.cat([pictures, *[pictures[-1:]] * (-len(pictures) % self.pictures_per_frame)])
+        videos = processor.video_processor
+        return dict(videos(videos=[pictures], do_resize=False, do_sample_frames=False, return_tensors="pt"))
 
     def token_types(self, ids: Tensor) -> Inputs:
         return {}
@@ -120,15 +133,13 @@ class Qwen(Family):
         patches = inputs["pixel_values_videos"].unflatten(0, (total, -1))[frames].flatten(0, 1)
         return {"pixel_values_videos": patches, "video_grid_thw": torch.tensor([[len(frames), down, across]])}
 
-    def preprocess(self, processor: Any, pictures: Tensor, whole: Inputs) -> Inputs:
+    def resize(self, processor: Any, pictures: Tensor, size: tuple[int, int]) -> Tensor:
         videos = processor.video_processor
-        height, width = self.scaled_size(whole)
-        if videos.do_resize:
-            pictures = BaseVideoProcessor.resize(videos, pictures, SizeDict(height, width), resample=videos.resample)
-        pictures = torch.cat([pictures, *[pictures[-1:]] * (-len(pictures) % self.pictures_per_frame)])
-        return dict(videos(videos=[pictures], do_resize=False, do_sample_frames=False, return_tensors="pt"))
+        if not videos.do_resize:
+            return pictures
+        return BaseVideoProcessor.resize(videos, pictures, SizeDict(*size), resample=videos.resample)
 
-    def scaled_size(self, inputs: Inputs) -> tuple[int, int]:
+    def model_size(self, inputs: Inputs) -> tuple[int, int]:
         height, width = (inputs["video_grid_thw"][0, 1:] * self.geometry[0]).tolist()
         return height, width
 

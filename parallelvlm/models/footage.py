@@ -2,20 +2,16 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import compress
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from parallelvlm.errors import OptionError
 from parallelvlm.models.families import Family, Inputs
+from parallelvlm.models.frame_source import FrameSource
 from parallelvlm.prompt import TEXT
-from parallelvlm.video import Video, VideoFile
-from parallelvlm.vision.frame_cache import frame_key
 
 
 @dataclass(frozen=True)
@@ -28,12 +24,12 @@ class Footage:
     pixels: Callable[[list[int]], Inputs]  # the model's inputs for these frames
     pictures: int  # how many the frames were made of
     nbytes: int  # of pixels held
-    pictures_per_frame: int = 1
+    family: Family
     frame_key: Callable[[int], Hashable] | None = None  # equal for frames of equal content
     unpruned: "tuple[Footage, Tensor] | None" = None  # after EVS: what this was, and which of its rows are left
 
     def pictures_of(self, frame: int) -> range:
-        return range(self.pictures)[frame * self.pictures_per_frame : (frame + 1) * self.pictures_per_frame]
+        return self.family.pictures_of(frame, self.pictures)
 
     def filled_rows(self, frames: list[int]) -> Tensor:
         """The rows that the tower gives for these frames: theirs and any that close the video, or else all."""
@@ -89,8 +85,8 @@ class Footage:
         return int(self.positions[:, -1].max()) + 1 - len(self.ids)
 
 
-def lay_out(family: Family, model: Any, ids: Tensor, inputs: Inputs, reel: "Reel | None" = None) -> Footage:
-    """Takes pixels from `reel` if there is one, else from `inputs`."""
+def lay_out(family: Family, model: Any, ids: Tensor, inputs: Inputs, source: FrameSource | None = None) -> Footage:
+    """Takes pixels from `source` if there is one, else from `inputs`."""
     placeholders = torch.isin(ids, torch.tensor(family.placeholder_ids)).nonzero()[:, 0]
     frames = torch.full_like(ids, TEXT)
     visual = {name: value for name, value in inputs.items() if name not in ("attention_mask", "mm_token_type_ids")}
@@ -105,39 +101,11 @@ def lay_out(family: Family, model: Any, ids: Tensor, inputs: Inputs, reel: "Reel
         placeholders = placeholders[:0]
 
     def pixels(chosen: list[int]) -> Inputs:
-        if reel:
-            return reel.preprocess(family, chosen, inputs)
+        if source:
+            return source.pixels(chosen)
         return family.slice(inputs, chosen) if grid else visual
 
-    pictures = reel.count if reel else (grid[0] * family.pictures_per_frame if grid else 1)
+    pictures = len(source.timestamps) if source else (grid[0] * family.pictures_per_frame if grid else 1)
     positions = family.positions(model, ids, inputs)
-    key = partial(reel.key, family, grid[1:]) if reel and grid else None
-    held = reel.nbytes if reel else 0
-    return Footage(ids, positions, frames, placeholders, grid, pixels, pictures, held, family.pictures_per_frame, key)
-
-
-class Reel:
-    """A video's pictures, decoded when they are first asked for and then kept for a drafter."""
-
-    def __init__(self, video: Video | VideoFile, processor: Any) -> None:
-        self._processor = processor
-        self.count = len(video.timestamps)
-        self._unread = iter(video.frames.copy()) if isinstance(video, Video) else video.read()
-        self._pictures: list[NDArray[np.uint8]] = []
-        self.nbytes = 3 * self.count * video.size[0] * video.size[1]
-
-    def _read(self, family: Family, frames: list[int]) -> list[NDArray[np.uint8]]:
-        each = family.pictures_per_frame
-        wanted = [index for frame in frames for index in range(frame * each, min((frame + 1) * each, self.count))]
-        while len(self._pictures) <= wanted[-1]:
-            self._pictures.append(next(self._unread))
-        if len(self._pictures) == self.count:
-            self._unread = iter(())  # closes the file
-        return [self._pictures[index] for index in wanted]
-
-    def key(self, family: Family, tokens: tuple[int, ...], frame: int) -> Hashable:
-        return frame_key(self._read(family, [frame]), tokens)
-
-    def preprocess(self, family: Family, frames: list[int], whole: Inputs) -> Inputs:
-        pictures = torch.from_numpy(np.stack(self._read(family, frames)))
-        return family.preprocess(self._processor, pictures.permute(0, 3, 1, 2).contiguous(), whole)
+    key, held = (source.key, source.nbytes) if source else (None, 0)
+    return Footage(ids, positions, frames, placeholders, grid, pixels, pictures, held, family, key)

@@ -24,11 +24,10 @@ from transformers.distributed.configuration_utils import DistributedConfig
 from transformers.utils.hub import cached_file
 
 from parallelvlm.backends import cpu_backend
-from parallelvlm.errors import OptionError, ParallelVLMError, first_line
+from parallelvlm.errors import OptionError, ParallelVLMError, first_line, memory_advice
 from parallelvlm.models.families import FAMILIES, Family, family_of, unsupported
 from parallelvlm.models.vlm import Vlm
 from parallelvlm.options import DTYPES, check_choice
-from parallelvlm.placement import memory_advice
 
 DeviceMap = str | dict[str, int | str | torch.device] | None
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]

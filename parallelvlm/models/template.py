@@ -4,7 +4,7 @@ import re
 import threading
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from transformers.video_utils import VideoMetadata
@@ -12,19 +12,31 @@ from transformers.video_utils import VideoMetadata
 from parallelvlm.errors import ParallelVLMError, VideoError, first_line
 from parallelvlm.models.families import Family, Inputs
 from parallelvlm.prompt import shared_prefix
-from parallelvlm.video import Video, VideoFile
 from parallelvlm.video.frames import mean_gap
 from parallelvlm.video.limits import Size
 
-TICKS = 1_000_000  # processors take frame numbers and a rate; at this rate, any time is a frame number
 LITERAL = re.compile(r"PVLMLITERAL(\d+)X")  # stands for a user's control token while the processor runs
 ANSWER = "PVLMANSWER"
 
 
+class VideoShape(Protocol):
+    """All that a prompt's ids depend on."""
+
+    @property
+    def timestamps(self) -> list[float]: ...
+    @property
+    def duration(self) -> float: ...
+    @property
+    def size(self) -> Size: ...
+
+
 def video_metadata(timestamps: Sequence[float], duration: float) -> VideoMetadata:
-    """Tells a processor the true times. Qwen2.5-VL takes its frame spacing from the total."""
-    total = max(1, round(len(timestamps) * mean_gap(timestamps) * TICKS))
-    return VideoMetadata(total, TICKS, duration=duration, frames_indices=[round(time * TICKS) for time in timestamps])
+    """Tells a processor the true times, unrounded. Qwen2.5-VL takes its frame spacing from the total.
+
+    Processors divide frame numbers by a rate, so at a rate of 1 the times can stand for the numbers.
+    """
+    times: Any = list(timestamps)
+    return VideoMetadata(len(times) * mean_gap(times), 1, duration=duration, frames_indices=times)  # type: ignore[arg-type]
 
 
 def _message(role: str, text: str, video: bool = False) -> dict[str, Any]:
@@ -73,7 +85,7 @@ class Template:
             raise ParallelVLMError(f"the model's chat template failed: {first_line(error)}") from error
 
     def opening(
-        self, video: Video | VideoFile, question: str, system: str | None, size: Size | None = None
+        self, video: VideoShape, question: str, system: str | None, size: Size | None = None
     ) -> tuple[list[int], Inputs]:
         """The first turn's ids, and the processor's other outputs with shapes in place of pixels.
 
@@ -105,7 +117,7 @@ class Template:
             ids = self._unescape(ids) if LITERAL.search(text) else ids
         return ids, {**inputs, **self._family.token_types(torch.tensor(ids))}
 
-    def check_fit(self, video: Video | VideoFile, question: str, system: str | None) -> None:
+    def check_fit(self, video: VideoShape, question: str, system: str | None) -> None:
         """Refuses a first turn that is past the context length. It needs neither frames nor weights."""
         self._family.room_after(len(self.opening(video, question, system)[0]))
 

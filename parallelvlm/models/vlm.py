@@ -9,10 +9,12 @@ from torch import Tensor
 
 from parallelvlm.backends import packer_for, text_stack
 from parallelvlm.errors import OptionError
+from parallelvlm.hooks import Hooks
 from parallelvlm.lru import LruCache
 from parallelvlm.models.encoding import encode_frames
 from parallelvlm.models.families import Inputs, family_of, unsupported
-from parallelvlm.models.footage import Footage, Reel, lay_out
+from parallelvlm.models.footage import Footage, lay_out
+from parallelvlm.models.frame_source import FrameSource
 from parallelvlm.models.template import Template
 from parallelvlm.options import PRECISIONS, check_choice
 from parallelvlm.placement import Ranks, Turns, device_of
@@ -51,7 +53,7 @@ class Vlm:
             raise OptionError(f"expected the model's processor (from AutoProcessor), not {type(processor).__name__}")
         self.name = str(model.name_or_path)
         self.model, self.processor, self.tokenizer = model, processor, processor.tokenizer
-        self.template = Template(processor, self.family)
+        self.template, self.hooks = Template(processor, self.family), Hooks(model)
         self.ranks, self.turns = Ranks(model.tp_size or 1), Turns(model)
 
         embedding = model.get_input_embeddings()
@@ -66,20 +68,23 @@ class Vlm:
     def lossy(self) -> tuple[str, ...]:
         return ("precision",) if self.precision == "fast" else ()
 
-    def footage(self, video: Video | VideoFile, question: str, system: str | None, size: Size | None = None) -> Footage:
-        ids, inputs = self.template.opening(video, question, system, size)
-        return lay_out(self.family, self.tower.model, torch.tensor(ids), inputs, Reel(video, self.processor))
+    def frame_source(self, video: Video | VideoFile) -> FrameSource:
+        inputs = self.template.opening(video, "?", None)[1] if self.family.size_shapes_prompt else {}
+        return FrameSource(video, self.family, self.processor, self.family.model_size(inputs))
 
-    def footage_of_some(self, video: Video, frames: Sequence[int], question: str, system: str | None) -> Footage:
+    def footage(
+        self, video: Video | VideoFile | FrameSource, question: str, system: str | None, size: Size | None = None
+    ) -> Footage:
+        source = video if isinstance(video, FrameSource) else self.frame_source(video)
+        ids, inputs = self.template.opening(source, question, system, size)
+        return lay_out(self.family, self.tower.model, torch.tensor(ids), inputs, source)
+
+    def footage_of_some(self, source: FrameSource, frames: Sequence[int], question: str, system: str | None) -> Footage:
         """Only these frames, which for Qwen are pairs of pictures, at their times and their size in the whole video."""
-        each = self.family.pictures_per_frame
-        chosen = [index for frame in frames for index in range(len(video))[frame * each : (frame + 1) * each]]
-        shown = Video(video.frames[chosen], [video.timestamps[index] for index in chosen], video.duration)
-        ids, inputs = self.template.opening(video, question, system)
-        footage = self.footage(shown, question, system, self.family.scaled_size(inputs))
+        footage = self.footage(source.some(frames), question, system, source.model_size)
         if not self.family.times_are_positions:
             return footage
-        whole = lay_out(self.family, self.tower.model, torch.tensor(ids), inputs)  # its processor spaces frames evenly
+        whole = self.footage(source, question, system)  # its processor spaces frames evenly
         return replace(footage, positions=whole.positions[:, torch.isin(whole.frames, torch.tensor([TEXT, *frames]))])
 
     def footage_from_inputs(self, given: Inputs) -> Footage:

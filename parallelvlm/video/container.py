@@ -1,19 +1,21 @@
 """FFmpeg's view of a source: opening it so that it can reach nothing else, and decoding past damage."""
 
 import io
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 import av
 from av.container import InputContainer
 
+from parallelvlm.cores import usable_cores
 from parallelvlm.errors import VideoError
 from parallelvlm.video.limits import MAX_FRAME_PIXELS
 from parallelvlm.video.source import Source
 
 DECODER_OPTIONS = {"max_pixels": str(MAX_FRAME_PIXELS)}
 PLAYLISTS = (b"#EXTM3U", b"ffconcat", b"[playlist]", b"<MPD", b"v=0")
+LIBVPX = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 SMALL_FRAME_PIXELS = 1 << 24  # each decoding thread holds frames of its own, so larger ones get a single thread
 
 
@@ -51,6 +53,8 @@ def open_container(source: Source) -> Iterator[InputContainer]:
                 container_options={"protocol_whitelist": "none"},
                 metadata_errors="ignore",
             )
+        except MemoryError:  # PyAV's is an FFmpegError too
+            raise
         except av.FFmpegError as error:
             raise why_unreadable(source) from error
         with container:
@@ -63,24 +67,46 @@ def packets(container: InputContainer, *streams: av.VideoStream) -> Iterator[av.
         yield from container.demux(*streams)
 
 
-def decode(container: InputContainer, number: int, wanted: Container[int] | None = None) -> Iterator[av.VideoFrame]:
+def _decoder(stream: av.VideoStream) -> av.VideoCodecContext:
+    """WebM keeps transparency beside the picture, where only libvpx looks for it."""
+    own = stream.codec_context
+    has_alpha = any(name.lower() == "alpha_mode" and value == "1" for name, value in stream.metadata.items())
+    if not (has_alpha and LIBVPX.get(own.name) in av.codecs_available):
+        return own
+    libvpx = av.CodecContext.create(LIBVPX[own.name], "r")
+    assert isinstance(libvpx, av.VideoCodecContext)
+    libvpx.colorspace, libvpx.color_range = own.colorspace, own.color_range
+    return libvpx
+
+
+def decode(
+    container: InputContainer,
+    number: int,
+    wanted: Container[int] | None = None,
+    on_error: Callable[[av.FFmpegError], None] = lambda _: None,
+) -> Iterator[av.VideoFrame]:
     """The frames from where the container stands, without those that do not decode.
 
     Given the ticks that are `wanted`, it uses every core, and may leave out others that no frame is built from.
     """
     stream = container.streams[number]
     assert isinstance(stream, av.VideoStream)
-    codec = stream.codec_context
+    codec = _decoder(stream)
     if not codec.is_open:
         codec.options = dict(DECODER_OPTIONS)
         if wanted is not None and codec.width * codec.height <= SMALL_FRAME_PIXELS:
             codec.thread_type = "AUTO"
+            codec.thread_count = min(usable_cores() + (usable_cores() > 1), 16)  # FFmpeg's choice, which knows no quota
     for packet in packets(container, stream):
         if wanted is not None and codec.name == "h264":  # in HEVC, a higher layer may need a "non-reference" frame
             codec.skip_frame = "DEFAULT" if packet.pts is None or packet.pts in wanted else "NONREF"
         if not (packet.is_corrupt and is_last(container, packet)):
-            with suppress(av.FFmpegError):
+            try:
                 yield from codec.decode(packet)
+            except av.FFmpegError as error:
+                if isinstance(error, MemoryError):
+                    raise
+                on_error(error.with_traceback(None))
 
 
 def is_last(container: InputContainer, packet: av.Packet) -> bool:  # type: ignore[type-arg]

@@ -1,16 +1,18 @@
 """The chosen frames of a video file, decoded as they are asked for."""
 
 import copy
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from parallelvlm.errors import VideoError
 from parallelvlm.options import FrameOptions
-from parallelvlm.video.frames import Video, sample
-from parallelvlm.video.limits import check_kept
+from parallelvlm.video.arrays import ArrayTrack
+from parallelvlm.video.frames import Video, sample, stacked
+from parallelvlm.video.limits import Size, check_kept
 from parallelvlm.video.source import Source
 
 
@@ -18,14 +20,40 @@ class Reindexed(Exception):
     """Decoding showed that the packets' times were wrong. The file has new `timestamps`: read it again."""
 
 
+class Track(Protocol):
+    """All the frames of a file."""
+
+    size: Size  # as they are given
+    stored_pixels: int
+
+    @property
+    def times(self) -> NDArray[np.float64]: ...
+
+    @property
+    def last_seconds(self) -> float:
+        """How long the last one is shown."""
+
+    def pictures(self, numbers: Sequence[int]) -> Generator[NDArray[np.uint8], None, None]:
+        """Those frames, in ascending order. It stops early at one that does not come back as `times` says."""
+
+    def reindex(self) -> bool:
+        """Finds the times in a surer way. False if there is none."""
+
+
+def _open_track(source: Source, max_pixels: int | None) -> Track:
+    if source.is_array:
+        return ArrayTrack(source, max_pixels)
+    from parallelvlm.video.track import DecodedTrack
+
+    return DecodedTrack(source, max_pixels)
+
+
 class VideoFile:
     """Opening gives `timestamps`, `duration` and `size` for the price of one frame; `read` decodes the rest."""
 
     def __init__(self, source: Source, options: FrameOptions) -> None:
-        from parallelvlm.video.track import Track
-
-        self._name, self.identity, self._options = source.name, source.identity, options
-        self._track = Track(source, options.max_pixels)
+        self.source, self._options = source, options
+        self._track = _open_track(source, options.max_pixels)
         self.size, self.stored_pixels = self._track.size, self._track.stored_pixels
         self._choose()
 
@@ -38,11 +66,11 @@ class VideoFile:
         return other
 
     def _choose(self) -> None:
-        times = self._track.index.times
+        times = self._track.times
         self._chosen, self.frame_count = sample(times, self._options), len(times)
         check_kept(len(self._chosen), self.size)
         self.timestamps: list[float] = times[self._chosen].tolist()
-        self.duration = max(float(times[-1]), round(float(times[-1]) + self._track.index.last_seconds, 6))
+        self.duration = max(float(times[-1]), round(float(times[-1]) + self._track.last_seconds, 6))
 
     def read(self) -> Generator[NDArray[np.uint8], None, None]:
         """A picture for each timestamp. Raises `Reindexed` if it turns out that there are none at those times."""
@@ -50,23 +78,21 @@ class VideoFile:
         while True:
             with closing(self._track.pictures(self._chosen[done:])) as pictures:
                 for picture in pictures:
+                    self.source.check_unchanged()
                     yield picture
                     done += 1
             if done == len(self._chosen):
                 return
-            if not self._track.index.seekable:
-                raise VideoError(f"{self._name} changed while it was being read")
             planned = (self.timestamps, self.duration)
-            self._track.reindex()
+            self.source.check_unchanged()
+            if not self._track.reindex():
+                raise VideoError(f"{self.source.name} changed while it was being read")
             self._choose()
             if (self.timestamps, self.duration) != planned:
                 raise Reindexed
 
     def load(self) -> Video:
-        frames = np.empty((len(self.timestamps), *self.size, 3), np.uint8)
         try:
-            for number, picture in enumerate(self.read()):
-                frames[number] = picture
+            return Video(stacked(self.read(), len(self.timestamps), self.size), self.timestamps, self.duration)
         except Reindexed:
             return self.load()
-        return Video(frames, self.timestamps, self.duration)

@@ -2,7 +2,7 @@
 
 import hashlib
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from parallelvlm.errors import VideoError
+from parallelvlm.errors import VideoError, first_line
 from parallelvlm.options import FrameOptions
-from parallelvlm.video.limits import Size, check_kept, fitted
+from parallelvlm.video.limits import Size, check_frame, check_kept, fitted
+from parallelvlm.video.rgb import as_shown
 
 DEFAULT_FRAMES = 8
 SLACK = 1e-6  # seconds: times that differ by rounding alone are the same time
@@ -34,14 +35,13 @@ class Video:
     def __init__(self, frames: Any, timestamps: Sequence[float] | None = None, duration: float | None = None) -> None:
         try:
             if isinstance(frames, list | tuple):
-                frames = [as_rgb(frame) if isinstance(frame, Image.Image) else frame for frame in frames]
+                frames = [_given_picture(frame) if isinstance(frame, Image.Image) else frame for frame in frames]
             pixels = np.asarray(frames)
             times = np.arange(len(pixels), dtype=float) if timestamps is None else np.asarray(timestamps, float)
             length = None if duration is None else float(duration)
         except (TypeError, ValueError) as error:
             raise VideoError("a Video takes frames of one size, and timestamps and a duration in seconds") from error
-        if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[3] != 3 or not pixels.size:
-            raise VideoError(f"frames must be uint8 [T, H, W, 3]; got {pixels.dtype} {list(pixels.shape)}")
+        check_layout(pixels.dtype, pixels.shape, "frames")
         if times.shape != (len(pixels),):
             raise VideoError(f"{len(pixels)} frames need as many timestamps; got {times.size}")
         if not np.isfinite(times).all() or times[0] < 0 or (np.diff(times) < 0).any():
@@ -66,14 +66,30 @@ class Video:
         return f"Video({count} frames of {width}x{height}, {self.duration:.2f} s)"
 
 
+def check_layout(dtype: np.dtype[Any], shape: tuple[int, ...], name: str) -> None:
+    if dtype != np.uint8 or len(shape) != 4 or shape[3] != 3 or min(shape) < 1:
+        raise VideoError(f"{name} must be uint8 [T, H, W, 3]; got {dtype} {list(shape)}")
+
+
+def _given_picture(picture: Image.Image) -> NDArray[np.uint8]:
+    name = repr(getattr(picture, "filename", "") or "a picture")
+    check_frame(name, (picture.height, picture.width))
+    try:
+        return as_shown(picture)
+    except OSError as error:  # Pillow decodes a file only now
+        raise VideoError(f"{name} is damaged: {first_line(error)}") from error
+
+
 def mean_gap(timestamps: Sequence[float]) -> float:
     """Seconds from one frame to the next; 1 if there is no telling."""
     return (timestamps[-1] - timestamps[0]) / max(len(timestamps) - 1, 1) or 1.0
 
 
 def fingerprint(video: Video) -> tuple[object, ...]:
-    digest = hashlib.sha256(np.ascontiguousarray(video.frames).data).digest()
-    return digest, video.frames.shape, tuple(video.timestamps), video.duration
+    digest = hashlib.sha256()
+    for picture in video.frames:
+        digest.update(np.ascontiguousarray(picture).data)
+    return digest.digest(), video.frames.shape, tuple(video.timestamps), video.duration
 
 
 def within(times: NDArray[np.float64], options: FrameOptions) -> NDArray[np.intp]:
@@ -123,13 +139,6 @@ def _filled(times: NDArray[np.float64], chosen: list[int], count: int) -> list[i
     return sorted(chosen)
 
 
-def as_rgb(picture: Image.Image) -> NDArray[np.uint8]:
-    """What is transparent comes out white, as on a page."""
-    if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return np.asarray(picture.convert("RGB"))
-
-
 def scaled(picture: NDArray[np.uint8], size: Size) -> NDArray[np.uint8]:
     if picture.shape[:2] == size:
         return picture
@@ -143,4 +152,13 @@ def subsample(video: Video, options: FrameOptions) -> Video:
     check_kept(len(chosen), size)
     if len(chosen) == len(video) and size == video.size:
         return video
-    return Video([scaled(video.frames[index], size) for index in chosen], times[chosen].tolist(), video.duration)
+    frames = stacked((scaled(video.frames[index], size) for index in chosen), len(chosen), size)
+    return Video(frames, times[chosen].tolist(), video.duration)
+
+
+def stacked(pictures: Iterable[NDArray[np.uint8]], count: int, size: Size) -> NDArray[np.uint8]:
+    """As one array, with no second copy of them all on the way."""
+    frames = np.empty((count, *size, 3), np.uint8)
+    for number, picture in enumerate(pictures):
+        frames[number] = picture
+    return frames

@@ -5,22 +5,27 @@ import warnings
 from array import array
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import av
 import numpy as np
 from av.container import InputContainer
+from av.format import Flags
 from av.stream import Disposition
 from numpy.typing import NDArray
 
 from parallelvlm.errors import VideoError
+from parallelvlm.video.clock import Clock
 from parallelvlm.video.container import decode, is_last, open_container, packets, why_unreadable
-from parallelvlm.video.limits import check_frame
+from parallelvlm.video.limits import check_animation, check_frame
 from parallelvlm.video.source import Source
 
 CUT_OFF_SECONDS = 0.5  # how far short of its header a file may end before it counts as cut off
 SHARED_TICKS = 0.01  # a recorder may give a few frames the time of the one before; then only the first is read
+VP8_SHOW_FRAME = 0x10  # in a frame's first byte
 PICTURE_CODECS = ("mjpeg", "png", "bmp", "gif", "webp")
+ANIMATION_CODECS = ("gif", "apng", "webp")
 ORDER_BLIND_FORMATS = ("avi", "asf")  # they store no time of showing, so FFmpeg takes that of decoding
 
 
@@ -29,25 +34,37 @@ class Index:
     stream: int
     ticks: NDArray[np.int64]  # of the frames that are shown, ascending
     keyframes: NDArray[np.int64]
-    tick_seconds: Fraction
-    last_seconds: float  # how long the last frame is shown
-    rate: float  # the header's, for a stream that has nothing else
+    clock: Clock
+    last_tick_seconds: float  # how long the last frame is shown, by its packet
+    rates: tuple[Fraction, ...]  # the header's: the average, if it has one, and then FFmpeg's guess
     pixel_aspect: Fraction | None
     seekable: bool  # frames can be told by their ticks; otherwise only by counting them
     restarts: bool  # its clock does, as where recordings were joined
     timed: bool
 
+    @cached_property
+    def _constant_rate(self) -> float | None:
+        return next((float(rate) for rate in self.rates if self.clock.is_constant(self.ticks, rate)), None)
+
     @property
     def times(self) -> NDArray[np.float64]:
-        """In seconds from the first frame that is shown."""
+        """In seconds from the first frame that is shown. At a constant rate they are transformers', to the last bit."""
+        if self._constant_rate:
+            return np.arange(len(self.ticks), dtype=float) / self._constant_rate
         elapsed: NDArray[np.float64] = self.ticks.astype(float) - float(self.ticks[0])
-        return elapsed * self.tick_seconds.numerator / self.tick_seconds.denominator
+        return elapsed * self.clock.tick_seconds.numerator / self.clock.tick_seconds.denominator
+
+    @property
+    def last_seconds(self) -> float:
+        rate, stated = self._constant_rate, self.last_tick_seconds
+        return 1 / rate if rate and abs(stated * rate - 1) < 0.5 else stated
 
 
 @dataclass
 class _Tally:
     """One stream's packets, in eight bytes each, however long the file."""
 
+    is_vp8: bool
     ticks: "array[int]" = field(default_factory=lambda: array("q"))
     keyframes: "array[int]" = field(default_factory=lambda: array("q"))
     latest: tuple[int, int] = (-(1 << 63), 0)  # the last frame's tick and duration
@@ -63,7 +80,8 @@ class _Tally:
         if packet.is_keyframe:
             self.keyframes.append(tick)
             self.restarts |= tick < self.latest[0]  # a keyframe is shown after all that is stored before it
-        if not packet.is_discard:
+        hidden = self.is_vp8 and not memoryview(packet)[0] & VP8_SHOW_FRAME  # other codecs give these no packet
+        if not (packet.is_discard or hidden):
             self.ticks.append(tick)
             self.latest = max(self.latest, (tick, packet.duration or 0))
 
@@ -98,7 +116,7 @@ def index_packets(source: Source) -> Index:
         streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
         if not streams:
             raise VideoError(f"{source.name} has sound only") if container.streams.audio else why_unreadable(source)
-        tallies = {stream.index: _Tally() for stream in streams}
+        tallies = {each.index: _Tally(getattr(each.codec_context, "name", "") == "vp8") for each in streams}
         reached, cut = _scan(container, tallies)
         # A cover may be a track of one frame.
         stream = max(streams, key=lambda stream: len(tallies[stream.index].ticks) + tallies[stream.index].untimed)
@@ -108,6 +126,8 @@ def index_packets(source: Source) -> Index:
         if len(tally.ticks) == 1 and container.streams.audio and codec.name in PICTURE_CODECS:
             raise VideoError(f"{source.name} has sound only, and a cover picture")
         check_frame(source.name, (codec.height, codec.width))
+        if codec.name in ANIMATION_CODECS and len(tally.ticks) > 1:
+            check_animation(source.name, (codec.height, codec.width))
         _warn_if_cut(source.name, container, stream, reached, cut)
         if tally.corrupt:
             warnings.warn(
@@ -115,39 +135,48 @@ def index_packets(source: Source) -> Index:
             )
 
         stored, keyframes = np.asarray(tally.ticks, np.int64), np.sort(np.asarray(tally.keyframes, np.int64))
-        ticks, base, rate = np.unique(stored), stream.time_base or Fraction(1), float(stream.guessed_rate or 25)
-        last = tally.latest[1] * float(base) or (
-            float(int(ticks[-1] - ticks[-2]) * base) if len(ticks) > 1 else 1 / rate
-        )
+        ticks, base, rate = np.unique(stored), stream.time_base or Fraction(1), stream.guessed_rate or Fraction(25)
+        last = tally.latest[1] * float(base) or float(int(ticks[-1] - ticks[-2]) * base if len(ticks) > 1 else 1 / rate)
+        clock = Clock(base, broadcast=Flags.ts_discont in Flags(container.format.flags))
         timed = form != "mjpeg" and not form.endswith("_pipe")
         misordered = form in ORDER_BLIND_FORMATS and codec.has_b_frames and (np.diff(stored) >= 0).all()
         shared = len(stored) - len(ticks) > SHARED_TICKS * len(stored)
-        seekable = bool(len(ticks) and timed and not (tally.untimed or tally.restarts or misordered or shared))
+        unsure = tally.untimed or tally.restarts or misordered or shared or clock.is_doubtful(stored)
+        seekable, rates = bool(len(ticks) and timed and not unsure), (stream.average_rate or rate, rate)
         aspect = stream.sample_aspect_ratio
-        return Index(stream.index, ticks, keyframes, base, max(last, 0), rate, aspect, seekable, tally.restarts, timed)
+        timing = (ticks, keyframes, clock, max(last, 0), rates)
+        return Index(stream.index, *timing, aspect, seekable, tally.restarts, timed)
 
 
 def index_frames(source: Source, index: Index) -> Index:
     """The slow and sure way, for damaged files and those that cannot seek: what really decodes, in order."""
-    ticks, count, offset = array("q"), 0, 0
+    shown, keys, count, errors = array("q"), array("b"), 0, list[av.FFmpegError]()
     with open_container(source) as container:
-        for frame in decode(container, index.stream):
+        for frame in decode(container, index.stream, on_error=errors.append):
             count += 1
-            if frame.pts is None:
-                continue
-            if index.restarts and ticks and frame.key_frame and frame.pts + offset < ticks[-1]:
-                offset = ticks[-1] - frame.pts + round(index.last_seconds / index.tick_seconds)
-            ticks.append(min(frame.pts + offset, (1 << 63) - 1))
+            if frame.pts is not None:
+                shown.append(frame.pts)
+                keys.append(frame.key_frame)
     if not count:
         raise VideoError(f"{source.name} has no frame that can be decoded")
-    if count < len(index.ticks) - 1:
+    # A sound file may have more packets than frames: two fields make one, and a frame that repeats may be left out.
+    lost_opening = (min(shown) - int(index.ticks[0])) * index.clock.tick_seconds if shown and len(index.ticks) else 0
+    if count < len(index.ticks) - 1 and (errors or lost_opening > CUT_OFF_SECONDS):
         warnings.warn(f"{source.name} is damaged: {count} of {len(index.ticks)} frames decode", stacklevel=2)
-    if index.timed and len(ticks) == count and min(ticks) < max(ticks):
-        return replace(index, ticks=np.sort(np.asarray(ticks, np.int64)), seekable=False)
+    if index.timed and len(shown) == count and min(shown) < max(shown):
+        return _on_one_timeline(source.name, index, np.asarray(shown, np.int64), np.asarray(keys, bool))
+    rate = index.rates[-1]
     if count > 1:
-        guess = f"taking it to have {index.rate:g} frames a second"
+        guess = f"taking it to have {float(rate):g} frames a second"
         warnings.warn(f"{source.name} has no timestamps; {guess}", stacklevel=2)
-    gap = 1 / index.rate
-    return replace(
-        index, ticks=np.arange(count), tick_seconds=Fraction(gap).limit_denominator(), last_seconds=gap, seekable=False
-    )
+    clock = Clock(1 / rate, broadcast=False)
+    return replace(index, ticks=np.arange(count), clock=clock, last_tick_seconds=float(1 / rate), seekable=False)
+
+
+def _on_one_timeline(name: str, index: Index, shown: NDArray[np.int64], keyframes: NDArray[np.bool_]) -> Index:
+    ticks, jumped = index.clock.mended(shown, keyframes & index.restarts)
+    if jumped and not index.clock.broadcast:
+        warnings.warn(f"{name} has timestamps far out of line; the gaps that they left are closed", stacklevel=2)
+    ticks.sort()
+    last = float(int(ticks[-1] - ticks[-2]) * index.clock.tick_seconds) if jumped else index.last_tick_seconds
+    return replace(index, ticks=ticks, last_tick_seconds=last, seekable=False)

@@ -7,6 +7,7 @@ from parallelvlm.options import MAX_FRAMES
 
 MAX_FILE_BYTES = 256 << 30
 MAX_FRAME_PIXELS = 1 << 27  # four times 8K video, and more than a 108-megapixel photo
+MAX_ANIMATION_PIXELS = 1 << 24  # twice 4K. A few bytes can declare any canvas, and decoders hold several of them
 MAX_KEPT_BYTES = 16 << 30  # 2,700 frames of 1080p
 
 Size = tuple[int, int]  # height, width
@@ -22,6 +23,12 @@ def check_file(name: str, size: int) -> None:
 def check_frame(name: str, size: Size) -> None:
     if math.prod(size) > MAX_FRAME_PIXELS:
         raise VideoError(f"{name} has frames of {size[1]}x{size[0]}; the limit is {MAX_FRAME_PIXELS:,} pixels")
+
+
+def check_animation(name: str, size: Size) -> None:
+    if math.prod(size) > MAX_ANIMATION_PIXELS:
+        problem = f"{name} is an animation of {size[1]}x{size[0]}"
+        raise VideoError(f"{problem}; the limit for those is {MAX_ANIMATION_PIXELS:,} pixels")
 
 
 def check_kept(count: int, size: Size) -> None:

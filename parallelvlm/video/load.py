@@ -1,23 +1,25 @@
 """From what a caller gives as a video to its chosen frames."""
 
-from pathlib import Path
+from contextlib import AbstractContextManager
 
-import numpy as np
-
-from parallelvlm.errors import VideoError, first_line
+from parallelvlm.errors import memory_advice
 from parallelvlm.options import FrameOptions
 from parallelvlm.video.file import VideoFile
-from parallelvlm.video.frames import DEFAULT_FRAMES, Video, subsample
+from parallelvlm.video.frames import Video, subsample
 from parallelvlm.video.source import Source, VideoSource
 from parallelvlm.video.stills import read_still
+
+
+def reading_frames() -> AbstractContextManager[None]:
+    return memory_advice("reading the video", "lower num_frames, fps or max_pixels")
 
 
 def open_video(source: Source | VideoFile, options: FrameOptions) -> Video | VideoFile:
     """Leaves the decoding for later where it can."""
     if isinstance(source, VideoFile):
         return source.choosing(options)
-    if source.head(6) == b"\x93NUMPY":
-        return subsample(_saved_frames(source), options.with_default_count(DEFAULT_FRAMES))
+    if source.is_array:
+        return VideoFile(source, options)
     if options.reader == "decord":
         from parallelvlm.video.with_decord import read_with_decord
 
@@ -25,17 +27,10 @@ def open_video(source: Source | VideoFile, options: FrameOptions) -> Video | Vid
     return read_still(source, options) or VideoFile(source, options)
 
 
-def _saved_frames(source: Source) -> Video:
-    with source.open() as file:
-        try:
-            return Video(np.load(source.place, "r") if isinstance(source.place, Path) else np.load(file))
-        except (ValueError, EOFError, MemoryError) as error:
-            raise VideoError(f"{source.name} is not an array of frames: {first_line(error)}") from error
-
-
 def read_video(source: VideoSource | Video, options: FrameOptions) -> Video:
-    video = subsample(source, options) if isinstance(source, Video) else open_video(Source(source), options)
-    return video if isinstance(video, Video) else video.load()
+    with reading_frames():
+        video = subsample(source, options) if isinstance(source, Video) else open_video(Source(source), options)
+        return video if isinstance(video, Video) else video.load()
 
 
 def load_video(

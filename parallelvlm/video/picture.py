@@ -10,10 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from parallelvlm.video import hdr
-from parallelvlm.video.frames import as_rgb
 from parallelvlm.video.limits import fitted
-
-BT709_PRIMARIES = 1
+from parallelvlm.video.rgb import as_rgb
 
 
 def _display_matrix(frame: av.VideoFrame) -> list[int]:
@@ -26,13 +24,17 @@ def _display_matrix(frame: av.VideoFrame) -> list[int]:
     return [1, 0, 0, 1] if matrix is None else np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]].tolist()
 
 
+def _levels(plane: av.video.plane.VideoPlane) -> NDArray[np.uint16]:
+    return np.frombuffer(memoryview(plane), "<u2").reshape(plane.height, -1)[:, : plane.width]
+
+
 class Painter:
     """Converts every frame of a stream to upright RGB, at the size and orientation of the first."""
 
     def __init__(
         self, first: av.VideoFrame, codec: av.VideoCodecContext, pixel_aspect: Fraction | None, max_pixels: int | None
     ) -> None:
-        self._transfer, self._wide_gamut = codec.color_trc, codec.color_primaries != BT709_PRIMARIES
+        self._transfer, self._wide_gamut = codec.color_trc, codec.color_primaries != hdr.BT709_PRIMARIES
         self._height, self._width = fitted((first.height, max(1, round(first.width * (pixel_aspect or 1)))), max_pixels)
         a, b, c, d = _display_matrix(first)
         self._transposed = abs(b) > abs(a)
@@ -41,7 +43,7 @@ class Painter:
         self.size = (self._width, self._height) if self._transposed else (self._height, self._width)
         self._reformatter = VideoReformatter()
 
-    def _rgb(self, frame: av.VideoFrame, layout: str) -> NDArray[np.uint8 | np.uint16]:
+    def _rgb(self, frame: av.VideoFrame, layout: str) -> av.VideoFrame:
         """With the matrix and the range that the frame is tagged with."""
         # PyAV 15 reads those tags only if the two sides are said to differ.
         sides: dict[str, Any] = {
@@ -49,19 +51,16 @@ class Painter:
             "dst_color_range": "JPEG",
             "dst_colorspace": "ITU601",
         }
-        converted = self._reformatter.reformat(
-            frame, self._width, self._height, layout, interpolation="BICUBIC", **sides
-        )
-        return np.asarray(converted.to_ndarray())
+        return self._reformatter.reformat(frame, self._width, self._height, layout, interpolation="BICUBIC", **sides)
 
     def __call__(self, frame: av.VideoFrame) -> NDArray[np.uint8]:
         if self._transfer in (hdr.PQ, hdr.HLG):
-            wide = np.asarray(self._rgb(frame, "rgb48le"), np.uint16)
-            picture = hdr.tone_map(wide, self._transfer, self._wide_gamut)
+            green, blue, red = map(_levels, self._rgb(frame, "gbrp12le").planes)
+            picture = hdr.tone_map([red, green, blue], 12, self._transfer, self._wide_gamut)
         elif frame.format.has_palette or any(part.is_alpha for part in frame.format.components):
-            picture = as_rgb(Image.fromarray(self._rgb(frame, "rgba")))
+            picture = as_rgb(Image.fromarray(self._rgb(frame, "rgba").to_ndarray()))
         else:
-            picture = np.asarray(self._rgb(frame, "rgb24"), np.uint8)
+            picture = np.asarray(self._rgb(frame, "rgb24").to_ndarray(), np.uint8)
         if self._transposed:
             picture = picture.transpose(1, 0, 2)
         return np.ascontiguousarray(picture[:: self._steps[0], :: self._steps[1]])

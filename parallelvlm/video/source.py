@@ -5,16 +5,31 @@ import os
 import stat
 import tempfile
 import weakref
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from parallelvlm.errors import VideoError
 from parallelvlm.video.limits import check_file
 
 VideoSource = str | os.PathLike[str] | BinaryIO
 SPOOL_BYTES = 1 << 20
+OPENING_BYTES = 1 << 16
+
+
+class Identity(NamedTuple):
+    """Of a file on disk, for as long as it is not changed."""
+
+    device: int
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Identity":
+        return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def _can_seek(file: BinaryIO) -> bool:
@@ -28,7 +43,7 @@ class Source:
     """It can be read many times over: a stream that cannot seek is first copied to a temporary file."""
 
     def __init__(self, given: VideoSource) -> None:
-        self.identity: Hashable = None  # of a file on disk, for as long as it is not changed
+        self.identity: Identity | None = None
         self.place: Path | BinaryIO
         if isinstance(given, str | os.PathLike):
             self.place = Path(os.path.expanduser(os.fsdecode(given)))  # noqa: PTH111 - Path's raises on "~clip.mp4"
@@ -43,8 +58,21 @@ class Source:
             with self._reading():
                 self.place = given if _can_seek(given) else self._spool(given)
         with self.open() as file:
+            self._opening = file.read(OPENING_BYTES)
             file.seek(0, io.SEEK_END)
             check_file(self.name, file.tell())
+        self.is_array = self._opening.startswith(b"\x93NUMPY")
+
+    def check_unchanged(self) -> None:
+        """Frames are read later than their times are. Meanwhile a recording may grow, but not become another."""
+        if not (self.identity and isinstance(self.place, Path)):
+            return
+        with suppress(FileNotFoundError):  # a reader that has it open goes on, and any other says that it is gone
+            now = Identity.of(self.place.stat())
+            if (now.size, now.modified) == (self.identity.size, self.identity.modified):
+                return
+            if now.size <= self.identity.size or self.head(len(self._opening)) != self._opening:
+                raise VideoError(f"{self.name} changed while it was being read; ask again")
 
     def _check_path(self, path: Path, spelt: str) -> None:
         if "\0" in spelt or not spelt:
@@ -56,7 +84,7 @@ class Source:
         if not stat.S_ISREG(status.st_mode):  # opening a pipe could block for ever, and a device has no end
             kind = "a directory" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
             raise VideoError(f"{self.name} is {kind}, not a file")
-        self.identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        self.identity = Identity.of(status)
 
     def _spool(self, stream: BinaryIO) -> BinaryIO:
         copy = tempfile.TemporaryFile()  # noqa: SIM115 - closed with this object

@@ -1,65 +1,117 @@
-"""The pictures that FFmpeg misreads or refuses, through Pillow: photos with more inside them, WebP, and some TIFF."""
+"""Pictures through Pillow, so that a file gives what its PIL image does. FFmpeg misreads or refuses some of them."""
 
+import re
 import warnings
+from collections.abc import Iterator
+from itertools import chain
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, ImageSequence
+from numpy.typing import NDArray
+from PIL import Image, ImageSequence
 
 from parallelvlm.errors import VideoError, first_line
 from parallelvlm.options import FrameOptions
-from parallelvlm.video.frames import Video, as_rgb, sample, scaled
-from parallelvlm.video.limits import check_frame, check_kept, fitted
+from parallelvlm.video import hdr, limits
+from parallelvlm.video.frames import Video, sample, scaled, stacked
+from parallelvlm.video.rgb import as_shown
 from parallelvlm.video.source import Source
 
 LOOK_AHEAD = 16 << 20
 STILL_SECONDS = 0.04  # as FFmpeg has it
+SIGNATURES = {b"\xff\xd8": "JPEG", b"\x89PNG": "PNG", b"II*": "TIFF", b"MM\0*": "TIFF"}
+HEIC_BRANDS, AVIF_BRANDS = {b"heic", b"heix", b"heim", b"heis"}, {b"avif", b"avis"}
+UNREADABLE = (OSError, ValueError, EOFError, SyntaxError, RuntimeError)  # what Pillow's plugins raise
+
+
+def _kind(head: bytes) -> str | None:
+    """Pillow's name for the format, if it is one that Pillow may have to read."""
+    if head[4:8] == b"ftyp":
+        brands = {head[at : at + 4] for at in range(8, min(int.from_bytes(head[:4], "big"), len(head)), 4)}
+        if brands & AVIF_BRANDS:  # FFmpeg would give one of a grid's tiles, and leave out the transparency
+            return "AVIF" if b"grid" in head or b"auxiliary:alpha" in head else None
+        return "HEIF" if brands & HEIC_BRANDS and b"msf1" not in brands else None  # that brand is a sequence
+    if head[8:12] == b"WEBP":
+        return "WEBP"
+    return next((kind for signature, kind in SIGNATURES.items() if head.startswith(signature)), None)
+
+
+def _open(file: BinaryIO, kind: str) -> Image.Image:
+    if kind == "HEIF":
+        from pillow_heif import HeifImageFile  # registering it would change the caller's Pillow
+
+        return HeifImageFile(file)  # type: ignore[no-untyped-call]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have a limit of our own
+        return Image.open(file, formats=(kind,))
+
+
+def _is_animation(picture: Image.Image) -> bool:
+    return picture.format in ("WEBP", "AVIF") and getattr(picture, "is_animated", False)
 
 
 def _is_ours(picture: Image.Image, source: Source) -> bool:
     if picture.format == "TIFF":
-        return "jpeg" in picture.info.get("compression", "")
+        return picture.mode not in ("I", "F")  # 32 bits have no agreed white
+    if picture.format == "PNG":  # it may be animated, HDR, or the first of many
+        return not re.search(rb"\0\0\0(\x08acTL|\x04cICP)|IEND....\x89PNG", source.head(LOOK_AHEAD), re.DOTALL)
     if picture.format == "JPEG" and not {"mp", "exif"} & picture.info.keys():
         return b"\xff\xd9\xff\xd8" not in source.head(LOOK_AHEAD)  # one after another, they are a video
+    if picture.format == "WEBP" and b"ANIM" not in source.head(1 << 16):  # Pillow takes as much as for an animation
+        return picture.width * picture.height <= limits.MAX_ANIMATION_PIXELS
     return True
-
-
-def _open(file: BinaryIO) -> Image.Image | None:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have a limit of our own
-            return Image.open(file, formats=("JPEG", "WEBP", "TIFF"))
-    except (OSError, ValueError, Image.DecompressionBombError):
-        return None
 
 
 def read_still(source: Source, options: FrameOptions) -> Video | None:
     """None if the file is of another kind, or one that FFmpeg may make more of."""
-    head = source.head(12)
-    if not (head.startswith((b"\xff\xd8", b"II*", b"MM\0*")) or head[8:] == b"WEBP"):
+    if not (kind := _kind(source.head(1 << 16))):
         return None
     with source.open() as file:
-        if (picture := _open(file)) is None or not _is_ours(picture, source):
+        try:
+            picture = _open(file, kind)
+        except (*UNREADABLE, Image.DecompressionBombError) as error:
+            if kind in ("AVIF", "HEIF"):
+                raise VideoError(f"{source.name} cannot be read as {kind}: {first_line(error)}") from error
             return None
-        check_frame(source.name, (picture.height, picture.width))
+        limits.check_frame(source.name, (picture.height, picture.width))
+        if not _is_ours(picture, source):
+            return None
+        if kind == "WEBP" or _is_animation(picture):
+            limits.check_animation(source.name, (picture.height, picture.width))
         try:
             return _frames(picture, options)
-        except (OSError, ValueError, EOFError) as error:
-            if picture.format == "JPEG":
+        except UNREADABLE as error:
+            if kind in SIGNATURES.values() and "jpeg" not in picture.info.get("compression", ""):
                 return None
             raise VideoError(f"{source.name} is damaged: {first_line(error)}") from error
 
 
+def _seconds(animation: Image.Image) -> Iterator[float]:
+    for frame in ImageSequence.Iterator(animation):
+        frame.load()
+        yield frame.info["duration"] / 1000
+
+
+def _rgb(picture: Image.Image) -> NDArray[np.uint8]:
+    shown, colours = as_shown(picture), picture.info.get("nclx_profile", {})
+    if (transfer := colours.get("transfer_characteristics")) in (hdr.PQ, hdr.HLG):
+        wide_gamut = colours["color_primaries"] != hdr.BT709_PRIMARIES
+        return hdr.tone_map(list(shown.transpose(2, 0, 1)), 8, transfer, wide_gamut)
+    return shown
+
+
 def _frames(picture: Image.Image, options: FrameOptions) -> Video:
-    seconds = [STILL_SECONDS]
-    if picture.format == "WEBP" and getattr(picture, "is_animated", False):
-        seconds = [frame.copy().info["duration"] / 1000 for frame in ImageSequence.Iterator(picture)]
-    times = np.cumsum([0, *seconds])
-    chosen, frames = sample(times[:-1], options), []
-    for number in chosen:
-        picture.seek(number)
-        upright = as_rgb(ImageOps.exif_transpose(picture))
-        size = fitted((upright.shape[0], upright.shape[1]), options.max_pixels)
-        check_kept(len(chosen), size)
-        frames.append(scaled(upright, size))
+    animated = _is_animation(picture)
+    times = np.cumsum([0, *(_seconds(picture) if animated else [STILL_SECONDS])])
+    chosen = sample(times[:-1], options)
+
+    def frame(number: int) -> NDArray[np.uint8]:
+        if animated:
+            picture.seek(number)
+        upright = _rgb(picture)
+        return scaled(upright, limits.fitted((upright.shape[0], upright.shape[1]), options.max_pixels))
+
+    first = frame(chosen[0])
+    limits.check_kept(len(chosen), size := (first.shape[0], first.shape[1]))
+    frames = stacked(chain([first], map(frame, chosen[1:])), len(chosen), size) if animated else first[None]
     return Video(frames, times[chosen].tolist(), times[-1])

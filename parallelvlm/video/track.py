@@ -19,7 +19,7 @@ from parallelvlm.video.source import Source
 Frames = Generator[av.VideoFrame, None, None]
 
 
-class Track:
+class DecodedTrack:
     def __init__(self, source: Source, max_pixels: int | None) -> None:
         self._source, self.index, self._warned = source, index_packets(source), False
         with open_container(source) as container:
@@ -32,17 +32,28 @@ class Track:
         self.size, self.stored_pixels = self._paint.size, first.width * first.height
         check_frame(source.name, self.size)
         if not self.index.seekable or first.pts != self.index.ticks[0]:
-            self.reindex()
+            self.index = index_frames(source, self.index)
 
-    def reindex(self) -> None:
-        self.index = index_frames(self._source, self.index)
+    @property
+    def times(self) -> NDArray[np.float64]:
+        return self.index.times
+
+    @property
+    def last_seconds(self) -> float:
+        return self.index.last_seconds
+
+    def reindex(self) -> bool:
+        if was_seekable := self.index.seekable:
+            self.index = index_frames(self._source, self.index)
+        return was_seekable
 
     def pictures(self, numbers: Sequence[int]) -> Generator[NDArray[np.uint8], None, None]:
-        """Those frames, in ascending order. It stops early at one that does not come back as the index says."""
         with closing(self._seek_each(numbers) if self.index.seekable else self._count_to_each(numbers)) as frames:
             for frame in frames:
                 try:
                     picture = self._paint(frame)
+                except MemoryError:  # PyAV's is an FFmpegError too
+                    raise
                 except av.FFmpegError as error:
                     coding = f"{frame.format.name} with colour matrix {frame.colorspace}"
                     raise VideoError(f"FFmpeg cannot convert {self._source.name}, {coding}, to RGB") from error

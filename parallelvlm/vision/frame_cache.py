@@ -20,10 +20,10 @@ class EncodedFrame(NamedTuple):
         return sum(part.nbytes for part in (self.rows, *self.deepstack))
 
 
-def frame_key(pictures: Iterable[NDArray[np.uint8]], tokens: tuple[int, ...]) -> Hashable:
-    """`tokens` is the frame's grid, since Qwen scales equal pictures to fewer tokens in a longer video."""
+def frame_key(pictures: Iterable[NDArray[np.uint8]], size: tuple[int, int]) -> Hashable:
+    """`size` is what they will be scaled to, since Qwen makes equal pictures smaller in a longer video."""
     digests = ((picture.shape, hashlib.sha256(np.ascontiguousarray(picture).data).digest()) for picture in pictures)
-    return "frame", tokens, *digests
+    return "frame", size, *digests
 
 
 class FrameCache:

@@ -1,5 +1,7 @@
 """What a video repeats: whole frames, found before the tower, and single tokens, found after it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -15,7 +17,7 @@ def _cells(picture: NDArray[np.uint8]) -> NDArray[np.int16]:
     return np.asarray(Image.fromarray(picture).reduce(-(-max(picture.shape[:2]) // CELLS)), np.int16)
 
 
-def changing_frames(pictures: NDArray[np.uint8], pictures_per_frame: int) -> list[int]:
+def changing_frames(pictures: Sequence[NDArray[np.uint8]], pictures_per_frame: int) -> list[int]:
     """The frames that differ from the last one kept. One cell is enough, so that a small moving object counts."""
     kept, last = [], None
     for frame, first in enumerate(range(0, len(pictures), pictures_per_frame)):

@@ -97,8 +97,8 @@ def _on_kernels(module: Any, packer: Packer) -> nn.Module:
     for name, child in module.named_children():
         setattr(shadow, name, _on_kernels(child, packer))
     for projection, activation in GELU_TANH_MLPS.items():
-        packed = getattr(shadow, projection, None)
-        if isinstance(packed, PackedLinear) and type(getattr(shadow, activation, None)).__name__ == "GELUTanh":
+        packed, gelu = getattr(shadow, projection, None), getattr(shadow, activation, shadow)
+        if isinstance(packed, PackedLinear) and type(gelu).__name__ == "GELUTanh" and is_plain(gelu):
             packed.gelu_tanh = True
             setattr(shadow, activation, nn.Identity())
     if isinstance(getattr(module, "patch_embedding", None), nn.Conv2d):

@@ -1,0 +1,73 @@
+"""A caller's own code inside a model. It is run where its module still runs as itself, and refused elsewhere."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.nn.modules import module as every_module
+
+from parallelvlm.errors import ParallelVLMError
+
+# These hook a model to record, place or shard what it computes, and never to change it.
+LIBRARIES = ("transformers.", "accelerate.", "torch.", "parallelvlm.")
+
+
+class Hook(NamedTuple):
+    module: str  # its name in the model
+    kind: str
+    identity: int
+
+
+def _is_callers(code: Callable[..., Any] | type) -> bool:
+    origin = getattr(getattr(code, "func", code), "__module__", None)  # of a partial's function
+    return not str(origin).startswith(LIBRARIES)
+
+
+def callers_hooks(model: nn.Module) -> Iterator[Hook]:
+    for name, module in model.named_modules():
+        for handle, hook in (*module._forward_pre_hooks.items(), *module._forward_hooks.items()):
+            if _is_callers(hook):
+                yield Hook(name, "hook", handle)
+        if (forward := vars(module).get("forward")) and _is_callers(forward):
+            yield Hook(name, "replaced forward", id(forward))
+
+
+def is_stock_layer(layer: Any) -> bool:
+    """Whether kernels may stand in for a decoder layer's norms and MLP."""
+    parts = [layer.mlp, *(part for name, part in layer.named_modules() if name.endswith("norm"))]
+    return (
+        not any(_is_callers(type(part)) for part in parts)
+        and type(getattr(layer.mlp, "act_fn", None)).__name__ in ("SiLU", "SiLUActivation")
+        and not any(callers_hooks(layer))
+    )
+
+
+class Hooks:
+    """Those that a model had when its decoder was made. Raises if there is one that would never be called."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._present = model, set(callers_hooks(model))
+        decoder = model.get_decoder()
+        layers = [*decoder.layers, *(getattr(layer, "self_attn", layer) for layer in decoder.layers)]
+        remedy = "Hook a norm, a projection or the MLP instead, or use the model's own generate"
+        for name, module in model.named_modules():
+            if module in layers and _is_callers(type(module)):
+                raise ParallelVLMError(f"{name} is a {type(module).__name__}, whose code would not run. {remedy}")
+        for name, kind, _ in sorted(self._present):
+            module = model.get_submodule(name)
+            if module in (decoder, *layers) or (module in (model, model.base_model) and kind == "hook"):
+                raise ParallelVLMError(f"the {kind} on {name or 'the whole model'} would not be called. {remedy}")
+
+    def __bool__(self) -> bool:
+        return bool(self._present)
+
+    def check_unchanged(self) -> None:
+        """Layers were put on kernels, and videos encoded, by the hooks of then."""
+        for hook in (*every_module._global_forward_pre_hooks.values(), *every_module._global_forward_hooks.values()):
+            if _is_callers(hook):
+                name = getattr(hook, "__name__", type(hook).__name__)
+                raise ParallelVLMError(f"the global forward hook {name} would not be called on every module; remove it")
+        if changed := sorted(self._present ^ set(callers_hooks(self._model))):
+            name, kind, _ = changed[0]
+            problem = f"a {kind} on {name or 'the whole model'} was added or removed after this decoder was made"
+            raise ParallelVLMError(f"{problem}; make a new VideoSpecDecoder")
