@@ -110,15 +110,17 @@ class Evaluator:
     def run(
         self, samples: Mapping[int, Sample], wanted: Mapping[str, Sequence[int]]
     ) -> Iterator[tuple[int, str, Result]]:
-        """One video's `samples`, and which of them each method still has to answer.
+        """The `samples` about one stretch of one video, and which of them each method still has to answer.
 
         Only the first question has its first token timed: for the others, we have the video encoded already.
         """
         first, video, problem = min(samples), None, ""
+        span = samples[first].span
+        frames = replace(self._frames, start=span[0], end=span[1]) if span else self._frames
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             try:
-                video = read_video(samples[first].path, self._frames)
+                video = read_video(samples[first].path, frames)
             except ParallelVLMError as error:
                 problem = str(error)
         about = {"warnings": sorted({str(each.message) for each in caught if each.category is UserWarning})}

@@ -31,6 +31,7 @@ def write_outputs(
     methods = {name: method_summary(records, name, baseline, benchmark.mean_over) for name in names}
     counts = {"samples": len(records), **{key: methods[names[0]][key] for key in ("failed", "correct", "accuracy")}}
     summary = {"format_version": FORMAT_VERSION, **counts, "baseline": baseline, "mean_over": benchmark.mean_over}
+    summary |= {"multiple_choice": sum(bool(sample.options) for sample in benchmark.samples)}
     summary |= {"methods": methods} | about
     _write_lines(out / "samples.jsonl", records)
     captions = [

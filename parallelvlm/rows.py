@@ -1,29 +1,47 @@
 """Rows of a table as people save one: CSV, JSON Lines, JSON or Parquet. The content decides which, and not the name."""
 
-import codecs
 import csv
 import io
 import json
+import logging
 import math
 import os
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from parallelvlm.errors import OptionError, first_line
+from parallelvlm.options import FrameOptions
 
 DELIMITERS = ",;\t"
 NOT_SPACE, JSON_START = re.compile(r"\S"), re.compile(r'\s*(\{|\[\s*[\]\[{"\d])')
 TITLE_ROWS = 20  # the header is looked for this far down
+ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # zip and .xlsx, .xls, gzip
+SAVE_AS = "save the table as CSV in UTF-8, JSON Lines, JSON or Parquet"
+# No spreadsheet saves in these by default, and chardet takes a table with a few Windows-1252 signs for one of them.
+RARE_ENCODINGS = (
+    *("macroman", "maccyrillic", "macgreek", "maciceland", "maclatin2", "macturkish", "hp-roman8", "koi8-t"),
+    *("cp437", "cp850", "ibm855", "cp869", "cp1006", "iso8859-4", "iso-8859-6", "iso-8859-8", "iso8859-15"),
+)
+SPAN_NAMES = {
+    "start": ("start_time", "start_seconds", "start_sec", "start_s", "begin", "time_start"),
+    "end": ("end_time", "end_seconds", "end_sec", "end_s", "stop", "time_end"),
+}
+DECIMAL_COMMA = re.compile(r"\d+,\d{1,2}|[\d:]+:\d+,\d+")  # but 1,500 could be either number
+
+Span = tuple[float, float | None]  # seconds; None is the video's end
+
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # it would report what `_decode` does
 
 
 class Row(NamedTuple):
     where: str  # for messages
     cells: dict[str, Any]  # by name in lower case
+    repeated: frozenset[str] = frozenset()  # names that two columns have
 
 
 def _key(name: object) -> str:
@@ -38,49 +56,43 @@ def _is_blank(value: object) -> bool:
     )
 
 
-def _row(where: str, pairs: Iterable[tuple[object, Any]], wanted: Sequence[str]) -> Row:
+def _row(where: str, pairs: Iterable[tuple[object, Any]]) -> Row:
     cells: dict[str, Any] = {}
+    repeated = set()
     for name, value in pairs:
-        if _key(name) in cells and _key(name) in wanted:
-            raise OptionError(f"{where}: two columns are called {_key(name)}; remove one")
-        cells[_key(name)] = None if _is_blank(value) else value
-    return Row(where, cells)
+        if _key(name) in cells:
+            repeated.add(_key(name))
+        if cells.get(_key(name)) is None:
+            cells[_key(name)] = None if _is_blank(value) else value
+    return Row(where, cells, frozenset(repeated))
 
 
 def _decode(data: bytes, path: Path) -> str:
-    try:
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return data.decode("utf-16")
-        if b"\0" not in data:
-            try:
-                return data.decode("utf-8-sig")
-            except UnicodeDecodeError:
-                return data.decode("cp1252")  # a spreadsheet's default on Windows
-    except UnicodeDecodeError:
-        pass
-    kind = (
-        "a workbook or an archive"
-        if data.startswith((b"PK", b"\xd0\xcf", b"\x1f\x8b"))
-        else "not text in a known encoding"
-    )
-    raise OptionError(f"{path} is {kind}; save the table as CSV in UTF-8, JSON Lines, JSON or Parquet")
+    from bs4.dammit import UnicodeDammit
+
+    decoded = UnicodeDammit(data, user_encodings=["utf-8"], exclude_encodings=RARE_ENCODINGS)
+    text, encoding = decoded.unicode_markup, decoded.original_encoding or "utf-8"
+    if text is None or (text and decoded.contains_replacement_characters) or "\0" in text:
+        raise OptionError(f"{path} is not text in a known encoding; {SAVE_AS}")
+    if not encoding.startswith("utf") and (example := re.search(r"\w{0,10}[^\0-\x7f][^\r\n]{0,20}", text)):
+        guess = f"{path} is not UTF-8, and was read as {encoding}"
+        warnings.warn(f"{guess}; if {example[0]!r} is not what it says, save it as UTF-8", stacklevel=1)
+    return text
 
 
-def _delimited(text: str, path: Path, required: Sequence[str], wanted: Sequence[str]) -> list[Row]:
+def _delimited(text: str, path: Path, required: Sequence[str]) -> list[Row]:
     lines = list(io.StringIO(text, newline=""))
     for skipped, line in enumerate(lines[:TITLE_ROWS]):
         for delimiter in DELIMITERS:
             header = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
             if set(required) <= set(map(_key, header)):
-                return _records(lines, skipped + 1, delimiter, header, path, wanted)
+                return _records(lines, skipped + 1, delimiter, header, path)
     if path.suffix.lower() in (".json", ".jsonl"):
         raise OptionError(f"{path} is not valid JSON: it starts with {text.lstrip()[:20]!r}")
     raise OptionError(f"{path} has no header row with the columns {' and '.join(required)}")
 
 
-def _records(
-    lines: list[str], first: int, delimiter: str, header: list[str], path: Path, wanted: Sequence[str]
-) -> list[Row]:
+def _records(lines: list[str], first: int, delimiter: str, header: list[str], path: Path) -> list[Row]:
     reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True, strict=True)
     width, rows, line = max(index for index, name in enumerate(header) if name.strip()) + 1, [], first + 1
     try:
@@ -91,7 +103,7 @@ def _records(
                     f"{where}: more cells than the header has; put quotes around text that holds {delimiter!r}"
                 )
             if list(map(_key, cells)) != list(map(_key, header)):  # as where two files were joined
-                rows.append(_row(where, zip(header, cells, strict=False), wanted))
+                rows.append(_row(where, zip(header, cells, strict=False)))
     except csv.Error as error:
         raise OptionError(f"{path}, line {line}: a quote is not closed, or text follows one ({error})") from error
     return rows
@@ -126,38 +138,92 @@ def _parquet_items(path: Path) -> list[tuple[str, Any]]:
     return [(f"{path}, row {number}", item) for number, item in enumerate(items, 1)]
 
 
+def _refuse_repeated(rows: Sequence[Row], used: Collection[str]) -> None:
+    for row in rows:
+        if names := sorted(row.repeated.intersection(used)):
+            raise OptionError(f"{row.where}: two columns are called {names[0]}; remove one")
+
+
 def read_rows(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> list[Row]:
     """Without the blank ones. Every row has the `required` cells."""
     try:
-        data, wanted = path.read_bytes(), [*required, *optional]
+        data = path.read_bytes()
     except OSError as error:
         raise OptionError(f"cannot read {path}: {(error.strerror or '').lower()}") from error
+    if data.startswith(ARCHIVES):
+        raise OptionError(f"{path} is a workbook or an archive; {SAVE_AS}")
     text = "" if data.startswith(b"PAR1") else _decode(data, path)
     if data.startswith(b"PAR1") or JSON_START.match(text):
         items = _json_items(text, path, required) if text else _parquet_items(path)
         if odd := next((where for where, item in items if not isinstance(item, dict)), None):
             raise OptionError(f"{odd}: expected an object with {' and '.join(required)}")
-        rows = [_row(where, item.items(), wanted) for where, item in items]
+        rows = [_row(where, item.items()) for where, item in items]
     else:
-        rows = _delimited(text, path, required, wanted) if text.strip() else []
+        rows = _delimited(text, path, required) if text.strip() else []
     rows = [row for row in rows if any(value is not None for value in row.cells.values())]
     if not rows:
         raise OptionError(f"{path} has no rows")
+    _refuse_repeated(rows, {*required, *optional})
     for row in rows:
         if missing := [name for name in required if row.cells.get(name) is None]:
             raise OptionError(f"{row.where}: there is no {' and no '.join(missing)}")
     return rows
 
 
-def warn_of_misspelt_columns(
-    path: Path, rows: Sequence[Row], required: Sequence[str], optional: Sequence[str], other_names: Mapping[str, str]
-) -> None:
-    """An optional column under a wrong name would be dropped without a word."""
-    columns = {name for row in rows for name in row.cells}
-    for name in sorted(columns - {*required, *optional}):
-        meant = other_names.get(name) or next(iter(get_close_matches(name, optional, 1, 0.6)), None)
-        if meant and meant not in columns:
-            warnings.warn(f"{path} has no column {meant}; its column {name} is ignored", stacklevel=3)
+def column_names(rows: Sequence[Row]) -> list[str]:
+    """In the file's order. A column with neither a name nor a value is none."""
+    names = (name for row in rows for name, value in row.cells.items() if name or value is not None)
+    return list(dict.fromkeys(names))
+
+
+def squeezed(name: str) -> str:
+    """So that "Start time", start_time and startTime are one name."""
+    return re.sub(r"[\W_]", "", name)
+
+
+def find_columns(path: Path, rows: Sequence[Row], other_names: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """The column that holds each of `other_names`: the one of that name, or else the one with another usual name."""
+    columns, found = column_names(rows), {}
+    filled = [column for column in columns if any(row.cells.get(column) is not None for row in rows)]
+    for name, others in other_names.items():
+        spellings = set(map(squeezed, (name, *others)))
+        matches = [name] if name in filled else [column for column in filled if squeezed(column) in spellings]
+        if len(matches) > 1:
+            raise OptionError(f"{path}: the columns {' and '.join(matches)} could each be {name}; rename one to {name}")
+        if matches or name in columns:
+            found[name] = matches[0] if matches else name
+    return found
+
+
+def check_columns(path: Path, rows: Sequence[Row], used: Collection[str], absent: Collection[str]) -> None:
+    """Names every column that is not `used`, and suggests an `absent` one that it may have been meant for."""
+    _refuse_repeated(rows, used)
+
+    def described(name: str) -> str:
+        meant = get_close_matches(name, absent, 1, 0.6)
+        return f"{name} (did you mean {meant[0]}?)" if meant else name or "one with no name"
+
+    if unused := [described(name) for name in column_names(rows) if name not in used]:
+        warnings.warn(f"{path} has columns that are not used: {', '.join(unused)}", stacklevel=3)
+
+
+def cell_span(row: Row, columns: Mapping[str, str]) -> Span | None:
+    """The stretch of its video that a row is about, if it gives one. `columns` is from `find_columns`."""
+    times = {name: _time(row.cells.get(columns[name])) for name in SPAN_NAMES if name in columns}
+    if all(time is None for time in times.values()):
+        return None
+    try:
+        start, end = FrameOptions(start=times.get("start"), end=times.get("end")).span
+    except OptionError as error:
+        raise OptionError(f"{row.where}: {error}") from None
+    return start, None if end == math.inf else end
+
+
+def _time(value: Any) -> float | str | None:
+    if value is None or isinstance(value, int | float):
+        return value
+    text = str(value).strip()  # Parquet has types for decimals, times and durations
+    return text.replace(",", ".") if DECIMAL_COMMA.fullmatch(text) else text
 
 
 def cell_text(value: Any, name: str, where: str) -> str:

@@ -1,8 +1,10 @@
 """Reading sets of questions, and reading replies."""
 
+import datetime
 import io
 import json
 import tarfile
+import warnings
 import zipfile
 
 import pyarrow
@@ -18,6 +20,7 @@ from parallelvlm.eval.sets.own import read_own
 from parallelvlm.eval.sets.rendered import render
 from parallelvlm.eval.sets.sample import as_descriptions
 from parallelvlm.eval.sets.standard import STANDARD
+from parallelvlm.training.manifest import read_manifest
 
 
 @pytest.mark.parametrize(("reply", "wanted"), [case[:2] for case in REPLIES])
@@ -207,6 +210,7 @@ FORMS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*(not UTF-8|are not used)")
 @pytest.mark.parametrize("form", [*FORMS, "parquet"])
 def test_a_table_is_read_as_people_save_it(tmp_path, form):
     touch(tmp_path, "clips/é.mp4")
@@ -233,6 +237,17 @@ def test_a_table_is_read_as_people_save_it(tmp_path, form):
         ("video,question,options,answer\na,b,B|A,A", r"could be option A or B; .* as in \(A\) B"),
         ('{"video": "a", "question": "b"}\n{"video": ', "line 2: not valid JSON"),
         ('["a.mp4"]', "item 1: expected an object"),
+        ("video,question,A,B,answer\na,b,red,green,1", "line 2: .*could count from 0 or from 1"),
+        ("video,question,choices,label\na,b,red|green,0", "'0' in the column label .*could count from 0 or from 1"),
+        ("video,question,option1,option2,answer\na,b,red,green,0", "its column's number, from 1 to 2"),
+        ("video,question,a0,a1,a2,answer\na,b,1,2,3,1", "could be option A or B"),
+        ("video,question,A,B,C\na,b,red,,green", "line 2: an option is empty, option B"),
+        ("video,question,A,B,a0,a1\na,b,c,d,e,f", "could be in the columns a, b or in a0, a1"),
+        ("video,question,A,B,b\na,b,c,d,e", "two columns are called b"),
+        ("video,question,label,solution\na,b,c,d", "label and solution could each be answer"),
+        ("video,question,start,end\na,b,5,2", "line 2: start .* must come before end"),
+        ('video,question,start\na,b,"1,500"', "line 2: start must be seconds"),
+        ("\0\0\0 ftypisom", "is not text"),
         ("PK\x03\x04\0", "is a workbook"),
     ],
 )
@@ -250,7 +265,98 @@ def test_options_inside_a_question_and_a_missing_number(tmp_path):
     assert read == [(question, ("x", "y"), answer) for answer in ("B", "B", None)]
 
 
-def test_a_misnamed_column_is_not_dropped_in_silence(tmp_path):
-    (tmp_path / "set.csv").write_text("video,question,Answers\na,b,c")
-    with pytest.warns(UserWarning, match="no column answer; its column answers is ignored"):
-        read_own(tmp_path / "set.csv")
+def own(tmp_path, text):
+    """The samples of a table that is read with no warning."""
+    (tmp_path / "set").write_bytes(text.encode() if isinstance(text, str) else text)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        return read_own(tmp_path / "set").samples
+
+
+@pytest.mark.parametrize(
+    ("header", "answers"),
+    [
+        ("A,B,C,D,answer", ("C", "b")),
+        ("(A),(B),(C),(D),Correct Answer", ("blue", "(B)")),
+        ("option_a,option_b,option_c,option_d,label", ("C", "Option B")),
+        ("Choice A,Choice B,Choice C,Choice D,groundTruth", ("C", "no")),
+        ("a0,a1,a2,a3,answer", ("2", "1")),
+        ("a0,a1,a2,a3,answer_idx", ("2.0", "1.0")),
+        ("a0,a1,a2,a3,gt", ("a2", "a1")),
+        ("option1,option2,option3,option4,correct_option", ("3", "2")),
+        ("Option 0,Option 1,Option 2,Option 3,correct_choice", ("2", "B")),
+        ("answer1,answer2,answer3,answer4,solution", ("3", "2")),
+    ],
+)
+def test_options_in_columns_and_an_answer_under_another_name(tmp_path, header, answers):
+    rows = "a,Which?,red,green,blue,grey,{}\nb,Is it?,yes,no,,,{}".format(*answers)
+    plain = "video,question,options,answer\na,Which?,red|green|blue|grey,C\nb,Is it?,yes|no,B"
+    assert own(tmp_path, f"video,question,{header}\n{rows}") == own(tmp_path, plain)
+
+
+def test_options_by_letter_in_an_object_and_columns_out_of_order(tmp_path):
+    rows = [{"choices": {"B": "no", "A": "yes"}}, {"B": "no", "A": "yes"}]
+    samples = own(tmp_path, json.dumps([{"video": "a", "question": "Is it?", "gt": "B"} | row for row in rows]))
+    assert [(sample.options, sample.answer) for sample in samples] == [(("yes", "no"), "B")] * 2
+
+
+def test_the_other_rows_say_whether_a_number_is_an_options_text(tmp_path):
+    counts = "video,question,a0,a1,a2,answer\na,How many?,1,2,3,1\na,Which?,red,green,blue,"
+    assert [sample.answer for sample in own(tmp_path, counts + "2")] == ["B", "C"]
+    assert [sample.answer for sample in own(tmp_path, counts + "blue")] == ["A", "C"]
+
+
+def test_a_row_gives_its_stretch_of_the_video(tmp_path):
+    samples = own(tmp_path, "video;question;Start time;End time\na;b;1,5;1:30\na;c;;4\na;d;2;\na;e;;\na;f;2;")
+    assert [sample.span for sample in samples] == [(1.5, 90), (0, 4), (2, None), None, (2, None)]
+    assert len(as_descriptions(read_own(tmp_path / "set")).samples) == 4
+    parquet(tmp_path / "set", [{"video": "a", "question": "b", "start": datetime.timedelta(seconds=61.5)}])
+    assert read_own(tmp_path / "set").samples[0].span == (61.5, None)
+
+
+def test_every_column_that_is_not_used_is_named(tmp_path):
+    (tmp_path / "set.csv").write_text(",video,question,Answers,id,A,B,D,answer1,answer2,\n0,a,b,c,d,e,f,g,h,i,")
+    with pytest.warns(
+        UserWarning, match=r"not used: one with no name, answers \(did you mean answer\?\), id, d, answer1"
+    ):
+        assert read_own(tmp_path / "set.csv").samples[0].options == ("e", "f")
+
+
+def test_a_manifest_is_read_alike(tmp_path):
+    touch(tmp_path, "a.mp4")
+    rows = (
+        "video;query;box;start_time;End Time;notes;bbox\na.mp4;красный мяч возле двери;0, 0, 1, 1;1,5;3;первый дубль;"
+    )
+    (tmp_path / "shapes.csv").write_bytes(rows.encode("cp1251"))
+    with pytest.warns(UserWarning, match="not used: notes, bbox$"), pytest.warns(UserWarning, match="not UTF-8"):
+        [label] = read_manifest(tmp_path / "shapes.csv")
+    assert (label.query, label.clip[1:]) == ("красный мяч возле двери", (1.5, 3))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "questions"),
+    [
+        ("cp1251", ["Что делает мужчина?", "Сколько собак на видео?", "Какого цвета мяч?"]),
+        ("cp1250", ["Co robi mężczyzna?", "Ile psów widać na końcu?", "Jakiego koloru jest piłka?"]),
+        ("cp932", ["男性は何をしていますか", "犬は何匹いますか", "ボールは何色ですか"]),
+        ("gbk", ["这个男人在做什么", "视频里有几只狗", "球是什么颜色的"]),
+        ("cp949", ["남자는 무엇을 하고 있나요?", "개는 몇 마리인가요?", "공은 무슨 색인가요?"]),
+        ("cp1252", ["Perché l'uomo è lì?", "Cosa c'è sul tavolo?", "Qual è la città?", "Chi è più alto?"]),
+        ("cp1252", ["Combien d\u2019œufs y a-t-il ?"]),
+        ("cp1252", ["Is ½ of it red?"]),
+        ("cp1252", ["Is it a Cola® can for £3?"]),
+    ],
+)
+def test_an_encoding_is_found_and_named(tmp_path, encoding, questions):
+    text = "video,question\r\n" + "".join(f"clips/{number}.mp4,{each}\r\n" for number, each in enumerate(questions))
+    for unicode in ("utf-8", "utf-8-sig", "utf-16"):
+        assert [sample.prompt for sample in own(tmp_path, text.encode(unicode))] == questions
+    (tmp_path / "set").write_bytes(text.encode(encoding))
+    with pytest.warns(UserWarning, match="is not UTF-8, and was read as .*save it as UTF-8"):
+        assert [sample.prompt for sample in read_own(tmp_path / "set").samples] == questions
+
+
+def test_a_free_text_reference_is_not_counted_into_multiple_choice_accuracy(tmp_path):
+    own(tmp_path, "video,question,options,answer\na,b,x|y,A\na,c,x|y,B\na,d,,A cat sits.\na,e,,two\na,f,,three\na,g,,4")
+    summary = scores(read_own(tmp_path / "set"), ["A", "B", "A cat is sitting.", "Two.", None, "5"])
+    assert [summary[key] for key in ("scored", "correct", "accuracy", "score", "exact_match")] == [2, 2, 1, 1, 1 / 4]

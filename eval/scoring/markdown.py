@@ -18,6 +18,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "accuracy": ("accuracy", "{:.1%}".format),
     "accuracy_interval": ("its interval", lambda ends: "{:.0%} to {:.0%}".format(*ends)),
     "score": ("mean over groups", "{:.1%}".format),
+    "exact_match": ("exact match", "{:.1%}".format),
     "chrf": ("chrF", lambda chrf: f"{chrf['score']:.1f}"),
     "failed": ("failed", str),
     "identical": ("identical", "{:.1%}".format),
@@ -31,13 +32,19 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 def markdown(summary: Record) -> str:
     methods = summary["methods"]
-    keys = [key for key in COLUMNS if any(row[key] is not None for row in methods.values())]
+    keys = [key for key in COLUMNS if any(row.get(key) is not None for row in methods.values())]
     keys = [key for key in keys if key != "score" or summary["mean_over"]]
+    choices = summary.get("multiple_choice")
+    keys = [key for key in keys if key != "exact_match" or choices]  # else the accuracy is the same figure
     rows = (
         [name, *("-" if row[key] is None else COLUMNS[key][1](row[key]) for key in keys)]
         for name, row in methods.items()
     )
     notes = f"{summary['samples']} samples; one that failed counts as wrong. Intervals are of 95%."
+    if "accuracy" in keys and choices == 0:
+        notes += " No question has options, so accuracy is the share of replies that equal their reference."
+    elif "accuracy" in keys and "exact_match" in keys:
+        notes += " Accuracy is over the multiple-choice questions, and exact match and chrF are over the others."
     if len(methods) > 1:
         notes += f" Answers and speeds are compared with those of {summary['baseline']}."
     notes = " ".join([notes, *lossy_lines(methods)])

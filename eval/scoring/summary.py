@@ -33,6 +33,8 @@ def _judged(sample: Sample, result: Record, baseline: Record) -> Record:
 
 def sample_record(number: int, sample: Sample, results: Mapping[str, Record], baseline: str) -> Record:
     about = {"sample": number, "video": sample.video, "prompt": sample.prompt, "options": list(sample.options)}
+    if sample.span:
+        about |= {"start": sample.span[0], "end": sample.span[1]}
     judged = {name: _judged(sample, result, results[baseline]) for name, result in results.items()}
     return about | {"answer": sample.answer, "groups": sample.groups, "results": judged}
 
@@ -43,7 +45,8 @@ def _wilson(hits: int, count: int) -> list[float]:
 
 
 def _accuracy(records: Sequence[Record], name: str, mean_over: str | None) -> Record:
-    """A sample that failed counts as wrong."""
+    """Over the multiple-choice samples, or over the free-text ones if all are such. One that failed counts as wrong."""
+    records = [record for record in records if record.get("options")] or records
     scored = [(record, right) for record in records if (right := record["results"][name]["correct"]) is not None]
     groups: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
     for record, right in scored:
@@ -68,6 +71,13 @@ def _accuracy(records: Sequence[Record], name: str, mean_over: str | None) -> Re
         "score": score,
         "breakdown": breakdown,
     }
+
+
+def _exact_match(records: Sequence[Record], name: str) -> float | None:
+    """The share of free-text references that the reply equals."""
+    verdicts = [record["results"][name]["correct"] for record in records if not record.get("options")]
+    scored = [float(verdict) for verdict in verdicts if verdict is not None]
+    return mean(scored) if scored else None
 
 
 def _chrf(records: Sequence[Record], name: str) -> Record | None:
@@ -116,6 +126,7 @@ def method_summary(records: Sequence[Record], name: str, baseline: str, mean_ove
         "failed": len(records) - len(done),
         "lossy": sorted({option for result in done for option in result.get("lossy", ())}),
         **_accuracy(records, name, mean_over),
+        "exact_match": _exact_match(records, name),
         "chrf": _chrf(records, name),
         "identical": 1 - len(differences) / len(compared) if compared else None,
         "differences": differences,

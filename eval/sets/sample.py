@@ -7,6 +7,8 @@ from itertools import dropwhile
 from pathlib import Path
 from string import ascii_uppercase
 
+from parallelvlm.rows import Span
+
 LETTERS = ascii_uppercase
 DIRECTLY = "Answer with the option's letter from the given choices directly."
 DESCRIBE = "Describe this video in detail: its subjects, what they do, the setting, and how it unfolds."
@@ -23,6 +25,7 @@ class Sample:
     groups: dict[str, str] = field(default_factory=dict)  # what the score is broken down by
     max_new_tokens: int = CHOICE_TOKENS
     is_caption: bool = False  # no reply is expected to equal the reference
+    span: Span | None = None  # the stretch of the video that it is about
 
     @property
     def is_scored(self) -> bool:
@@ -59,6 +62,11 @@ def options_inside(question: str) -> tuple[str, ...]:
 
 
 def as_descriptions(benchmark: Benchmark) -> Benchmark:
-    """One long description of each video, which is what the papers time."""
-    videos = {sample.video: sample.path for sample in benchmark.samples}
-    return Benchmark([Sample(*pair, DESCRIBE, max_new_tokens=CAPTION_TOKENS) for pair in videos.items()])
+    """One long description of each video, or of each stretch of one, which is what the papers time."""
+    paths = {(sample.video, sample.span): sample.path for sample in benchmark.samples}
+    return Benchmark(
+        [
+            Sample(video, path, DESCRIBE, max_new_tokens=CAPTION_TOKENS, span=span)
+            for (video, span), path in paths.items()
+        ]
+    )

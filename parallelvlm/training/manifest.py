@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from parallelvlm.errors import OptionError
 from parallelvlm.locating.shapes import BOX, MAX_POINTS, SHAPES, Point, Shape
-from parallelvlm.options import FrameOptions, check_text
-from parallelvlm.rows import Row, cell_path, cell_text, read_rows, warn_of_misspelt_columns
+from parallelvlm.options import check_text
+from parallelvlm.rows import SPAN_NAMES, Row, cell_path, cell_span, cell_text, check_columns, find_columns, read_rows
 
-REQUIRED, OPTIONAL = ("video", "query"), (*SHAPES, "start", "end")
+REQUIRED = ("video", "query")
+OTHER_NAMES = dict.fromkeys(SHAPES, ()) | SPAN_NAMES  # not bbox, which is often a corner and a size
 EXAMPLES = {"box": "[x1, y1, x2, y2]", "path": f"2 to {MAX_POINTS} points, all [x, y] or all [x, y, z]"}
 
 
@@ -50,17 +51,14 @@ def _points(given: Any, kind: str, where: str) -> list[Point]:
     return points
 
 
-def _labels(row: Row, folder: Path) -> list[Label]:
+def _labels(row: Row, columns: dict[str, str], folder: Path) -> list[Label]:
     video, query = (cell_text(row.cells[name], name, row.where) for name in REQUIRED)
-    try:
-        check_text("query", query)
-        start, end = FrameOptions(start=row.cells.get("start"), end=row.cells.get("end")).span
-    except OptionError as error:
-        raise OptionError(f"{row.where}: {error}") from None
-    clip = Clip(cell_path(folder, video), start, None if row.cells.get("end") is None else end)
+    check_text(f"{row.where}: query", query)
+    clip = Clip(cell_path(folder, video), *cell_span(row, columns) or (0.0, None))
     if not os.path.isfile(clip.video):  # noqa: PTH113 - Path's raises on long names
         raise OptionError(f"{row.where}: there is no file {clip.video}")
-    shapes = {kind: _points(cell, kind, row.where) for kind in SHAPES if (cell := row.cells.get(kind)) is not None}
+    cells = {kind: row.cells.get(columns[kind]) for kind in SHAPES if kind in columns}
+    shapes = {kind: _points(cell, kind, row.where) for kind, cell in cells.items() if cell is not None}
     if not shapes:
         raise OptionError(f"{row.where}: there is no box and no path")
     return [
@@ -71,9 +69,10 @@ def _labels(row: Row, folder: Path) -> list[Label]:
 
 def read_manifest(path: Path) -> list[Label]:
     """Videos are looked for from the manifest's folder."""
-    rows = read_rows(path, REQUIRED, OPTIONAL)
-    warn_of_misspelt_columns(path, rows, REQUIRED, OPTIONAL, {})
-    labels = [label for row in rows for label in _labels(row, path.parent)]
+    rows = read_rows(path, REQUIRED)
+    columns = find_columns(path, rows, OTHER_NAMES)
+    check_columns(path, rows, {*REQUIRED, *columns.values()}, OTHER_NAMES.keys() - columns.keys())
+    labels = [label for row in rows for label in _labels(row, columns, path.parent)]
     if len(lengths := {label.shape.points for label in labels if label.shape != BOX}) > 1:
         problem = f"{path} has paths of {len(lengths)} lengths, and a head writes only those that it was trained on"
         warnings.warn(f"{problem}; resample them to the length that you will ask for", stacklevel=2)
