@@ -59,12 +59,23 @@ def _check(arguments: argparse.Namespace) -> list[str]:
     return names
 
 
+def _save(name: str, text: str) -> None:
+    from parallelvlm.storage import write_text, writing
+
+    path = Path(name).resolve()  # a link stays a link
+    if path.exists() and not path.is_file():  # a pipe or a device is written to, and not replaced
+        with writing(Path(name)):
+            path.write_text(text)
+    else:
+        write_text(path, text)
+
+
 def _publish(arguments: argparse.Namespace, lines: list[str], report: dict[str, Any]) -> None:
     print("\n".join([*lines, machine_line(report)]), file=sys.stderr if arguments.json == "-" else sys.stdout)
     if arguments.json == "-":
         print(json.dumps(report))
     elif arguments.json:
-        Path(arguments.json).write_text(json.dumps(report, indent=2) + "\n")
+        _save(arguments.json, json.dumps(report, indent=2) + "\n")
 
 
 def _synthetic(arguments: argparse.Namespace, options: DraftOptions) -> int:
@@ -114,5 +125,5 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     _publish(arguments, lines, report)
     if arguments.timeline:
-        Path(arguments.timeline).write_text(json.dumps(trace(last_runs)))
+        _save(arguments.timeline, json.dumps(trace(last_runs)))
     return 0

@@ -1,11 +1,12 @@
 """Measure accuracy, exactness and speed on a standard set of videos, or on your own."""
 
 import argparse
-import hashlib
 import re
 import sys
+import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,16 +14,18 @@ from typing import TYPE_CHECKING, Any
 from parallelvlm.cli import arguments as shared
 from parallelvlm.cli.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError
-from parallelvlm.eval.bench import METHODS, method_names
+from parallelvlm.eval import bench  # not its names: importing it imports this module, through `cli`
 from parallelvlm.eval.sets.folder import SetFolder, download
-from parallelvlm.eval.sets.own import read_own
+from parallelvlm.eval.sets.own import read_own, read_plain_columns
 from parallelvlm.eval.sets.sample import Benchmark, Sample, as_descriptions
 from parallelvlm.eval.sets.standard import STANDARD
 from parallelvlm.options import DraftOptions, FrameOptions, RedundancyOptions, check_integer
+from parallelvlm.rows import Span
 
 if TYPE_CHECKING:
     from parallelvlm.eval.evaluate import Evaluator
     from parallelvlm.eval.ledger import Ledger
+    from parallelvlm.eval.methods import Lineup
 
 SETS = (*STANDARD, "rendered")
 
@@ -39,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("set", metavar="SET", help=f"{', '.join(SETS)}, or your own CSV, JSON Lines, JSON or Parquet file")
     add("--out", type=Path, required=True, metavar="DIR", help="run the same command again to resume")
     add("--data", type=Path, metavar="FOLDER", help="a local copy of a standard set (default: download it)")
-    add("--methods", "--drafter", default="auto", metavar="A,B", help=f"of {', '.join(METHODS)} (default: auto)")
+    add("--methods", "--drafter", default="auto", metavar="A,B", help=f"of {', '.join(bench.METHODS)} (default: auto)")
     add("--keep-ratios", type=_list_of(float), metavar="X,Y", help="a sweep")
     add("--draft-sizes", type=_list_of(int), metavar="M,N", help="a sweep")
     add("--describe", action="store_true", help="ask for a long description of each video instead, to time decoding")
@@ -77,9 +80,33 @@ def _named_set(name: str, arguments: argparse.Namespace) -> Benchmark:
     return standard.read(SetFolder(arguments.data or download(standard.hub_id, standard.revision), note))
 
 
-def _digest(samples: list[Sample]) -> str:
-    described = [(sample.video, sample.prompt, sample.options, sample.answer) for sample in samples]
-    return hashlib.sha256(ascii(described).encode()).hexdigest()[:16]
+def _models(lineup: "Lineup", methods: list[str]) -> dict[str, str]:
+    """The folder or hub id of each model that the methods load, by the name of its setting."""
+    small = any(method.removesuffix(bench.FAST) in ("small", "stock-assistant") for method in methods)
+    drafts = small or any(method.removesuffix(bench.FAST) in ("block", "auto") for method in methods)
+    models = {"model": lineup.model, "draft_model": lineup.draft_model if drafts else None}
+    if small and lineup.small != lineup.draft_model:
+        models["small_model"] = lineup.small
+    return {role: source for role, source in models.items() if source}
+
+
+def _plain_samples(arguments: argparse.Namespace) -> list[Sample]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the first reading gave them
+        benchmark = read_plain_columns(Path(arguments.set))
+    return (as_descriptions(benchmark) if arguments.describe else benchmark).samples
+
+
+@contextmanager
+def _main_first(processes: Any) -> Iterator[None]:
+    """Unlike accelerate's, it lets the others go on after an error, which they then meet and report too."""
+    if not processes.is_main_process:
+        processes.wait_for_everyone()
+    try:
+        yield
+    finally:
+        if processes.is_main_process:
+            processes.wait_for_everyone()
 
 
 def _answer_all(
@@ -88,12 +115,13 @@ def _answer_all(
     """This process's share of the videos. What failed before is tried again."""
     from tqdm import tqdm
 
-    videos: dict[Path, dict[int, Sample]] = defaultdict(dict)
+    videos: dict[tuple[Path, Span | None], dict[int, Sample]] = defaultdict(dict)
     for number, sample in enumerate(samples):
-        videos[sample.path][number] = sample
+        videos[sample.path, sample.span][number] = sample
     mine, evaluator = list(videos.values())[processes.process_index :: processes.num_processes], None
-    done = {key for key, result in ledger.read().items() if not result["error"]}
-    keys = [(number, name) for group in mine for number in group for name in names]
+    numbers = [number for group in mine for number in group]
+    done = {key for key, result in ledger.read(numbers).items() if not result["error"]}
+    keys = [(number, name) for number in numbers for name in names]
     with tqdm(
         total=len(keys), initial=len(done.intersection(keys)), unit="answer", disable=not processes.is_main_process
     ) as bar:
@@ -105,17 +133,19 @@ def _answer_all(
             if not wanted:
                 continue
             evaluator = evaluator or make()
+            ledger.video(min(group))  # before it is decoded: an answer must not pass for one about later bytes
             said: set[str | None] = {None}
             for number, name, result in evaluator.run(group, wanted):
                 ledger.add(processes.process_index, number, name, result)
                 for line in {result["error"], *result["warnings"]} - said:
                     said.add(line)
-                    bar.write(f"warning: {line}", file=sys.stderr)
+                    with tqdm.external_write_mode(sys.stderr):
+                        note(f"warning: {line}")
                 bar.update()
 
 
 def run(arguments: argparse.Namespace) -> int:
-    methods, set_name = method_names(arguments.methods), _set_name(arguments)
+    methods, set_name = bench.method_names(arguments.methods), _set_name(arguments)
     frames, options = FrameOptions(**shared.given(arguments, FrameOptions)), shared.given(arguments, DraftOptions)
     drafting, redundancy = DraftOptions(**options), RedundancyOptions(**shared.given(arguments, RedundancyOptions))
     ratios = [replace(drafting, keep_ratio=each).keep_ratio for each in arguments.keep_ratios or [drafting.keep_ratio]]
@@ -130,7 +160,7 @@ def run(arguments: argparse.Namespace) -> int:
     from parallelvlm.cli.processes import start_processes
     from parallelvlm.eval import machine
     from parallelvlm.eval.evaluate import Evaluator, contenders
-    from parallelvlm.eval.ledger import Ledger
+    from parallelvlm.eval.ledger import Ledger, questions_digest
     from parallelvlm.eval.methods import Lineup
     from parallelvlm.eval.outputs import write_outputs
     from parallelvlm.subject import default_frames
@@ -138,7 +168,7 @@ def run(arguments: argparse.Namespace) -> int:
     processes, device = start_processes(arguments.device)
     lineup, named = Lineup.from_arguments(arguments, options, device), contenders(methods, ratios, sizes)
     frames, dtype = frames.with_default_count(default_frames(device)), str(lineup.dtype)
-    with processes.main_process_first():
+    with _main_first(processes):
         benchmark = own or _named_set(set_name or "", arguments)
     benchmark = as_descriptions(benchmark) if arguments.describe else benchmark
     settings = {name: getattr(arguments, name) for name in ("model", "draft_model", "describe", "max_new_tokens")}
@@ -148,16 +178,20 @@ def run(arguments: argparse.Namespace) -> int:
     # None for an option that is off, which is also what a folder has if it was begun with no such option.
     settings |= {name: value or None for name, value in asdict(redundancy).items()}
     settings |= {"precision": None if arguments.precision == "exact" else arguments.precision}
-    settings |= {"questions": _digest(benchmark.samples)}
+    settings |= {"questions": questions_digest(benchmark.samples)}
 
     chosen = benchmark.samples[: arguments.limit]
     samples = [replace(sample, max_new_tokens=arguments.max_new_tokens or sample.max_new_tokens) for sample in chosen]
-    ledger = Ledger(arguments.out, settings, [sample.path for sample in samples])
+    with _main_first(processes):  # the others then find the digests, and any migration, on disk
+        ledger = Ledger(arguments.out, benchmark.samples, processes.process_index)
+        ledger.resume(settings, _models(lineup, methods), lambda: _plain_samples(arguments) if own else [])
+    processes.wait_for_everyone()
     _answer_all(samples, list(named), ledger, lambda: Evaluator(lineup, named, frames, redundancy), processes)
     processes.wait_for_everyone()
     if processes.is_main_process:
         about = {"settings": {"set": arguments.set, "limit": arguments.limit} | settings} | machine.describe(device)
-        write_outputs(arguments.out, replace(benchmark, samples=samples), list(named), ledger.read(), about)
+        results = ledger.read_all(len(samples), list(named))
+        write_outputs(arguments.out, replace(benchmark, samples=samples), list(named), results, about)
         print((arguments.out / "table.md").read_text(encoding="utf-8"), end="")
     processes.end_training()
     return 0

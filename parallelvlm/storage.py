@@ -1,38 +1,81 @@
-"""Work that is kept on disk. A kill cannot tear a write: it leaves the old file or the new one."""
+"""Work that is kept on disk. Neither a kill nor a full disk can tear a write: it leaves the old file or the new one."""
 
 import json
 import os
+import re
+import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from parallelvlm.errors import ParallelVLMError
+from parallelvlm.errors import ParallelVLMError, first_line
+
+CHECKSUM = "crc32"  # in a tensor file's metadata
+
+
+def _reason(error: Exception) -> str:
+    in_words = re.search(r"os error (\d+)", str(error))  # safetensors has the number only in its message
+    number = int(in_words[1]) if in_words else getattr(error, "errno", None)
+    return os.strerror(number).lower() if number else first_line(error)
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        remedy = "free some space or make it writable, and run the same command again"
+        raise ParallelVLMError(f"cannot write {path}: {_reason(error)}; {remedy}") from error
+
+
+@contextmanager
+def reading(path: Path, repair: str) -> Iterator[None]:
+    """Around code that takes a stored file apart. Whatever it trips over is damage; `repair` says what to do then."""
+    try:
+        yield
+    except ParallelVLMError:
+        raise
+    except OSError as error:
+        raise ParallelVLMError(f"cannot read {path}: {_reason(error)}; make it readable, or {repair}") from error
+    except (SafetensorError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and re.search("allocate|out of memory", str(error)):  # the file is sound
+            raise ParallelVLMError(f"there is not enough memory to read {path}") from error
+        problem = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)[:120]
+        raise ParallelVLMError(f"{path} is damaged ({problem}); {repair}") from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a file to write, which then takes the place of `path`."""
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
-        partial.touch()
-        mode = partial.stat().st_mode  # as the umask has it; safetensors would make the file private
-        yield partial
-        partial.chmod(mode)
-        partial.replace(path)
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.touch()
+            mode = partial.stat().st_mode  # as the umask has it; safetensors would make the file private
+            yield partial
+            with partial.open("ab") as file:
+                os.fsync(file.fileno())  # a network disk may say only now that it is full
+            partial.chmod(mode)
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
-    with _replacing(path) as partial:
-        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial, metadata)
+def write_bytes(path: Path, data: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(data)
 
 
 def write_text(path: Path, text: str) -> None:
-    with _replacing(path) as partial:
+    with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
@@ -40,17 +83,64 @@ def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def check_record(path: Path, version: int, settings: dict[str, Any], remedy: str) -> dict[str, Any]:
-    """Refuses to go on with work that was begun under other settings. Returns the record, if there is one."""
-    if not path.exists():
-        return {}
-    try:
-        recorded = json.loads(path.read_text())
-    except ValueError as error:
-        raise ParallelVLMError(f"{path} is damaged; {remedy}") from error
-    if recorded.get("format_version") != version:
-        raise ParallelVLMError(f"{path} has format {recorded.get('format_version')}; this release reads {version}")
+def read_json(path: Path, repair: str) -> dict[str, Any]:
+    with reading(path, repair):
+        if not isinstance(value := json.loads(path.read_bytes()), dict):
+            raise TypeError("it is not a JSON object")
+    return value
+
+
+def append_json(path: Path, value: object) -> None:
+    """As a line of JSON Lines. The line break comes first, to end any line that a kill or a full disk tore."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a") as file:
+            file.write("\n" + json.dumps(value))
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].cpu().flatten().view(torch.uint8).numpy().data, checksum)
+    return str(checksum)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str], checksum: bool = False) -> None:
+    whole = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    with replacing(path) as partial:
+        save_file(whole, partial, metadata | ({CHECKSUM: _checksum(whole)} if checksum else {}))
+
+
+def read_tensors(path: Path, version: int, verify: bool = True) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors, which are mapped, and the metadata. Call it inside `reading`."""
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        _check_version(path, int(metadata["format_version"]), version)
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
+    if verify and CHECKSUM in metadata and metadata[CHECKSUM] != _checksum(tensors):
+        raise ValueError("its checksum does not match")
+    return tensors, metadata
+
+
+def _check_version(path: Path, found: int, version: int) -> None:
+    if found != version:
+        raise ParallelVLMError(f"{path} has format {found}, and this release reads {version}; upgrade parallelvlm")
+
+
+def read_record(path: Path, version: int, repair: str) -> dict[str, Any]:
+    """The settings that some work was begun with. They are empty if it has not begun."""
+    with reading(path, repair):
+        if not path.exists():
+            return {}
+        recorded = read_json(path, repair)
+        _check_version(path, int(recorded["format_version"]), version)
+    return recorded
+
+
+def check_settings(folder: Path, recorded: Mapping[str, Any], settings: Mapping[str, Any], remedy: str) -> None:
+    """Refuses to go on with work that was begun under other settings."""
     for name, value in settings.items():
-        if recorded.get(name) != value:
-            raise ParallelVLMError(f"{path.parent} was begun with {name}={recorded.get(name)}, not {value}; {remedy}")
-    return dict(recorded)
+        if recorded and recorded.get(name) != value:
+            raise ParallelVLMError(f"{folder} was begun with {name}={recorded.get(name)}, not {value}; {remedy}")

@@ -5,6 +5,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from parallelvlm.storage import replacing
+
 PANELS = {
     "accuracy": "accuracy",
     "chrf": "chrF",
@@ -36,4 +38,5 @@ def plot(summary: dict[str, Any], path: Path) -> None:
         if key.endswith("speedup"):
             axes.axvline(1, color="grey", linestyle=":")
             axes.set_xlabel(f"times {summary['baseline']}")
-    figure.savefig(path, dpi=130)
+    with replacing(path) as partial:
+        figure.savefig(partial, format="png", dpi=130)

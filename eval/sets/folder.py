@@ -4,6 +4,7 @@ import hashlib
 import io
 import tarfile
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -55,8 +56,9 @@ class _Archive:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, zipfile.BadZipFile, tarfile.TarError) as error:
-            raise ParallelVLMError(f"cannot unpack {self._parts[0]}: {first_line(error)}") from error
+        except (OSError, EOFError, zlib.error, zipfile.BadZipFile, tarfile.TarError) as error:
+            remedy = "free some space in the hub's cache, or download it again if it is damaged"
+            raise ParallelVLMError(f"cannot unpack {self._parts[0]}: {first_line(error)}; {remedy}") from error
 
     @cached_property
     def _names(self) -> set[str]:
@@ -72,7 +74,8 @@ class _Archive:
         from huggingface_hub import cached_assets_path
 
         identity = repr([(str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns) for part in self._parts])
-        folder = cached_assets_path("parallelvlm", "sets", hashlib.sha256(identity.encode()).hexdigest()[:16])
+        with self._reading():
+            folder = cached_assets_path("parallelvlm", "sets", hashlib.sha256(identity.encode()).hexdigest()[:16])
         if not (folder / ".unpacked").exists():
             self._say(f"unpacking {self._parts[0].name} into {folder}")
             with self._reading():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from parallelvlm.storage import write_text
+from parallelvlm.storage import write_bytes, write_text
 from parallelvlm.video.render import HEIGHT, WIDTH, Mover, shapes_clip
 
 COLOURS = ("red", "green", "blue", "yellow", "purple", "black")
@@ -45,11 +45,10 @@ def path(mover: Mover) -> list[list[float]]:
 
 def render(seeds: Iterable[int], manifest: Path) -> None:
     """Writes the clips, and beside them a manifest with each mover's box and path."""
-    manifest.parent.mkdir(parents=True, exist_ok=True)
     rows = []
     for seed in seeds:
         movers, clip = scene(seed), manifest.with_name(f"{seed}.mp4")
-        clip.write_bytes(shapes_clip(movers).getvalue())
+        write_bytes(clip, shapes_clip(movers).getvalue())
         for mover in movers:
             rows.append({"video": clip.name, "query": query(mover), "box": last_box(mover), "path": path(mover)})
     write_text(manifest, "".join(json.dumps(row) + "\n" for row in rows))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from parallelvlm.eval.sets.sample import DIRECTLY, LETTERS, Benchmark, Sample, lettered
+from parallelvlm.storage import write_bytes
 from parallelvlm.video.render import Mover, shapes_clip
 
 COLOURS = ("red", "green", "blue", "yellow")
@@ -35,12 +36,11 @@ def _clips() -> Iterator[tuple[str, list[Mover], list[Question]]]:
 
 
 def render(folder: Path) -> Benchmark:
-    folder.mkdir(parents=True, exist_ok=True)
     samples = []
     for name, movers, questions in _clips():
         path, data = folder / f"{name}.mp4", shapes_clip(movers).getvalue()
-        if not path.exists() or path.stat().st_size != len(data):
-            path.write_bytes(data)
+        if not path.exists() or path.read_bytes() != data:
+            write_bytes(path, data)
         samples += [
             Sample(path.name, path, f"{text}\n{lettered(options)}\n{DIRECTLY}", options, LETTERS[right], {"kind": kind})
             for kind, text, options, right in questions

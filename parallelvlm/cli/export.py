@@ -17,21 +17,21 @@ def run(arguments: argparse.Namespace) -> int:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise OptionError(f"{out} is not an empty folder")
 
-    from parallelvlm.drafters.block.checkpoint import BUNDLED, BlockCheckpoint
+    from parallelvlm.drafters.block.checkpoint import BUNDLED, REPAIR, BlockCheckpoint
     from parallelvlm.drafters.block.config import is_block_config
     from parallelvlm.locating.head import is_head_config
     from parallelvlm.models.loading import read_config
+    from parallelvlm.storage import read_json
 
     source = arguments.drafter or str(BUNDLED)
-    if not is_block_config(settings := read_config(source)):
+    config = Path(source, "config.json")
+    settings = read_json(config, REPAIR) if config.exists() else read_config(source)
+    if not is_block_config(settings):
         raise OptionError(f"{source} is not a block drafter")
     if is_head_config(settings):
         raise OptionError(f"{source} is a shape head, which has no public format")
     public, lost = BlockCheckpoint.read(source, settings).public()
-    try:
-        public.save(out)
-    except OSError as error:
-        raise OptionError(f"cannot write to {out}: {error.strerror}") from error
+    public.save(out)
     for part in lost:
         note(f"left out {part}")
     return 0

@@ -46,12 +46,15 @@ def run(arguments: argparse.Namespace) -> int:
 def _start(arguments: argparse.Namespace) -> tuple["Vlm", Any]:
     """The target, and the `Accelerator`."""
     out: Path = arguments.out
-    if (out / "config.json").exists() and not any((out / own).exists() for own in ("state", "report.json")):
+    config = out / "config.json"
+    if config.exists() and not any((out / own).exists() for own in ("state", "report.json")):
         raise OptionError(f"{out} holds a model that training would overwrite; give another --out")
     from parallelvlm.locating.head import is_head_config
-    from parallelvlm.models.loading import Checkpoint, choose_dtype, read_config
+    from parallelvlm.models.loading import Checkpoint, choose_dtype
+    from parallelvlm.storage import read_json
 
-    if (out / "config.json").exists() and is_head_config(read_config(out)) != bool(arguments.shapes):
+    repair = "delete it and run the same command again, which writes it anew"
+    if config.exists() and is_head_config(read_json(config, repair)) != bool(arguments.shapes):
         raise OptionError(f"{out} holds a {'block drafter' if arguments.shapes else 'shape head'}; give another --out")
     shared.make_folder(out)
     quiet_loading()

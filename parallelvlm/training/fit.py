@@ -9,18 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from parallelvlm.storage import write_tensors
+from parallelvlm.storage import read_tensors, reading, write_tensors
 
 WARM_UP = 0.04
 CODEBOOK_PACE = 5  # a row is updated only when its token comes up
 WEIGHT_DECAY = 0.1
 SAVE_SECONDS = 60
 CHECKS = 4  # on held-out data while training, after the one at the start
-STATE_VERSION = "1"
+STATE_VERSION = 1
 
 Losses = Callable[[int], Iterator[Tensor]]  # for a step: this process's losses, which add up to its mean
 
@@ -47,7 +46,8 @@ class Fit:
         ]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
         if path.exists():
-            self._load()
+            with reading(path, "delete it and run the same command again, which trains anew from the stored data"):
+                self._load()
 
     def run(self, losses: Losses) -> Iterator[float]:
         """Yields each step's loss."""
@@ -80,13 +80,15 @@ class Fit:
             for name, parameter in self._parameters.items():
                 moments = self._optimizer.state.get(parameter, {})
                 tensors |= {name: parameter.data} | {f"{name}/{kind}": value for kind, value in moments.items()}
-            write_tensors(self._path, tensors, {"format_version": STATE_VERSION})
+            write_tensors(self._path, tensors, {"format_version": str(STATE_VERSION)}, checksum=True)
 
     def _load(self) -> None:
-        tensors = load_file(self._path)
+        tensors = read_tensors(self._path, STATE_VERSION)[0]
         self.step = int(tensors["step"])
+        if not 0 <= self.step <= self.steps:
+            raise ValueError(f"it is at step {self.step} of {self.steps}")
         for name, parameter in self._parameters.items():
-            if name in tensors:  # the relay is not, if it was asked for only after this stage had run
+            if name in tensors or not name.startswith("relay."):  # the relay may be asked for after this stage has run
                 parameter.data.copy_(tensors[name])
             moments = {key.rpartition("/")[2]: value for key, value in tensors.items() if key.startswith(f"{name}/")}
             self._optimizer.state[parameter] = {

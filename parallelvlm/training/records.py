@@ -6,18 +6,20 @@ from typing import Any
 from parallelvlm.drafters.block.checkpoint import same_weights, signature
 from parallelvlm.errors import ParallelVLMError
 from parallelvlm.models import Vlm
-from parallelvlm.storage import check_record, write_json
+from parallelvlm.storage import check_settings, read_record, reading, write_json
 from parallelvlm.training.folder import FORMAT_VERSION
 
 
 def _begin(path: Path, target: Vlm, settings: dict[str, Any], accelerator: Any, remedy: str, holds: str) -> None:
     settings = settings | {"lossy": list(target.lossy) or None}  # a record that has none was made exactly
-    recorded = check_record(path, FORMAT_VERSION, settings, remedy)
-    if "signature" in recorded and not same_weights(recorded["signature"], target.stack):  # optional in a state
-        raise ParallelVLMError(f"{path.parent} holds {holds} another model, {recorded['model']}")
+    repair = f"restore it, or delete {path.parent} to have all of that made again"
+    recorded = read_record(path, FORMAT_VERSION, repair)
+    check_settings(path.parent, recorded, settings, remedy)
+    with reading(path, repair):
+        if "signature" in recorded and not same_weights(recorded["signature"], target.stack):  # optional in a state
+            raise ParallelVLMError(f"{path.parent} holds {holds} another model, {recorded['model']}")
     accelerator.wait_for_everyone()
     if accelerator.is_main_process and not recorded:
-        path.parent.mkdir(parents=True, exist_ok=True)
         about = {"format_version": FORMAT_VERSION, "model": target.name, "signature": signature(target.stack)}
         write_json(path, about | settings)
     accelerator.wait_for_everyone()

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
-from parallelvlm.errors import ParallelVLMError
 from parallelvlm.pruning import evenly
-from parallelvlm.storage import write_tensors
+from parallelvlm.storage import read_tensors, reading, write_tensors
 from parallelvlm.training.answers import Reply
 
 FORMAT_VERSION = 1
@@ -57,20 +55,18 @@ def write_shard(path: Path, prefix: Tensor, visual: Tensor, replies: list[Reply]
         "top_logits": torch.stack([logits for reply in replies for logits, _ in reply.tops]),
         "top_ids": torch.stack([ids for reply in replies for _, ids in reply.tops]),
     }
-    write_tensors(path, tensors, {"format_version": str(FORMAT_VERSION), "about": json.dumps(about)})
+    write_tensors(path, tensors, {"format_version": str(FORMAT_VERSION), "about": json.dumps(about)}, checksum=True)
 
 
 def read_shard(path: Path) -> list[Example]:
-    """The tensors are mapped and not read, so the data may be larger than memory."""
-    with safe_open(path, "pt") as file:
-        if (version := (file.metadata() or {}).get("format_version")) != str(FORMAT_VERSION):
-            raise ParallelVLMError(f"{path} is training data of format {version}; this release reads {FORMAT_VERSION}")
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
-    lengths, written = tensors["lengths"], tensors["written"]
-    sizes = {"tokens": lengths, "states": lengths - 1, "top_ids": written, "top_logits": written}
-    parts = zip(*(tensors[name].split(size.tolist()) for name, size in sizes.items()), strict=True)
-    prefix, visual = tensors["prefix"], tensors["visual"]
-    return [
-        Example(prefix, visual, bool(blind), tokens, states, top_ids, top_logits, path.stem)
-        for blind, (tokens, states, top_ids, top_logits) in zip(tensors["blind"], parts, strict=True)
-    ]
+    """The tensors are mapped and not copied, so the data may be larger than memory."""
+    with reading(path, "delete it and run the same command again, which answers that scene anew"):
+        tensors = read_tensors(path, FORMAT_VERSION)[0]
+        lengths, written = tensors["lengths"], tensors["written"]
+        sizes = {"tokens": lengths, "states": lengths - 1, "top_ids": written, "top_logits": written}
+        parts = zip(*(tensors[name].split(size.tolist()) for name, size in sizes.items()), strict=True)
+        prefix, visual = tensors["prefix"], tensors["visual"]
+        return [
+            Example(prefix, visual, bool(blind), tokens, states, top_ids, top_logits, path.stem)
+            for blind, (tokens, states, top_ids, top_logits) in zip(tensors["blind"], parts, strict=True)
+        ]

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from tqdm import tqdm
 
@@ -21,7 +20,7 @@ from parallelvlm.models import Vlm
 from parallelvlm.prefill import prefill
 from parallelvlm.scene import Scene
 from parallelvlm.stats import Monitor
-from parallelvlm.storage import write_tensors
+from parallelvlm.storage import read_tensors, reading, write_tensors
 from parallelvlm.training.manifest import Clip, Label
 from parallelvlm.training.recipe import ShapeRecipe
 from parallelvlm.training.records import begin_data
@@ -33,7 +32,7 @@ HELD_OUT = 10  # one video in this many
 
 
 class Seen(NamedTuple):
-    """A clip as the target saw it. The tensors are mapped and not read, so the data may be larger than memory."""
+    """A clip as the target saw it. The tensors are mapped and not copied, so the data may be larger than memory."""
 
     visual: Tensor  # [rows, taps * width]
     grid: tuple[int, int, int]
@@ -68,17 +67,15 @@ def write_seen(path: Path, seen: Seen) -> None:
     tensors = {"visual": seen.visual, "queries": torch.stack(list(seen.queries.values()))}
     about = {"format_version": FORMAT_VERSION, "grid": seen.grid, "queries": list(seen.queries)}
     stored = {name: tensor.to("cpu", torch.bfloat16) for name, tensor in tensors.items()}
-    write_tensors(path, stored, {name: json.dumps(value) for name, value in about.items()})
+    write_tensors(path, stored, {name: json.dumps(value) for name, value in about.items()}, checksum=True)
 
 
-def read_seen(path: Path) -> Seen:
-    with safe_open(path, "pt") as file:
-        about = file.metadata() or {}
-        if (version := about.get("format_version")) != str(FORMAT_VERSION):
-            raise ParallelVLMError(f"{path} is training data of format {version}; this release reads {FORMAT_VERSION}")
+def read_seen(path: Path, verify: bool = True) -> Seen:
+    with reading(path, "delete it and run the same command again, which encodes that clip anew"):
+        tensors, about = read_tensors(path, FORMAT_VERSION, verify)
         frames, down, across = json.loads(about["grid"])
-        queries = dict(zip(json.loads(about["queries"]), file.get_tensor("queries"), strict=True))
-        return Seen(file.get_tensor("visual"), (frames, down, across), queries)
+        queries = dict(zip(json.loads(about["queries"]), tensors["queries"], strict=True))
+        return Seen(tensors["visual"], (frames, down, across), queries)
 
 
 class Sights:
@@ -114,7 +111,7 @@ class Sights:
 
     def _queries_to_see(self, key: tuple[str, str]) -> list[str]:
         """None if its file has them all. Else those too, since the file is written anew."""
-        had = read_seen(self._file(key)).queries.keys() if self._file(key).exists() else set()
+        had = read_seen(self._file(key), verify=False).queries.keys() if self._file(key).exists() else set()
         wanted = {label.query for label in self._labels[key]}
         return sorted(wanted | had) if wanted - had else []
 

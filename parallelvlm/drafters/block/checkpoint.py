@@ -17,10 +17,11 @@ from parallelvlm.drafters.block.network import BlockNetwork
 from parallelvlm.errors import ParallelVLMError, first_line
 from parallelvlm.models.loading import safetensors_files
 from parallelvlm.stack import TextStack
-from parallelvlm.storage import write_json, write_tensors
+from parallelvlm.storage import read_json, reading, replacing, write_tensors
 
 BUNDLED = Path(__file__).with_name("bundled")
 VOCABULARY = f"{OURS}.vocabulary"
+REPAIR = "copy or download it again, or repeat the `parallelvlm train` that wrote it"
 Network = TypeVar("Network", bound=BlockNetwork)
 
 
@@ -35,10 +36,18 @@ def same_weights(recorded: list[float], stack: TextStack) -> bool:
     return torch.allclose(torch.tensor(recorded), torch.tensor(signature(stack)), rtol=0.02, atol=1e-5)
 
 
+def _read_weights(path: str) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise ParallelVLMError(f"cannot read the drafter's {path}: {first_line(error)}; {REPAIR}") from error
+
+
 @dataclass(frozen=True)
 class BlockCheckpoint:
     config: BlockConfig
     tensors: dict[str, Tensor]
+    source: str = ""  # the folder or hub id that it was read from
 
     @classmethod
     def of(cls, network: BlockNetwork, vocabulary: Tensor) -> "BlockCheckpoint":
@@ -50,24 +59,28 @@ class BlockCheckpoint:
     def read(cls, source: str, settings: dict[str, Any]) -> "BlockCheckpoint":
         """`source` is a folder or a hub id, and `settings` its config."""
         config = BlockConfig(settings)
-        if (version := config.ours.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise ParallelVLMError(f"{source} is a drafter of format {version}; upgrade parallelvlm to read it")
-        try:
-            tensors = {name: tensor for path in safetensors_files(source) for name, tensor in load_file(path).items()}
-        except (OSError, SafetensorError) as error:
-            raise ParallelVLMError(f"cannot read the drafter {source}: {first_line(error)}") from error
+        with reading(Path(source, "config.json"), REPAIR):
+            if (version := config.ours.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+                raise ParallelVLMError(f"{source} is a drafter of format {version}; upgrade parallelvlm to read it")
+        with reading(Path(source, "model.safetensors.index.json"), REPAIR):
+            try:
+                paths = safetensors_files(source)
+            except OSError as error:  # the hub's
+                raise ParallelVLMError(f"cannot read the drafter {source}: {first_line(error)}") from error
+        tensors = {name: tensor for path in paths for name, tensor in _read_weights(path).items()}
         if not tensors:
             raise ParallelVLMError(f"{source} has no model.safetensors; other weight files are not read")
-        return cls(config, tensors)
+        return cls(config, tensors, source)
 
     @classmethod
     def from_folder(cls, folder: Path) -> "BlockCheckpoint":
-        return cls.read(str(folder), json.loads((folder / "config.json").read_text()))
+        return cls.read(str(folder), read_json(folder / "config.json", REPAIR))
 
     def save(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        write_tensors(folder / "model.safetensors", self.tensors, {"format": "pt"})
-        write_json(folder / "config.json", self.config.settings)
+        """Neither file is replaced until both are written, so a full disk leaves the old pair."""
+        with replacing(folder / "config.json") as config:
+            config.write_text(json.dumps(self.config.settings, indent=2) + "\n")
+            write_tensors(folder / "model.safetensors", self.tensors, {"format": "pt"})
 
     def public(self) -> tuple["BlockCheckpoint", list[str]]:
         """Only what the public format has, and what had to be left out."""
@@ -105,7 +118,10 @@ class BlockCheckpoint:
             network.load_state_dict(weights)
         except (RuntimeError, ValueError, KeyError, TypeError) as error:
             problem = " ".join(str(error).split())[:200]
-            raise ParallelVLMError(f"the block drafter's tensors do not fit its config: {problem}") from error
+            weights_file = Path(self.source, "model.safetensors")
+            raise ParallelVLMError(
+                f"the block drafter's tensors in {weights_file} do not fit its config: {problem}; {REPAIR}"
+            ) from error
         return network
 
     def model(self, stack: TextStack) -> BlockModel:
