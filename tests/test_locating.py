@@ -10,7 +10,7 @@ import pytest
 import tiny
 import torch
 
-from parallelvlm import Cancelled, ParallelVLMError, VideoSpecDecoder
+from parallelvlm import Cancelled, Location, ParallelVLMError, VideoSpecDecoder
 from parallelvlm.cli import main
 from parallelvlm.locating.form import Form, Scribe
 from parallelvlm.locating.notation import Notation, QwenNotation, question_for
@@ -201,7 +201,45 @@ def test_the_command(smol, clip, capsys):
         True,
         "form",
     )
+    assert record["found"] is True
     assert [main([*command, idle]) for idle in ("--one-pass", "--guard=0", "--shape=box")] == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("shape", "points", "found"),
+    [
+        ("box", [(0, 0), (0.001, 0.001)], False),  # the default model writes this one and the next
+        ("box", [(0.015, 0.015), (0.019, 0.019)], False),
+        ("box", [(0.5, 0.1), (0.501, 0.9)], False),
+        ("box", [(0.4, 0.4), (0.41, 0.41)], True),
+        ("path", [(0, 0)] * 10, False),
+        ("path", [(0.999, 0.015, 0), (0.998, 0.019, 0.9)], False),
+        ("path", [(0, 0), (0.5, 0)], True),
+        ("path", [(0.3, 0.98)] * 10, True),  # something that stands still
+    ],
+)
+def test_a_shape_with_no_size_is_nothing_found(shape, points, found):
+    assert Location(shape, points, True, 0, None).found is found
+
+
+@pytest.mark.parametrize("shape", ["box", "path"])
+def test_the_command_prints_no_speck(smol, clip, shape, monkeypatch, capsys):
+    monkeypatch.setattr(Sampler, "scores", lambda _, logits, answer: -torch.arange(len(logits)))  # it likes 0 best
+    command = ["locate", str(clip), "it", "--model", str(smol), "--shape", shape, "--num-frames=2"]
+    assert main(command) == 0
+    out, err = capsys.readouterr()
+    assert (out, err.splitlines()[-1].partition(" | ")[0], "verified" in err) == ("", "nothing found", False)
+    assert main([*command, "--json"]) == 0
+    record = json.loads(capsys.readouterr().out)
+    assert (record["found"], record["points"][0]) == (False, [0, 0])
+
+
+def test_the_command_says_what_a_model_was_not_trained_for(checkpoint, family, clip, capsys):
+    warned = []
+    for shape in (["--shape=box"], ["--shape=path", "--points=2"]):
+        assert main(["locate", str(clip), "it", f"--model={checkpoint(family)}", "--num-frames=2", *shape]) == 0
+        warned.append(re.findall(r"^warning: .* was not trained to (\w+)", capsys.readouterr().err, re.M))
+    assert warned == ([[], ["write"]] if "qwen" in family else [["locate"], ["locate"]])
 
 
 def test_scores():

@@ -1,8 +1,10 @@
-"""Find the box or the path of something in a video."""
+"""Find the box or the path of something in a video, with a Qwen model or a shape head."""
 
 import argparse
 import json
+import warnings
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from parallelvlm.cli import arguments as shared
 from parallelvlm.cli.terminal import Bars, lossy, note
@@ -10,11 +12,14 @@ from parallelvlm.errors import OptionError
 from parallelvlm.locating.shapes import SHAPES, Location, ShapeOptions
 from parallelvlm.options import check_text
 
+if TYPE_CHECKING:
+    from parallelvlm.models.families import Family
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("video", help="a video, a picture or a .npy array of frames; - reads stdin")
     parser.add_argument("query", help='what to find, such as "the red ball"')
-    parser.add_argument("--json", action="store_true", help="print shape, points, verified, doubtful and stats as JSON")
+    parser.add_argument("--json", action="store_true", help="print found, points and the other fields as JSON")
     group = parser.add_argument_group("the shape")
     group.add_argument("--shape", choices=SHAPES, help="a box in the last frame, or a path through all (default: box)")
     group.add_argument("--points", type=int, metavar="N", help="in a path (default: 10)")
@@ -33,10 +38,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def figures(location: Location) -> str:
     stats = location.stats
     doubtful = f", {location.doubtful} coordinates by the model" * bool(location.doubtful)
-    parts = ["verified" if location.verified else f"not verified{doubtful}", f"{stats.target_passes} target passes"]
+    verdict = "verified" if location.verified else f"not verified{doubtful}"
+    parts = [verdict if location.found else "nothing found", f"{stats.target_passes} target passes"]
     return " | ".join(
         [*parts, f"decoded in {stats.decode_seconds:.2f} s", f"{stats.total_seconds:.1f} s in all", *lossy(stats)]
     )
+
+
+def _warn_if_untrained(family: "Family", options: ShapeOptions) -> None:
+    """It is no error, since the checkpoint may have been fine-tuned."""
+    from parallelvlm.locating.notation import trained_to_locate
+
+    if (trained_to_locate(family) and options.shape == "box") or (options.one_pass and not options.guard):
+        return
+    skill = "write paths" if trained_to_locate(family) else "locate things"
+    if options.one_pass:
+        advice = "--guard 0 keeps it from redoing what the head is unsure of"
+    else:
+        other_model = "a Qwen model, or " * (options.shape == "box")
+        advice = f"its shape will mean little; use {other_model}a shape head (`parallelvlm train --shapes`)"
+    warnings.warn(f"{family.name} was not trained to {skill}, so {advice}", stacklevel=1)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -49,9 +70,12 @@ def run(arguments: argparse.Namespace) -> int:
     if "guard" in shape and not arguments.one_pass:
         raise OptionError("--guard needs --one-pass")
     decoder, about, _ = shared.prepare(arguments, arguments.query, locating=True)
+    _warn_if_untrained(decoder._engine.target.family, ShapeOptions(**shape))
     with closing(Bars()) as bars:
         location = decoder.locate(query=arguments.query, on_progress=bars, **shape, **about)
-    lines = [" ".join(f"{value:.4f}" for value in point) for point in location.points]
-    print(json.dumps(vars(location) | {"stats": location.stats.to_dict()}) if arguments.json else "\n".join(lines))
+    if arguments.json:
+        print(json.dumps(vars(location) | {"found": location.found, "stats": location.stats.to_dict()}))
+    elif location.found:
+        print("\n".join(" ".join(f"{value:.4f}" for value in point) for point in location.points))
     note(figures(location))
     return 0

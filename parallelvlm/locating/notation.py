@@ -76,6 +76,11 @@ def notation_of(family: Family, grid: tuple[int, int, int] = (1, 1, 1)) -> Notat
     return QwenNotation() if isinstance(family, Qwen3Vl) else Notation()
 
 
+def trained_to_locate(family: Family) -> bool:
+    """Whether its released models were taught boxes. None was taught paths."""
+    return isinstance(notation_of(family), QwenNotation)
+
+
 def question_for(target: Vlm, query: str, shape: Shape) -> tuple[str, tuple[int, int]]:
     """What the target is asked, and where the query's rows start and stop, counted back from the end of the turn."""
     parts = (LEAD, f" {query.strip()}", f"\n{notation_of(target.family).instruction(shape)}")

@@ -10,6 +10,8 @@ from parallelvlm.stats import Stats
 
 SHAPES = ("box", "path")
 MAX_POINTS = 100
+MIN_SIZE = 0.01  # of the frame's width or height: a shape that spans less has no size
+CORNER = 0.05  # of both: how near to a corner counts as in it
 Point = tuple[float, ...]
 
 
@@ -62,3 +64,16 @@ class Location:
     verified: bool  # the model wrote all of it
     doubtful: int  # how many coordinates the guard sent back to the model
     stats: Stats
+
+    @property
+    def found(self) -> bool:
+        """A model has to write some shape, so one with no size stands for nothing found.
+
+        Something that stands still has a path with no size too, so that means nothing only in a corner of the frame.
+        """
+        xs, ys, *_ = zip(*self.points, strict=True)
+        width, height = (round(max(axis) - min(axis), 6) for axis in (xs, ys))
+        if self.shape == "box":
+            return min(width, height) >= MIN_SIZE
+        in_corner = all(min(place, 1 - place) < CORNER for place in (xs[0], ys[0]))
+        return max(width, height) >= MIN_SIZE or not in_corner
