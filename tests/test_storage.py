@@ -104,7 +104,7 @@ def test_a_full_disk_while_training(finished, tmp_path, capsys):
         if path.parent != out:
             path.unlink()
         stored = contents(out)
-        with room_for(4000):
+        with room_for(2000):
             assert train(out) == 2
         assert f"cannot write {path}: file too large; free some space" in error_line(capsys)
         assert contents(out) == stored
