@@ -32,6 +32,7 @@ SPAN_NAMES = {
     "end": ("end_time", "end_seconds", "end_sec", "end_s", "stop", "time_end"),
 }
 DECIMAL_COMMA = re.compile(r"\d+,\d{1,2}|[\d:]+:\d+,\d+")  # but 1,500 could be either number
+EXPONENT = re.compile(r"\d+(?:[.,]\d+)?[eE][+-]?\d+")  # as a spreadsheet's scientific format writes a number
 
 Span = tuple[float, float | None]  # seconds; None is the video's end
 
@@ -223,6 +224,8 @@ def _time(value: Any) -> float | str | None:
     if value is None or isinstance(value, int | float):
         return value
     text = str(value).strip()  # Parquet has types for decimals, times and durations
+    if EXPONENT.fullmatch(text):
+        return float(text.replace(",", "."))
     return text.replace(",", ".") if DECIMAL_COMMA.fullmatch(text) else text
 
 

@@ -312,6 +312,7 @@ def test_a_row_gives_its_stretch_of_the_video(tmp_path):
     assert len(as_descriptions(read_own(tmp_path / "set")).samples) == 4
     parquet(tmp_path / "set", [{"video": "a", "question": "b", "start": datetime.timedelta(seconds=61.5)}])
     assert read_own(tmp_path / "set").samples[0].span == (61.5, None)
+    assert own(tmp_path, "video;question;start;end\na;b;5E-01;1,25E+01")[0].span == (0.5, 12.5)
 
 
 def test_every_column_that_is_not_used_is_named(tmp_path):
