@@ -3,15 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-
-def _printable(cell: object) -> str:
-    """A cell may hold a file's name or a set's own words, and a terminal would obey their control characters."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(cell))
+from parallelvlm.errors import printable
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Markdown, aligned so that it also reads well in a terminal."""
-    cells = [[_printable(cell) for cell in row] for row in (header, *rows)]
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = [[cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in cells]
     lines.insert(1, ["-" * width for width in widths])

@@ -1,7 +1,16 @@
 """The errors that a caller can do something about. Each message is one line."""
 
+import errno
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+# PyTorch, safetensors and Python's threads say it only in words.
+NO_MEMORY = re.compile(r"out of memory|can(?:'t|not) allocate memory|bad_alloc|can't start new thread", re.IGNORECASE)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# Control characters, line separators, marks that reorder text, and the bytes of a name that is not UTF-8.
+CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class ParallelVLMError(Exception):
@@ -25,12 +34,41 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
+def printable(text: object) -> str:
+    """With escapes in place of control characters. A file's name may hold them, and a terminal would obey them."""
+    return CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, OSError) and error.errno:  # its text may hold a file's name
+        return error.errno == errno.ENOMEM
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError | OSError) and bool(NO_MEMORY.search(str(error)))
+    )
+
+
+def error_number(error: BaseException) -> int | None:
+    """Libraries that are written in Rust have it only in their message."""
+    in_words = re.search(r"\(os error (\d+)\)", str(error))
+    return int(in_words[1]) if in_words else getattr(error, "errno", None)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Also if another library has wrapped the system's error in one of its own."""
+    return error_number(error) in NO_ROOM or (error.__cause__ is not None and is_disk_full(error.__cause__))
+
+
+def system_reason(error: BaseException) -> str:
+    """The system's words for an error, if it came from the system."""
+    number = error_number(error)
+    return os.strerror(number).lower() if number and number > 0 else first_line(error)
+
+
 @contextmanager
 def memory_advice(doing: str, remedy: str) -> Iterator[None]:
     try:
         yield
-    except (MemoryError, RuntimeError) as error:  # PyTorch raises the second, on any device
-        words = ("out of memory", "can't allocate memory", "can't start new thread")
-        if isinstance(error, MemoryError) or any(each in str(error) for each in words):
+    except Exception as error:
+        if is_out_of_memory(error):
             raise ParallelVLMError(f"out of memory while {doing}; {remedy}") from error
         raise

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -14,15 +13,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from parallelvlm.errors import ParallelVLMError, first_line
+from parallelvlm.errors import ParallelVLMError, first_line, memory_advice, system_reason
 
 CHECKSUM = "crc32"  # in a tensor file's metadata
-
-
-def _reason(error: Exception) -> str:
-    in_words = re.search(r"os error (\d+)", str(error))  # safetensors has the number only in its message
-    number = int(in_words[1]) if in_words else getattr(error, "errno", None)
-    return os.strerror(number).lower() if number else first_line(error)
 
 
 @contextmanager
@@ -31,21 +24,20 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except (OSError, SafetensorError) as error:
         remedy = "free some space or make it writable, and run the same command again"
-        raise ParallelVLMError(f"cannot write {path}: {_reason(error)}; {remedy}") from error
+        raise ParallelVLMError(f"cannot write {path}: {system_reason(error)}; {remedy}") from error
 
 
 @contextmanager
 def reading(path: Path, repair: str) -> Iterator[None]:
     """Around code that takes a stored file apart. Whatever it trips over is damage; `repair` says what to do then."""
     try:
-        yield
-    except ParallelVLMError:
-        raise
+        with memory_advice(f"reading {path}", "free some, and run the same command again"):  # the file is sound
+            yield
     except OSError as error:
-        raise ParallelVLMError(f"cannot read {path}: {_reason(error)}; make it readable, or {repair}") from error
+        raise ParallelVLMError(f"cannot read {path}: {system_reason(error)}; make it readable, or {repair}") from error
     except (SafetensorError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and re.search("allocate|out of memory", str(error)):  # the file is sound
-            raise ParallelVLMError(f"there is not enough memory to read {path}") from error
+        if isinstance(error, ParallelVLMError):  # an OptionError is a ValueError too
+            raise
         problem = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)[:120]
         raise ParallelVLMError(f"{path} is damaged ({problem}); {repair}") from error
 

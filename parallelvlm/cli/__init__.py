@@ -7,14 +7,16 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import TextIO
 
 from parallelvlm import __version__
 from parallelvlm.cli import ask, chat, export, locate, train
 from parallelvlm.cli.arguments import Parser
 from parallelvlm.cli.terminal import is_first_rank, note
 from parallelvlm.demos import app as demo
-from parallelvlm.errors import ParallelVLMError
+from parallelvlm.errors import ParallelVLMError, is_disk_full, is_out_of_memory, system_reason
 from parallelvlm.eval import bench
 from parallelvlm.eval import command as evaluation
 
@@ -42,7 +44,7 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _run(argv: Sequence[str] | None) -> int:
     top = parser()
     arguments = top.parse_args(argv)
     if "run" not in arguments:
@@ -50,22 +52,62 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    with warnings.catch_warnings(), ExitStack() as silence:
+        if not is_first_rank(arguments):
+            for redirect in (redirect_stdout, redirect_stderr):
+                silence.enter_context(redirect(io.StringIO()))
+        warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+        return int(arguments.run(arguments))
+
+
+def _problem(error: Exception) -> str | None:
+    """What to tell the user. None for a bug, which keeps its traceback."""
+    if isinstance(error, ParallelVLMError):
+        return str(error)
+    if is_out_of_memory(error):
+        return "out of memory; free some, or use fewer frames, a smaller file or a smaller model"
+    if not (isinstance(error, OSError) or is_disk_full(error)):
+        return None
+    name, reason = getattr(error, "filename", None), system_reason(error)
+    if is_disk_full(error):
+        return f"cannot write {name or 'the output'}: {reason}; free some space, and run the same command again"
+    return f"{name}: {reason}" if name else reason
+
+
+def _flush(stream: TextIO | None) -> None:
+    if stream is not None:  # it is None if the shell closed it
+        stream.flush()
+
+
+def _drop_unwritten(stream: TextIO) -> None:
+    """At exit Python would try to write it again, complain, and change the exit status."""
     try:
-        with warnings.catch_warnings(), ExitStack() as silence:
-            if not is_first_rank(arguments):
-                for redirect in (redirect_stdout, redirect_stderr):
-                    silence.enter_context(redirect(io.StringIO()))
-            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
-            return int(arguments.run(arguments))
-    except ParallelVLMError as error:
-        note(f"parallelvlm: error: {error}")
-        return 2
+        _flush(stream)
+    except OSError:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        try:
+            return _run(argv)
+        finally:
+            _flush(sys.stdout)  # a full disk shows only when the buffer is written
     except KeyboardInterrupt:
         note("")
         return 130
-    except BrokenPipeError:  # as in `parallelvlm ask | head -1`; Python would complain again when it flushes
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # as in `parallelvlm ask | head -1`
         return 141
+    except Exception as error:
+        if (problem := _problem(error)) is None:
+            raise
+        with suppress(OSError):  # stderr may be on the same full disk
+            note(f"parallelvlm: error: {problem}")
+        return 2
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            _drop_unwritten(stream)
 
 
 def process_main() -> int:
@@ -75,6 +117,8 @@ def process_main() -> int:
     and again and once more at exit, would take two seconds.
     """
     gc.set_threshold(100_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a table may hold words that the locale cannot spell
     try:
         return main()
     finally:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from parallelvlm import options
 from parallelvlm.cli.terminal import note, quiet_loading
-from parallelvlm.errors import OptionError
+from parallelvlm.errors import OptionError, printable
 from parallelvlm.options import DraftOptions, FrameOptions, GenerationOptions, RedundancyOptions
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message}\n")
+        self.exit(2, f"{self.prog}: error: {printable(message)}\n")
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:

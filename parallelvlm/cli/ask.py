@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
     check_text("the question", arguments.question)
     decoder, about, generation = shared.prepare(arguments, arguments.question)
     if arguments.video is None:
-        note(f"No video given, so here is a rendered one: a red ball bounces towards a tree.\n> {arguments.question}")
+        note("No video given, so here is a rendered one: a red ball bounces towards a tree.", f"> {arguments.question}")
     with closing(Bars()) as bars:
         show(decoder.stream(question=arguments.question, on_progress=bars, **about, **generation), arguments)
     return 0

@@ -50,5 +50,6 @@ def run(arguments: argparse.Namespace) -> int:
         except (KeyboardInterrupt, ParallelVLMError) as error:
             if not sys.stdin.isatty():
                 raise
-            note("\nstopped" if isinstance(error, KeyboardInterrupt) else f"error: {error}")
+            lines = ("", "stopped") if isinstance(error, KeyboardInterrupt) else (f"error: {error}",)
+            note(*lines)
     return 0

@@ -6,6 +6,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+from parallelvlm.errors import printable
 from parallelvlm.stats import Answer, Progress, Stats
 
 if TYPE_CHECKING:
@@ -15,8 +16,9 @@ STAGES = {"vision": ("encoding frames", "frame"), "prefill": ("reading the promp
 LONG_WAIT_SECONDS = 5
 
 
-def note(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+def note(*lines: str) -> None:
+    """Each is printed as one line, whatever it holds."""
+    print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
 
 
 def is_first_rank(arguments: argparse.Namespace) -> bool:
