@@ -8,13 +8,12 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from transformers import AutoModelForImageTextToText
 
 from parallelvlm import Answer, Video, VideoSpecDecoder
 from parallelvlm.draft_models import kind_of
 from parallelvlm.errors import OptionError
 from parallelvlm.eval.bench import FAST
-from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype
+from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype, load_weights
 from parallelvlm.models.pairs import known_drafter
 from parallelvlm.models.template import video_metadata
 from parallelvlm.stats import Span
@@ -95,7 +94,9 @@ class Lineup:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint.open(self.model)
+        checkpoint = Checkpoint.open(self.model)
+        checkpoint.check_template()  # or a model with none would fail on each sample in turn
+        return checkpoint
 
     @cached_property
     def device(self) -> torch.device:
@@ -113,9 +114,7 @@ class Lineup:
         return self._given("small") or known_drafter(self.model)
 
     def _load_stock(self, name: str, dtype: torch.dtype | None = None) -> Any:
-        return AutoModelForImageTextToText.from_pretrained(
-            name, dtype=dtype or self.dtype, device_map=self.device_map or {"": self.device}
-        )
+        return load_weights(name, dtype=dtype or self.dtype, device_map=self.device_map or {"": self.device})
 
     @cached_property
     def stock(self) -> Any:

@@ -81,7 +81,7 @@ class Template:
     def _render(self, *messages: dict[str, Any]) -> str:
         try:
             return str(self._processor.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False))
-        except ValueError as error:
+        except Exception as error:  # a template is a program, and can raise anything
             raise ParallelVLMError(f"the model's chat template failed: {first_line(error)}") from error
 
     def opening(
@@ -135,6 +135,8 @@ class Template:
         first = _message("user", "?", video=True)
         text = self._render(first, _message("assistant", ANSWER), _message("user", self._escape(question)))
         (before, _, after), prompt = text.partition(ANSWER), self._render(first)
+        if not after:
+            raise ParallelVLMError("the model's chat template leaves out earlier turns, so it cannot hold a chat")
         return before.removeprefix(prompt) if before.startswith(prompt) else "", after
 
     def text_ids(self, text: str) -> list[int]:
