@@ -175,7 +175,7 @@ class Ledger:
         return self._videos[path]
 
     def read(self, samples: Iterable[int]) -> Results:
-        """An answer replaces a failure. It lapses when its video changes, but not when its video is deleted."""
+        """The last answer, or else the last failure. It lapses when its video changes, but not when that is deleted."""
         wanted, adopted = set(samples), self._begun.get("adopted_videos", {})
         lines = [line for line in self._lines() if line["sample"] in wanted]
         self._read_videos(line["sample"] for line in lines)
@@ -187,7 +187,8 @@ class Ledger:
                 self.video(sample),
             )
             current = then.video_sha256 != ASK_AGAIN and (now == then or now.video_sha256 is None)
-            if current and ((sample, method) not in results or results[sample, method]["error"]):
+            answered = (sample, method) in results and not results[sample, method]["error"]
+            if current and not (answered and line["error"]):
                 results[sample, method] = line
         return results
 

@@ -87,6 +87,15 @@ def test_a_change_late_in_a_video_is_noticed_and_a_copy_is_not(folder, monkeypat
     assert (folder.run(), folder.samples()[0]["results"]["none"]["error"]) == ((0, []), None)
 
 
+def test_a_video_that_was_replaced_and_then_deleted_keeps_its_last_answer(folder):
+    assert folder.run() == (0, [0, 1])
+    change_end(folder.root / "a.npy")
+    assert folder.run() == (0, [0])
+    samples = folder.samples()
+    (folder.root / "a.npy").unlink()
+    assert (folder.run(), folder.samples()) == ((0, []), samples)
+
+
 def test_a_file_that_has_just_been_written_is_not_trusted_by_its_times(tmp_path, monkeypatch):
     (path := tmp_path / "a").write_text("one")
     stamp = digests._stamp(path)
