@@ -19,8 +19,10 @@ class Hook(NamedTuple):
 
 
 def _is_callers(code: Callable[..., Any] | type) -> bool:
-    origin = getattr(getattr(code, "func", code), "__module__", None)  # of a partial's function
-    return not str(origin).startswith(LIBRARIES)
+    code = getattr(code, "func", code)  # a partial's function
+    named = getattr(code, "__module__", None)
+    written = getattr(code, "__globals__", {}).get("__name__", named)  # `functools.wraps` copies the name above
+    return not all(str(origin).startswith(LIBRARIES) for origin in (named, written))
 
 
 def callers_hooks(model: nn.Module) -> Iterator[Hook]:
@@ -30,6 +32,10 @@ def callers_hooks(model: nn.Module) -> Iterator[Hook]:
                 yield Hook(name, "hook", handle)
         if (forward := vars(module).get("forward")) and _is_callers(forward):
             yield Hook(name, "replaced forward", id(forward))
+        if placing := getattr(module, "_hf_hook", None):  # accelerate calls these from a forward of its own
+            for hook in getattr(placing, "hooks", [placing]):
+                if _is_callers(type(hook)):
+                    yield Hook(name, "hook", id(hook))
 
 
 def is_stock_layer(layer: Any) -> bool:
@@ -54,8 +60,7 @@ class Hooks:
             if module in layers and _is_callers(type(module)):
                 raise ParallelVLMError(f"{name} is a {type(module).__name__}, whose code would not run. {remedy}")
         for name, kind, _ in sorted(self._present):
-            module = model.get_submodule(name)
-            if module in (decoder, *layers) or (module in (model, model.base_model) and kind == "hook"):
+            if model.get_submodule(name) in (model, model.base_model, decoder, *layers):
                 raise ParallelVLMError(f"the {kind} on {name or 'the whole model'} would not be called. {remedy}")
 
     def __bool__(self) -> bool:
