@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
+from PIL.TiffImagePlugin import TiffImageFile
 
 STRIP_PIXELS = 1 << 20  # a conversion takes several copies, so a large picture is done a strip at a time
 
@@ -27,8 +28,20 @@ def as_rgb(picture: Image.Image) -> NDArray[np.uint8]:
     return out
 
 
+def _load(picture: Image.Image) -> None:
+    """Pillow maps an uncompressed TIFF whose name it knows, and then scrambles one that is stored on its side."""
+    if not isinstance(picture, TiffImageFile):
+        picture.load()
+        return
+    name, picture.filename = picture.filename, ""
+    try:
+        picture.load()
+    finally:
+        picture.filename = name
+
+
 def as_shown(picture: Image.Image) -> NDArray[np.uint8]:
     """`as_rgb`, turned as its EXIF orientation says."""
-    picture.load()  # which turns a TIFF, and finds a PNG's EXIF
+    _load(picture)  # which turns a TIFF, and finds a PNG's EXIF
     upright = picture.getexif().get(ExifTags.Base.Orientation, 1) == 1
     return as_rgb(picture if upright else ImageOps.exif_transpose(picture))

@@ -1,10 +1,11 @@
 """Pictures through Pillow, so that a file gives what its PIL image does. FFmpeg misreads or refuses some of them."""
 
 import re
+import struct
 import warnings
 from collections.abc import Iterator
 from itertools import chain
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +20,23 @@ from parallelvlm.video.source import Source
 
 LOOK_AHEAD = 16 << 20
 STILL_SECONDS = 0.04  # as FFmpeg has it
-SIGNATURES = {b"\xff\xd8": "JPEG", b"\x89PNG": "PNG", b"II*": "TIFF", b"MM\0*": "TIFF"}
+SIGNATURES = {b"\xff\xd8": "JPEG", b"\x89PNG": "PNG", b"II*": "TIFF", b"MM\0*": "TIFF", b"BM": "BMP"}
+JP2_SIGNATURE = b"\0\0\0\x0cjP  \r\n\x87\n"
 HEIC_BRANDS, AVIF_BRANDS = {b"heic", b"heix", b"heim", b"heis"}, {b"avif", b"avis"}
 UNREADABLE = (OSError, ValueError, EOFError, SyntaxError, RuntimeError)  # what Pillow's plugins raise
+
+
+class Colours(NamedTuple):
+    """As ITU-T H.273 numbers them."""
+
+    primaries: int
+    transfer: int
+
+
+def _avif_colours(head: bytes) -> Colours | None:
+    """Pillow does not tell them."""
+    box = re.search(rb"colrnclx(....)", head, re.DOTALL)
+    return Colours(*struct.unpack(">HH", box[1])) if box else None
 
 
 def _kind(head: bytes) -> str | None:
@@ -29,10 +44,14 @@ def _kind(head: bytes) -> str | None:
     if head[4:8] == b"ftyp":
         brands = {head[at : at + 4] for at in range(8, min(int.from_bytes(head[:4], "big"), len(head)), 4)}
         if brands & AVIF_BRANDS:  # FFmpeg would give one of a grid's tiles, and leave out the transparency
-            return "AVIF" if b"grid" in head or b"auxiliary:alpha" in head else None
+            colours = _avif_colours(head)
+            ordinary_still = b"avis" not in brands and colours and colours.transfer not in (hdr.PQ, hdr.HLG)
+            return "AVIF" if ordinary_still or b"grid" in head or b"auxiliary:alpha" in head else None
         return "HEIF" if brands & HEIC_BRANDS and b"msf1" not in brands else None  # that brand is a sequence
     if head[8:12] == b"WEBP":
         return "WEBP"
+    if head.startswith(JP2_SIGNATURE) and head[16:24] == b"ftypjp2 ":  # and not Motion JPEG 2000
+        return "JPEG2000"
     return next((kind for signature, kind in SIGNATURES.items() if head.startswith(signature)), None)
 
 
@@ -57,6 +76,11 @@ def _is_ours(picture: Image.Image, source: Source) -> bool:
         return not re.search(rb"\0\0\0(\x08acTL|\x04cICP)|IEND....\x89PNG", source.head(LOOK_AHEAD), re.DOTALL)
     if picture.format == "JPEG" and not {"mp", "exif"} & picture.info.keys():
         return b"\xff\xd9\xff\xd8" not in source.head(LOOK_AHEAD)  # one after another, they are a video
+    if picture.format == "BMP":  # its header has its length, after which another may follow
+        length = int.from_bytes(source.head(6)[2:], "little")
+        return not 0 < length < LOOK_AHEAD or source.head(length + 2)[length:] != b"BM"
+    if picture.format == "JPEG2000":
+        return source.head(LOOK_AHEAD).count(JP2_SIGNATURE) == 1
     if picture.format == "WEBP" and b"ANIM" not in source.head(1 << 16):  # Pillow takes as much as for an animation
         return picture.width * picture.height <= limits.MAX_ANIMATION_PIXELS
     return True
@@ -79,7 +103,7 @@ def read_still(source: Source, options: FrameOptions) -> Video | None:
         if kind == "WEBP" or _is_animation(picture):
             limits.check_animation(source.name, (picture.height, picture.width))
         try:
-            return _frames(picture, options)
+            return _frames(picture, _colours(picture, source), options)
         except UNREADABLE as error:
             if kind in SIGNATURES.values() and "jpeg" not in picture.info.get("compression", ""):
                 return None
@@ -92,15 +116,21 @@ def _seconds(animation: Image.Image) -> Iterator[float]:
         yield frame.info["duration"] / 1000
 
 
-def _rgb(picture: Image.Image) -> NDArray[np.uint8]:
-    shown, colours = as_shown(picture), picture.info.get("nclx_profile", {})
-    if (transfer := colours.get("transfer_characteristics")) in (hdr.PQ, hdr.HLG):
-        wide_gamut = colours["color_primaries"] != hdr.BT709_PRIMARIES
-        return hdr.tone_map(list(shown.transpose(2, 0, 1)), 8, transfer, wide_gamut)
+def _colours(picture: Image.Image, source: Source) -> Colours | None:
+    if profile := picture.info.get("nclx_profile"):
+        return Colours(profile["color_primaries"], profile["transfer_characteristics"])
+    return _avif_colours(source.head(1 << 16)) if picture.format == "AVIF" else None
+
+
+def _rgb(picture: Image.Image, colours: Colours | None) -> NDArray[np.uint8]:
+    shown = as_shown(picture)
+    if colours and colours.transfer in (hdr.PQ, hdr.HLG):
+        wide_gamut = colours.primaries != hdr.BT709_PRIMARIES
+        return hdr.tone_map(list(shown.transpose(2, 0, 1)), 8, colours.transfer, wide_gamut)
     return shown
 
 
-def _frames(picture: Image.Image, options: FrameOptions) -> Video:
+def _frames(picture: Image.Image, colours: Colours | None, options: FrameOptions) -> Video:
     animated = _is_animation(picture)
     times = np.cumsum([0, *(_seconds(picture) if animated else [STILL_SECONDS])])
     chosen = sample(times[:-1], options)
@@ -108,7 +138,7 @@ def _frames(picture: Image.Image, options: FrameOptions) -> Video:
     def frame(number: int) -> NDArray[np.uint8]:
         if animated:
             picture.seek(number)
-        upright = _rgb(picture)
+        upright = _rgb(picture, colours)
         return scaled(upright, limits.fitted((upright.shape[0], upright.shape[1]), options.max_pixels))
 
     first = frame(chosen[0])
