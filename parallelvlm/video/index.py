@@ -175,7 +175,7 @@ def index_frames(source: Source, index: Index) -> Index:
 
 def _on_one_timeline(name: str, index: Index, shown: NDArray[np.int64], keyframes: NDArray[np.bool_]) -> Index:
     ticks, jumped = index.clock.mended(shown, keyframes & index.restarts)
-    if jumped and not index.clock.broadcast:
+    if jumped:
         warnings.warn(f"{name} has timestamps far out of line; the gaps that they left are closed", stacklevel=2)
     ticks.sort()
     last = float(int(ticks[-1] - ticks[-2]) * index.clock.tick_seconds) if jumped else index.last_tick_seconds
