@@ -2,16 +2,25 @@
 
 import argparse
 import os
+import signal
 import socket
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from parallelvlm.cli import arguments as shared
 from parallelvlm.cli.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError, ParallelVLMError
 from parallelvlm.options import DraftOptions, FrameOptions, check_integer
+
+if TYPE_CHECKING:
+    from gradio import Blocks
+
+    from parallelvlm.demos.service import Service
 
 MAX_FRAMES = 64  # that a visitor can ask for, unless --num-frames is higher
 
@@ -25,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-new-tokens", type=int, default=256, metavar="N", help="likewise (default: %(default)s)")
     add("--max-upload-mb", type=int, default=1024, metavar="N", help="(default: %(default)s)")
     add("--cached-videos", type=int, default=4, metavar="N", help="chats kept encoded (default: %(default)s)")
+    add("--trained-to-locate", action="store_true", help="offer Locate with a model that was fine-tuned for it")
     shared.add_model_options(parser)
     shared.add_spread_options(parser, tensor_parallel=False)
     shared.add_draft_options(parser)
@@ -33,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _check(arguments: argparse.Namespace) -> None:
     for name in ("max_new_tokens", "max_upload_mb", "cached_videos"):
         check_integer(name, getattr(arguments, name), 1)
+    shared.given(arguments, DraftOptions)
     shared.given(arguments, FrameOptions)
     if arguments.port is not None:
         check_integer("port", arguments.port, 1, 65535)
@@ -47,8 +58,31 @@ def _check(arguments: argparse.Namespace) -> None:
         raise ParallelVLMError("the demo needs Gradio: pip install 'gradio>=6'")
 
 
-def run(arguments: argparse.Namespace) -> int:
-    options = DraftOptions(**shared.given(arguments, DraftOptions))
+def open_service(arguments: argparse.Namespace, uploads: Path) -> "Service":
+    from parallelvlm.demos.decoders import Decoders
+    from parallelvlm.demos.service import Service
+    from parallelvlm.demos.settings import Settings
+    from parallelvlm.subject import default_frames
+
+    options, decoders = DraftOptions(**shared.given(arguments, DraftOptions)), Decoders(arguments)
+    defaults = Settings(
+        num_frames=arguments.num_frames or default_frames(decoders.device),
+        start="",
+        end="",
+        drafter=options.drafter,
+        keep_ratio=options.keep_ratio,
+        max_new_tokens=arguments.max_new_tokens,
+        temperature=0.0,
+        seed="",
+        precision=decoders.first_precision,
+    )
+    max_frames = max(defaults.num_frames, MAX_FRAMES)
+    return Service(decoders, defaults, max_frames, arguments.cached_videos, uploads, arguments.trained_to_locate)
+
+
+@contextmanager
+def serving(arguments: argparse.Namespace) -> Iterator[tuple["Service", "Blocks"]]:
+    """Loads the model and serves the page. Every upload is deleted at the end."""
     _check(arguments)
     with tempfile.TemporaryDirectory(prefix="parallelvlm-demo-") as folder:
         uploads = Path(folder).resolve()
@@ -56,14 +90,21 @@ def run(arguments: argparse.Namespace) -> int:
         note(f"loading {arguments.model}")
         quiet_loading()
         from parallelvlm.demos import page
-        from parallelvlm.demos.studio import Settings, Studio
-        from parallelvlm.subject import default_frames
 
-        decoder = shared.load_decoder(arguments, arguments.model)
-        frames = arguments.num_frames or default_frames(decoder._engine.target.stack.device)
-        defaults = Settings(frames, "", "", options.drafter, options.keep_ratio, arguments.max_new_tokens, 0.0, "")
-        with Studio(decoder, defaults, max(frames, MAX_FRAMES), arguments.cached_videos, uploads) as studio:
-            page.serve(studio, arguments.host, arguments.port, arguments.share, arguments.max_upload_mb)
+        with (
+            open_service(arguments, uploads) as service,
+            page.launched(service, arguments.host, arguments.port, arguments.share, arguments.max_upload_mb) as blocks,
+        ):
+            yield service, blocks
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Until Ctrl-C or SIGTERM."""
+    with serving(arguments) as (_, blocks):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a service manager's stop cleans up too
+        public = f" and {blocks.share_url}" if blocks.share_url else ""
+        note(f"The demo is at {blocks.local_url}{public} (Ctrl-C ends it)")
+        blocks.block_thread()
     return 0
 
 

@@ -1,22 +1,25 @@
 """The page's layout, and the server."""
 
-import signal
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
 from parallelvlm.cli.ask import QUESTION
-from parallelvlm.cli.terminal import note
-from parallelvlm.demos import views
+from parallelvlm.demos import scripts, views
 from parallelvlm.demos.events import Events, Parts
-from parallelvlm.demos.studio import WRITERS, Studio
+from parallelvlm.demos.service import HEAD, MODEL, Service
 from parallelvlm.video.render import Mover, sample_clip, shapes_clip
 
 WAITING = 16  # jobs that may be queued for the model, and as many again behind them
 SWEEP_SECONDS, UPLOAD_SECONDS = 600, 4 * 3600  # for uploads whose visitor never said goodbye
 FONTS = ["system-ui", "-apple-system", "Segoe UI", "Roboto", "sans-serif"]  # Gradio's own come from another site
+PRIVATE: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden"}
+QUICK: dict[str, Any] = PRIVATE | {"concurrency_limit": None}
+SLOW: dict[str, Any] = {"concurrency_id": "model", "concurrency_limit": WAITING}
 
 
 def _examples(folder: Path) -> list[list[str]]:
@@ -27,41 +30,87 @@ def _examples(folder: Path) -> list[list[str]]:
     return [[str(folder / "ball.mp4"), QUESTION], [str(folder / "shapes.mp4"), "What shapes and colours do you see?"]]
 
 
-def _settings(studio: Studio) -> list[Any]:
-    """In the order of `Settings`."""
-    first = studio.defaults
+def _settings(service: Service) -> list[Any]:
+    """In the order of `Settings`, whose last is the precision beside the question."""
+    first = service.defaults
     with gr.Accordion("Settings", open=False):
-        frames = gr.Slider(1, studio.max_frames, first.num_frames, step=1, precision=0, label="Frames")
+        frames = gr.Slider(1, service.max_frames, first.num_frames, step=1, precision=0, label="Frames")
         with gr.Row():
             start = gr.Textbox(label="From", placeholder="0:00", min_width=80)
             end = gr.Textbox(label="To", placeholder="the end", min_width=80)
         drafter = gr.Dropdown(
-            studio.drafters, value=first.drafter, label="Drafter", info="Changes the speed, never the answer"
+            service.info.drafters, value=first.drafter, label="Drafter", info="Changes the speed, never the answer"
         )
         keep = gr.Slider(0, 1, first.keep_ratio, step=0.05, label="Keep ratio", info="Share of patches that it sees")
         length = gr.Slider(
-            1, studio.max_new_tokens, first.max_new_tokens, step=1, precision=0, label="Length, in tokens"
+            1, service.max_new_tokens, first.max_new_tokens, step=1, precision=0, label="Length, in tokens"
         )
         temperature = gr.Slider(0, 2, first.temperature, step=0.05, label="Temperature", info="0 takes the best token")
         seed = gr.Textbox(label="Seed", placeholder="random")
     return [frames, start, end, drafter, keep, length, temperature, seed]
 
 
-def _locating(studio: Studio) -> tuple[list[Any], gr.Button, gr.HTML]:
-    """The query, the shape and what writes it; their button; and the place for the result."""
-    with gr.Accordion("Boxes and paths", open=False):
-        query = gr.Textbox(label="What to locate", placeholder="the red ball")
-        shape = gr.Radio(list(studio.shapes), value=next(iter(studio.shapes)), label="As")
-        about = "The shape head is not verified, and takes as many frames as it was trained on"
-        writer = gr.Radio(
-            list(WRITERS), value=next(iter(WRITERS)), label="Written by", info=about, visible=bool(studio.head)
+def _recorder(file: gr.File) -> None:
+    """A recording takes the file's place. The file goes when it begins, so no question is answered about that."""
+    with gr.Accordion("Record with your camera", open=False):
+        # With no `format` and with its sound left in, Gradio hands over the recording as it came.
+        webcam = gr.WebcamOptions(mirror=False)
+        camera = gr.Video(
+            sources=["webcam"], show_label=False, include_audio=True, webcam_options=webcam, elem_id="camera"
         )
-        return [query, shape, writer], gr.Button("Locate", size="md"), gr.HTML(elem_id="found")
+    camera.start_recording(lambda: None, None, file, **QUICK)
+    camera.change(lambda path: (path, None) if path else gr.skip(), camera, [file, camera], **QUICK)
 
 
-def build(studio: Studio, examples: Path) -> gr.Blocks:
+def _question(service: Service, question: gr.Textbox) -> gr.Radio:
+    """Draws the question's box, and gives the Exact/Fast switch beside it."""
+    precisions, first = service.decoders.precisions, service.defaults.precision
+    with gr.Row(elem_id="asking"):
+        question.render()
+        switch = gr.Radio(
+            [(precision.title(), precision) for precision in precisions],
+            value=first,
+            label="Precision",
+            container=False,
+            visible=len(precisions) > 1,
+            scale=0,
+            min_width=176,
+            elem_id="precision",
+        )
+    note = gr.HTML(views.precision_note(first), elem_id="promise")
+    switch.change(views.precision_note, switch, note, trigger_mode="always_last", **QUICK)
+    return switch
+
+
+def _locating(service: Service) -> tuple[list[Any], gr.Button, gr.HTML]:
+    """The query, the shape and what writes it; their button; and the result. Hidden if nothing here can locate."""
+    shapes, writers = list(service.shapes), service.writers
+    no_paths = (
+        "The model was trained to draw boxes, but not paths" if MODEL in writers and not service.fine_tuned else None
+    )
+    about_head = "The shape head is not verified, and knows only the kinds of scene that it was trained on"
+    with gr.Accordion("Boxes and paths", open=False, visible=bool(writers)):
+        query = gr.Textbox(label="What to locate", placeholder="the red ball")
+        shape = gr.Radio(shapes, value=next(iter(shapes), None), label="As", info=no_paths)
+        writer = gr.Radio(
+            writers, value=next(iter(writers), None), label="Written by", info=about_head, visible=HEAD in writers
+        )
+        return [query, shape, writer], gr.Button("Locate", interactive=False, size="md"), gr.HTML(elem_id="found")
+
+
+def _keep_visit(page: gr.Blocks, events: Events, parts: Parts) -> None:
+    """Gradio never reopens the connection that tells it that a tab is open, so the tab says so itself."""
+    session = gr.Textbox(visible=False)
+    resumed = page.load(events.resume, session, list(parts), js=scripts.RECALL_SESSION, **QUICK)
+    resumed.then(events.session, None, session, **QUICK).then(None, session, js=scripts.STORE_SESSION, **PRIVATE)
+    clock = gr.HTML(js_on_load=scripts.KEEP_ALIVE, elem_classes="unseen")
+    clock.tick(events.session, None, session, queue=False, **PRIVATE)
+    page.unload(events.disconnect)
+
+
+def build(service: Service, examples: Path) -> gr.Blocks:
     with gr.Blocks(title="parallelvlm", analytics_enabled=False, delete_cache=(SWEEP_SECONDS, UPLOAD_SECONDS)) as page:
-        about = f"Ask about a video. The answer is that of {views.escape(Path(studio.name).name)}, token for token."
+        about = f"Ask {views.escape(service.info.name)} about a video."
         gr.HTML(f"<h1>parallelvlm</h1><p>{about}</p>", elem_id="title")
         question = gr.Textbox(
             QUESTION,
@@ -69,69 +118,59 @@ def build(studio: Studio, examples: Path) -> gr.Blocks:
             show_label=False,
             placeholder="Ask about the video",
             container=False,
+            min_width=240,
             elem_id="question",
             render=False,
         )
         with gr.Row():
             with gr.Column(scale=2, min_width=300):
-                # With no `format` and with its sound left in, Gradio hands over the file as it came.
-                webcam = gr.WebcamOptions(mirror=False)
-                video = gr.Video(label="Video", height=250, include_audio=True, webcam_options=webcam, elem_id="video")
-                file = gr.UploadButton("Or a file of any other kind", size="sm", elem_id="file")
+                file = gr.File(label="Video or picture", elem_id="file")
+                player = gr.HTML(js_on_load=scripts.WATCH_PLAYER, elem_id="player")
+                frames = gr.HTML(elem_id="frames")
                 labels = ["A bouncing ball", "Two shapes"]
-                gr.Examples(_examples(examples), [video, question], example_labels=labels, api_visibility="private")
-                settings = _settings(studio)
+                gr.Examples(_examples(examples), [file, question], example_labels=labels, api_visibility="private")
+                _recorder(file)
+                settings = _settings(service)
             with gr.Column(scale=3, min_width=300):
                 chat = gr.HTML(views.WELCOME, elem_id="chat", container=True, padding=True, min_height=150)
                 gr.HTML(views.LEGEND)
-                question.render()
+                settings.append(_question(service, question))
                 with gr.Row():
-                    ask = gr.Button("Ask", variant="primary", size="md", min_width=56)
+                    ask = gr.Button("Ask", variant="primary", interactive=False, size="md", min_width=56)
                     stop = gr.Button("Stop", interactive=False, size="md", min_width=56)
-                    race = gr.Button("Race", size="md", min_width=56)
-                    clear = gr.Button("Clear", size="md", min_width=56)
+                    race = gr.Button("Race", interactive=False, size="md", min_width=56)
+                    clear = gr.Button("New chat", size="md", min_width=96)
                 status = gr.HTML(views.status(), elem_id="status")
                 result = gr.HTML(elem_id="race")
-                sought, locate, found = _locating(studio)
-        frames = gr.HTML(elem_id="frames")
+                sought, locate, found = _locating(service)
+        edit = gr.JSON(visible="hidden")
 
-        parts = Parts(chat, status, frames, result, found, question, ask, race, locate, stop)
-        events, asked = Events(studio, parts), [video, file, question, *settings]
-        private: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden"}
-        quick: dict[str, Any] = private | {"concurrency_limit": None}
-        slow: dict[str, Any] = {"concurrency_id": "model", "concurrency_limit": WAITING}
-        gr.on([ask.click, question.submit], events.converse, asked, list(parts), **private, **slow)
-        race.click(events.race, asked, list(parts), **private, **slow)
-        gr.on(
-            [locate.click, sought[0].submit],
-            events.locate,
-            [video, file, *sought, *settings],
-            list(parts),
-            **private,
-            **slow,
-        )
-        stop.click(events.stop, queue=False, **private)
-        clear.click(events.clear, None, list(parts), **quick)
-        # The player's file comes first, so whichever of the two is filled empties the other.
-        file.upload(lambda: None, None, video, **quick).then(events.choose, [video, file], list(parts), **quick)
-        video.change(events.choose, [video, file], list(parts), trigger_mode="always_last", **quick)
-        video.clear(lambda: None, None, file, **quick).then(events.choose, [video, file], list(parts), **quick)
-        page.unload(events.leave)
+        parts = Parts(file, player, frames, chat, status, result, found, edit, ask, race, locate, stop)
+        events, asked, outputs = Events(service, parts), [file, question, *settings], list(parts)
+        job: dict[str, Any] = PRIVATE | SLOW | {"trigger_mode": "multiple"}
+        gr.on([ask.click, question.submit], events.converse, asked, outputs, **job)
+        race.click(events.race, asked, outputs, **job)
+        gr.on([locate.click, sought[0].submit], events.locate, [file, *sought, *settings], outputs, **job)
+        stop.click(events.stop, queue=False, **PRIVATE)
+        clear.click(events.clear, None, outputs, **QUICK)
+        file.change(events.choose, file, outputs, trigger_mode="multiple", **QUICK)
+        edit.change(None, [question, edit], question, js=scripts.EDIT_QUESTION, trigger_mode="multiple", **PRIVATE)
+        _keep_visit(page, events, parts)
 
         hidden = [gr.File(label="video", visible=False), gr.Textbox(label="question", visible=False)]
         gr.Button(visible=False).click(
-            events.ask_once, hidden, gr.Textbox(label="answer", visible=False), api_name="ask", **slow
+            events.ask_once, hidden, gr.Textbox(label="answer", visible=False), api_name="ask", **SLOW
         )
     blocks: gr.Blocks = page.queue(api_open=False, max_size=2 * WAITING)
     return blocks
 
 
-def serve(studio: Studio, host: str, port: int | None, share: bool, max_upload_mb: int) -> None:
-    """Until Ctrl-C or SIGTERM."""
+@contextmanager
+def launched(service: Service, host: str, port: int | None, share: bool, max_upload_mb: int) -> Iterator[gr.Blocks]:
     with tempfile.TemporaryDirectory() as examples:
-        page = build(studio, Path(examples))
-        studio.visits.spare_examples()
-        _, address, public = page.launch(
+        page = build(service, Path(examples))
+        service.visits.spare_examples()
+        page.launch(
             server_name=host,
             server_port=port,
             share=share,
@@ -144,6 +183,7 @@ def serve(studio: Studio, host: str, port: int | None, share: bool, max_upload_m
             prevent_thread_lock=True,
             quiet=True,
         )
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a service manager's stop cleans up too
-        note(f"The demo is at {address}" + (f" and {public}" if public else "") + " (Ctrl-C ends it)")
-        page.block_thread()
+        try:
+            yield page
+        finally:
+            page.close(verbose=False)

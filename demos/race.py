@@ -6,46 +6,43 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import nn
-from transformers import AutoModelForImageTextToText
 
 from parallelvlm import Progress, Video, VideoSpecDecoder
+from parallelvlm.demos.decoders import Decoders
 from parallelvlm.errors import OptionError, memory_advice
 from parallelvlm.eval.methods import Run, run_ours, run_stock, stock_inputs
 
 Report = Callable[[str, float | None], None]  # takes a stage and how much of it is done, and raises to stop
 
 
-class Lap(NamedTuple):
+class NamedRun(NamedTuple):
     name: str
     run: Run
 
 
-class Track:
-    def __init__(self, decoder: VideoSpecDecoder) -> None:
-        self._target = decoder._engine.target
+class Race:
+    def __init__(self, decoders: Decoders) -> None:
+        self._decoders = decoders
 
     @cached_property
     def _stock(self) -> Any:
-        """On a CPU the decoder has repacked its model's weights, so stock needs a copy of its own."""
-        target = self._target
-        model = target.model
-        if target.stack.device.type == "cpu":
-            model = AutoModelForImageTextToText.from_pretrained(target.name, dtype=target.stack.dtype)
-        run_stock(model, target.tokenizer("Ready", return_tensors="pt", return_token_type_ids=False), 2)  # warms up
+        model, tokenizer = self._decoders.stock, self._decoders.tokenizer
+        run_stock(model, tokenizer("Ready", return_tensors="pt", return_token_type_ids=False), 2)  # warms up
         return model
 
-    def race(
+    def run(
         self, decoder: VideoSpecDecoder, video: Video, question: str, tokens: int, report: Report
-    ) -> Iterator[Lap]:
+    ) -> Iterator[NamedRun]:
         """Both are greedy, and both start from the processor's output with nothing cached."""
-        if any(token in question for token in map(str, self._target.tokenizer.get_added_vocab())):
+        if any(token in question for token in map(str, self._decoders.tokenizer.get_added_vocab())):
             raise OptionError("Stock transformers would take part of that question for a control token. Reword it.")
         inputs = stock_inputs(decoder.processor, video, question)
 
         def on_progress(progress: Progress) -> None:
             report(f"Racing parallelvlm: {'decoding' if progress.stage == 'decode' else 'encoding'}", None)
 
-        yield Lap("parallelvlm", run_ours(decoder, inputs, tokens, on_progress=on_progress))
+        ours = run_ours(decoder, inputs, tokens, on_progress=on_progress)
+        yield NamedRun("parallelvlm, Fast" if ours.lossy else "parallelvlm", ours)
         report("Loading stock transformers", None)
         with ExitStack() as hooks, memory_advice("running stock transformers", "lower the number of frames"):
             stock, written = self._stock, [0]
@@ -63,4 +60,4 @@ class Track:
                 hooks.enter_context(layer.register_forward_hook(after_layer))
             hooks.enter_context(stock.lm_head.register_forward_hook(after_token))
             run = run_stock(stock, inputs, tokens)
-        yield Lap("stock transformers", run)
+        yield NamedRun("stock transformers", run)

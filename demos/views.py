@@ -1,26 +1,23 @@
-"""HTML for the page. Whatever a model or a visitor wrote goes through `escape`, and pictures are inline."""
+"""HTML for the page's text. Whatever a model or a visitor wrote goes through `escape`."""
 
-import base64
 import html
-import io
 from collections.abc import Sequence
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any
 
-import numpy as np
-from PIL import Image
-
-from parallelvlm import Answer, Location, Video
-from parallelvlm.cli.locate import figures as location_figures
-from parallelvlm.cli.terminal import lossy
-from parallelvlm.demos.race import Lap
+from parallelvlm import Answer
+from parallelvlm.demos.race import NamedRun
+from parallelvlm.eval.methods import Run
 from parallelvlm.eval.report import first_difference
 from parallelvlm.stream import Detokenizer
 
-THUMBNAIL, LARGE = 224, 720
-DIMMED = 0.3
 LEGEND = '<p class="legend"><span class="drafted">drafted, then verified</span> <span>written by the model</span></p>'
 WELCOME = '<p class="hint">Add a video and ask about it. Follow-up questions start at once.</p>'
+READY = '<p class="hint">Ask about the video. Follow-up questions start at once.</p>'
+PRECISION_NOTES = {
+    "exact": "Exact gives the model's own answer, token for token.",
+    "fast": "Fast starts sooner because it reads the video in 8 bits, so its answer can differ from the model's own.",
+}
 
 
 def escape(text: str) -> str:
@@ -31,6 +28,10 @@ def escape(text: str) -> str:
 def status(text: str = "", share: float | None = None, problem: bool = False) -> str:
     bar = "" if share is None else f'<progress value="{share:.3f}"></progress>'
     return f'<p class="status{" problem" * problem}" role="status">{escape(text)}{bar}</p>'
+
+
+def precision_note(precision: str) -> str:
+    return f'<p class="hint">{PRECISION_NOTES[precision]}</p>'
 
 
 def _coloured(answer: Answer, tokenizer: Any) -> str:
@@ -53,7 +54,7 @@ def _figures(answer: Answer) -> str:
             f"<b>{stats.tokens_per_pass:.2f}</b> tokens per pass",
         ]
     parts += [f"drafter {stats.drafter}", *([] if stats.seed is None else [f"seed {stats.seed}"])]
-    parts += lossy(stats)
+    parts += ["Fast, so not exact"] * bool(stats.lossy)
     parts += {"cancelled": ["stopped"], "length": ["cut at the length limit"]}.get(answer.finish_reason, [])
     return " · ".join(f"<span>{part}</span>" for part in parts)
 
@@ -66,85 +67,53 @@ def conversation(turns: Sequence[tuple[str, Answer]], tokenizer: Any) -> str:
     return "".join(turn(question, _coloured(answer, tokenizer), _figures(answer)) for question, answer in turns)
 
 
-def _picture(frame: Any, kept: list[list[bool]] | None, side: int = THUMBNAIL) -> str:
-    picture = Image.fromarray(frame)
-    picture.thumbnail((side, side))
-    if kept:
-        light = Image.fromarray(np.where(kept, 1, DIMMED).astype(np.float32)).resize(
-            picture.size, Image.Resampling.NEAREST
-        )
-        picture = Image.fromarray((np.asarray(picture) * np.asarray(light)[..., None]).astype(np.uint8))
-    picture.save(file := io.BytesIO(), "JPEG", quality=85)
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+def _speed(run: Run) -> float | None:
+    return run.decoded / run.decode_seconds if run.passes else None
 
 
-def frames(video: Video | None, answer: Answer | None = None, blind_block: bool = False) -> str:
-    if video is None:
-        return ""
-    kept = answer.kept if answer and answer.kept and len(answer.kept) == len(video) else None
-    note = f"The model sees all of these {len(video)} frames." if len(video) > 1 else "The model sees this frame."
-    if answer and kept:
-        stats = answer.stats
-        note += " Pruning kept the bright patches for drafting:"
-        note += f" {stats.kept_visual_tokens:,} of {stats.visual_tokens:,}."
-        if blind_block and stats.drafter == "block":
-            note += " The drafter self uses them. This block drafter does without, and reads the model's own states."
-    figures = (
-        f'<figure><img alt="The frame at {time:.1f} seconds" src="{_picture(frame, kept[number] if kept else None)}">'
-        f"<figcaption>{int(round(time, 1) // 60)}:{round(time, 1) % 60:04.1f}</figcaption></figure>"
-        for number, (frame, time) in enumerate(zip(video.frames, video.timestamps, strict=True))
+def _verdict(runs: Sequence[NamedRun], tokenizer: Any) -> str:
+    (_, ours), (_, stock) = runs
+    count, difference = len(ours.token_ids), first_difference(ours.token_ids, stock.token_ids, ours.gaps)
+    if not difference:
+        luck = " Fast does not promise that." * bool(ours.lossy)
+        return f'<p class="verdict">The tokens are equal: all {count}.{luck}</p>'
+    verdict = f"The tokens differ from number {difference['index'] + 1} on."
+    if ours.lossy:
+        verdict += " That can happen with Fast, which is not exact."
+    elif difference["gap"] is not None:
+        verdict += f" The best two were {difference['gap']:.2g} logits apart there."
+    if count != len(stock.token_ids):
+        verdict += f" The answers have {count} and {len(stock.token_ids)} tokens, so their times in all do not compare."
+    answers = (
+        f'<p class="hint"><b>{name}:</b> {escape(tokenizer.decode(run.token_ids, skip_special_tokens=True))}</p>'
+        for name, run in runs
     )
-    return f'<p class="hint">{note}</p><div class="frames">{"".join(figures)}</div>'
+    return f'<p class="verdict">{verdict}</p>{"".join(answers)}'
 
 
-def _marks(location: Location) -> str:
-    """SVG, in shares of the frame. A path ends on a filled dot, and in 3-D nearer dots are larger."""
-    if location.shape == "box":
-        (left, top), (right, bottom) = location.points
-        return f'<rect x="{left:.2%}" y="{top:.2%}" width="{right - left:.2%}" height="{bottom - top:.2%}"/>'
-    lines = (
-        f'<line x1="{a[0]:.2%}" y1="{a[1]:.2%}" x2="{b[0]:.2%}" y2="{b[1]:.2%}"/>' for a, b in pairwise(location.points)
-    )
-    dots = (f'<circle cx="{x:.2%}" cy="{y:.2%}" r="{9 - 6 * z[0] if z else 5:.1f}"/>' for x, y, *z in location.points)
-    return "".join([*lines, *dots])
+def _speed_ups(runs: Sequence[NamedRun]) -> list[str]:
+    (_, ours), (_, stock) = runs
+    fast, slow = _speed(ours), _speed(stock)
+    same_length = len(ours.token_ids) == len(stock.token_ids)
+    ratios = [
+        stock.first_token_seconds / ours.first_token_seconds,
+        fast / slow if fast and slow else None,
+        stock.total_seconds / ours.total_seconds if same_length else None,
+    ]
+    return [f"<b>{ratio:.1f}&times;</b>" if ratio else "" for ratio in ratios]
 
 
-def found(video: Video, location: Location) -> str:
-    picture = f'<img alt="The last frame, with the {location.shape}" src="{_picture(video.frames[-1], None, LARGE)}">'
-    points = " ".join(f"({', '.join(f'{value:.3f}' for value in point)})" for point in location.points)
-    captions = "".join(f'<p class="hint">{line}</p>' for line in (location_figures(location).replace("|", "·"), points))
-    return f'<div class="marked">{picture}<svg>{_marks(location)}</svg></div>{captions}'
-
-
-def _speed(lap: Lap) -> float | None:
-    return lap.run.decoded / lap.run.decode_seconds if lap.run.passes else None
-
-
-def race(question: str, laps: Sequence[Lap]) -> str:
-    if not laps:
+def race(question: str, runs: Sequence[NamedRun], tokenizer: Any) -> str:
+    if not runs:
         return ""
     rows = [
-        [lap.name, f"{lap.run.first_token_seconds:.1f} s", f"{_speed(lap) or 0:.1f}", f"{lap.run.total_seconds:.1f} s"]
-        for lap in laps
+        [name, f"{run.first_token_seconds:.1f} s", f"{_speed(run) or 0:.1f}", f"{run.total_seconds:.1f} s"]
+        for name, run in runs
     ]
     verdict = ""
-    if len(laps) == 2:
-        (_, ours), (_, stock) = laps
-        fast, slow = map(_speed, laps)
-        ratios = [stock.first_token_seconds / ours.first_token_seconds, fast and slow and fast / slow]
-        rows += [
-            [
-                "speed-up",
-                *(f"<b>{x:.1f}&times;</b>" if x else "" for x in [*ratios, stock.total_seconds / ours.total_seconds]),
-            ]
-        ]
-        verdict = f"The tokens are equal: all {len(ours.token_ids)}."
-        if difference := first_difference(ours.token_ids, stock.token_ids, ours.gaps):
-            verdict = f"The tokens differ from number {difference['index'] + 1} on."
-            verdict += (
-                "" if difference["gap"] is None else f" The best two were {difference['gap']:.2g} logits apart there."
-            )
+    if len(runs) == 2:
+        rows.append(["speed-up", *_speed_ups(runs)])
+        verdict = _verdict(runs, tokenizer)
     header = "".join(f"<th>{title}</th>" for title in ("", "first token", "tokens/s", "in all"))
     body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
-    table = f"<table><tr>{header}</tr>{body}</table>"
-    return f'<p class="hint">Race: {escape(question)}</p>{table}<p class="verdict">{verdict}</p>'
+    return f'<p class="hint">Race: {escape(question)}</p><table><tr>{header}</tr>{body}</table>{verdict}'

@@ -1,110 +1,46 @@
-"""The demo as its visitors meet it: a real server, headless Chromium, and `gradio_client`."""
+"""The demo's page, in Chromium."""
 
-import os
 import re
 import shutil
-import socket
-import subprocess
-import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from types import SimpleNamespace
+from time import monotonic
 
 import pytest
 import tiny
-from gradio_client import Client, handle_file
-from gradio_client.exceptions import AppError
-from playwright.sync_api import expect, sync_playwright
+import torch
+from browsing import chromium, running_demo, shown, until
+from PIL import Image
+from playwright.sync_api import expect
+from test_demo_views import MARKUP
 
 from parallelvlm import VideoSpecDecoder
-from parallelvlm.cli import main
-from parallelvlm.demos import views
-from parallelvlm.demos.studio import Job, Settings, Studio
+from parallelvlm.demos import scripts, visits
+from parallelvlm.sampling import Sampler
+from parallelvlm.video.render import write_clip
 
 LENGTH = {"max_new_tokens": 24}
-MARKUP = '<img src="http://127.0.0.1:1/x.png"> ![](http://127.0.0.1:1/y.png) ${7*7} {{value}}'
-# The demo itself, with its steps held back for as long as a file exists, so that no test has to race them.
-SERVER = """
-import os, sys, time
-from parallelvlm.cli import main
-from parallelvlm.demos.studio import Job
-def held(job, progress, on_progress=Job.on_progress):
-    on_progress(job, progress)
-    while progress.done >= 3 and os.path.exists(progress.stage) and not job.stop.is_set():
-        time.sleep(0.02)
-Job.on_progress = held
-sys.exit(main())
+SOME_TEXT = re.compile(r"\S")
+COUNT_RECORDED_CHUNKS = """
+window.chunks = 0;
+window.MediaRecorder = class extends MediaRecorder {
+    constructor(...given) {
+        super(...given);
+        this.addEventListener('dataavailable', ({ data }) => { window.chunks += data.size > 0; });
+    }
+};
 """
 
 
 @pytest.fixture(scope="module")
-def server(smol, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("demo")
-    command = [sys.executable, "-c", SERVER, "demo", "--model", smol, "--max-new-tokens=24", "--max-upload-mb=1"]
-    with subprocess.Popen(
-        command, cwd=folder, env=os.environ | {"TMPDIR": str(folder)}, stderr=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            address = next(found[0] for line in process.stderr if (found := re.search(r"http://127.0.0.1:\d+/", line)))
-            yield SimpleNamespace(address=address, folder=folder)
-        finally:
-            process.terminate()
-            try:
-                log = process.communicate(timeout=60)[1]
-            finally:
-                process.kill()
-    assert ("Traceback" not in log, list(folder.glob("parallelvlm-demo-*"))) == (True, []), log
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (path := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium on PATH")
-    with sync_playwright() as playwright:
-        expect.set_options(timeout=40_000)
-        yield playwright.chromium.launch(executable_path=path)
-
-
-class Visitor:
-    def __init__(self, browser, address):
-        self.page, self.elsewhere = browser.new_page(), []
-        self.page.route(lambda url: url.startswith("http") and not url.startswith(address), self._block)
-        self.page.goto(address)
-        self.status, self.answers = self.page.locator("#status .status"), self.page.locator("#chat .answer")
-
-    def _block(self, route):
-        self.elsewhere.append(route.request.url)
-        route.abort()
-
-    def press(self, name):
-        self.page.get_by_role("button", name=name, exact=True).click()
-
-    def upload(self, path, player=True):
-        if player:
-            self.page.locator("#video input[type=file]").set_input_files(path)
-        else:
-            with self.page.expect_file_chooser() as chooser:
-                self.page.locator("#file").click()
-            chooser.value.set_files(path)
-        expect(self.status).to_contain_text("Ready: ")
-
-    def ask(self, question):
-        self.page.locator("#question input, #question textarea").fill(question)
-        self.press("Ask")
-
-    def answer(self, number):
-        expect(self.page.locator("#chat .figures").nth(number)).to_contain_text("first token")
-        return self.answers.nth(number).text_content()
+def running(smol):
+    with chromium() as browser, running_demo(browser, smol, "--trained-to-locate", "--draft-size=3") as demo:
+        yield demo
 
 
 @pytest.fixture
-def visitor(browser, server):
-    made = []
-    yield lambda: made.append(Visitor(browser, server.address)) or made[-1]
-    for each in made:
-        each.page.close()
-    assert [url for each in made for url in each.elsewhere] == []
+def demo(running, capfd):
+    yield running
+    running.send_visitors_away()
+    assert "Traceback" not in capfd.readouterr().err
 
 
 @pytest.fixture(scope="module")
@@ -112,183 +48,279 @@ def plain(smol):
     return VideoSpecDecoder.from_pretrained(smol, "none")
 
 
-def shown(answer):
-    """A browser drops or rewrites these characters, which a random model does write."""
-    return re.sub(r"[\s\0\ufffd]", "", str(answer))
-
-
-def test_a_visit(visitor, server, plain, clip, tmp_path):
-    guest, chat = visitor(), plain.chat(clip)
+def test_a_visit(demo, plain, clip):
+    guest, chat = demo.visitor(), plain.chat(clip)
     page = guest.page
     expect(page.get_by_label("Seed")).to_be_hidden()
-    guest.ask("Why?")
-    expect(guest.status).to_contain_text("Add a video first")
-
-    (bad := tmp_path / "holiday.mp4").write_text("<html>")
-    guest.upload(bad, player=False)
-    guest.ask("Why?")
-    expect(guest.status).to_have_text("holiday.mp4 is not a video")
-
-    guest.upload(clip)  # in a codec that the browser cannot show
-    (hold := server.folder / "vision").touch()
+    guest.upload(clip)
+    demo.hold = "Encoding frames: 3"
     guest.ask("Why?")
     expect(guest.status).to_contain_text("Encoding frames: 3 of 8")
-    expect(page.locator("#frames figcaption")).to_have_count(8)
+    expect(page.locator("#frames")).to_contain_text("The model answers from these 8 frames.")
+    expect(guest.question).to_have_value("")
     guest.press("Stop")
     expect(guest.status).to_have_text("Stopped.")
+    expect(guest.question).to_have_value("Why?")
 
-    hold = hold.rename(server.folder / "decode")
+    demo.hold = "Answering"
     guest.press("Ask")
-    expect(guest.answers).to_have_text(re.compile(r"\S"))
+    expect(guest.answers).to_have_text(SOME_TEXT)
     so_far, wanted = guest.answers.text_content(), chat.ask("Why?", **LENGTH)
-    hold.unlink()
+    demo.hold = None
     assert shown(guest.answer(0)) == shown(wanted) != shown(so_far)
     assert shown(wanted).startswith(shown(so_far))
 
-    hold.touch()
+    demo.hold = "Answering"
     guest.ask("Never mind.")
-    expect(guest.answers.nth(1)).to_have_text(re.compile(r"\S"))
+    expect(guest.answers.nth(1)).to_have_text(SOME_TEXT)
     guest.press("Stop")
     expect(page.locator("#chat .figures").nth(1)).to_contain_text("stopped")
-    hold.unlink()
 
-    (server.folder / "vision").touch()  # a follow-up would wait here if it encoded the video again
+    demo.hold = "Encoding"  # a follow-up would wait here if it encoded the video again
     guest.ask(MARKUP)
     assert shown(guest.answer(2)) == shown(chat.ask(MARKUP, **LENGTH))
-    (server.folder / "vision").unlink()
     assert (page.locator("#chat .question").nth(2).text_content(), page.locator("#chat img").count()) == (MARKUP, 0)
 
+    guest.press("New chat")
+    expect(guest.answers).to_have_count(0)
+    expect(guest.button("Ask")).to_be_enabled()
+
+
+def test_typing_neither_cuts_off_work_nor_is_overwritten(demo, plain, clip):
+    guest, wanted = demo.visitor(), plain.generate(clip, "Why?", **LENGTH)
+    page = guest.page
+    guest.upload(clip)
+    page.get_by_role("button", name="Boxes and paths").click()
+    (query := page.get_by_label("What to locate")).fill("the ball")
+
+    def press_enter_in_both():
+        guest.question.fill("And then?")
+        for box in (guest.question, query):
+            box.press("Enter")
+            expect(toast := page.locator(".toast-body")).to_contain_text("Still working")
+            toast.get_by_label("Close").first.click()
+            expect(toast).to_have_count(0)
+
+    demo.hold = "Encoding"
+    guest.ask("What?")
+    expect(guest.question).to_have_value("")
+    guest.question.fill("Half a ques")
+    guest.press("Stop")
+    expect(page.locator("#chat")).to_have_text("What?not answered")
+    expect(guest.button("Ask")).to_be_enabled()
+    expect(guest.question).to_have_value("Half a ques")
+
+    demo.hold = "Answering"
+    guest.question.fill("Why?")
+    guest.question.press("Enter")
+    expect(guest.answers).to_have_text(SOME_TEXT)
+    press_enter_in_both()
+    demo.hold = None
+    assert (shown(guest.answer(0)), guest.question.input_value()) == (shown(wanted), "And then?")
+
+    demo.hold = "Racing stock"
+    guest.question.fill("")
     guest.press("Race")
+    expect(guest.status).to_contain_text("Racing stock")
+    press_enter_in_both()
+    demo.hold = None
     expect(page.locator("#race .verdict")).to_have_text(f"The tokens are equal: all {len(wanted.token_ids)}.")
     expect(page.locator("#race")).to_contain_text(re.compile(r"speed-up\d+\.\d\u00d7"))
+    expect(guest.answers).to_have_count(1)
 
 
-def test_settings_and_an_example(visitor):
-    guest = visitor()
-    for _ in range(2):  # reloading is leaving, which must not delete the example
-        guest.page.reload()
-        guest.page.get_by_text("A bouncing ball").click()
-        expect(guest.status).to_contain_text("Ready: ball.mp4")
-    guest.page.get_by_role("button", name="Settings").click()
-    guest.page.get_by_label("From", exact=True).fill("soon")
+def test_one_control_takes_any_file_and_holds_questions_until_it_has_arrived(demo, plain, clip, other_clip, tmp_path):
+    guest = demo.visitor()
+    page, note = guest.page, guest.page.get_by_text("Your browser cannot play this file")
+    expect(page.locator("input[type=file]")).to_have_count(1)
+    (bad := tmp_path / "holiday &amp; {{7}}.mp4").write_text("<html>")
+    guest.send(bad)
+    expect(page.locator("#player .problem")).to_have_text(re.compile(r"^holiday &amp.*\.mp4 is not a video$"))
+    expect(page.locator("#file")).to_contain_text("Click to Upload")
+    assert not list(demo.uploads.rglob("holiday*"))
+
+    guest.upload(shutil.copy(clip, tmp_path / "first.mp4"))  # in a codec that the browser lacks
+    expect(page.locator("#file")).to_contain_text(re.compile(r"first\s*\.mp4"))
+    expect(note).to_be_visible()
+    expect(page.locator("#player video")).to_be_hidden()
+    expect(page.locator("#frames img")).to_have_count(8)
+    guest.remove()
+    assert not list(demo.uploads.rglob("first.mp4"))
+
+    held = []
+    page.route(re.compile(r"/upload\?"), lambda route: held.append(route), times=1)
+    guest.send(second := shutil.copy(other_clip, tmp_path / "second.bin"))
+    expect(page.locator("#file progress").first).to_be_attached()
+    expect(guest.button("Ask")).to_be_disabled()
+    guest.question.fill("Why?")
+    guest.question.press("Enter")  # the question waits for the upload, and then for the file to be read
+    demo.hold = "Reading the video"
+    held[0].continue_()
+    expect(guest.status).to_contain_text("Reading the video")
+    expect(guest.button("Ask")).to_be_disabled()
+    demo.hold = None
+    assert shown(guest.answer(0)) == shown(plain.generate(second, "Why?", **LENGTH))
+
+    guest.remove()
+    Image.new("RGB", (60, 40), "red").save(tmp_path / "photo.tiff")
+    guest.upload(tmp_path / "photo.tiff")
+    expect(page.locator("#player img")).to_be_visible()
+
+
+def test_on_a_phone_the_player_is_whole_and_the_camera_records(demo, tmp_path):
+    guest = demo.visitor(
+        lambda page: page.add_init_script(COUNT_RECORDED_CHUNKS), viewport={"width": 360, "height": 740}
+    )
+    page = guest.page
+    with (tall := tmp_path / "50% tall.mp4").open("wb") as file:
+        write_clip(file, tiny.pictures(0, 4, (96, 400)), 2, "libx264")
+    guest.upload(tall)
+    page.wait_for_function("document.querySelector('#player video').videoWidth")
+    expect(page.get_by_text("Your browser cannot play this file")).to_be_hidden()
+    (video := page.locator("#player video")).scroll_into_view_if_needed()
+    expect(video).to_have_attribute("controls", "")
+    expect(video).to_be_in_viewport(ratio=0.99)  # which counts what its ancestors cut off
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+    page.get_by_role("button", name="Record with your camera").click()
+    page.locator("#camera").get_by_text("Access Webcam").click()
+    page.wait_for_function("document.querySelector('#camera video').currentTime")
+    page.locator("#camera").get_by_label("start recording").click()
+    expect(guest.button("Ask")).to_be_disabled()
+    page.wait_for_function("window.chunks >= 5")
+    page.locator("#camera").get_by_title("stop recording").click()
+    expect(guest.status).to_contain_text(re.compile(r"Ready: .*\.(webm|mp4)"))
+
+
+def test_settings_and_an_example(demo):
+    guest = demo.visitor()
+    page = guest.page
+    page.get_by_text("A bouncing ball").click()
+    expect(guest.status).to_contain_text("Ready: ball.mp4")
+    guest.remove()  # which must not delete it
+    page.get_by_text("A bouncing ball").click()
+    page.get_by_role("button", name="Settings").click()
+    page.get_by_label("From", exact=True).fill("soon")
     guest.press("Ask")
-    expect(guest.status).to_contain_text("start must be seconds")
+    expect(guest.status).to_contain_text("From must be seconds")
     for label, value in {
         "From": "0:01",
         "number input for Frames": "3",
         "number input for Temperature": "1",
         "Seed": "7",
     }.items():
-        guest.page.get_by_label(label, exact=True).fill(value)
-    guest.page.get_by_label("Drafter").click()
-    guest.page.get_by_role("option", name="self").click()
+        page.get_by_label(label, exact=True).fill(value)
+    page.get_by_label("Drafter").click()
+    page.get_by_role("option", name="self").click()
     guest.press("Ask")
-    expect(guest.page.locator("#chat .figures")).to_contain_text("drafter self · seed 7")
-    expect(guest.page.locator("#frames figcaption")).to_have_text(["0:01.0", re.compile(r"0:02\.[45]"), "0:03.9"])
-    expect(guest.page.locator("#frames")).to_contain_text("for drafting: 5 of 48")
-    assert guest.page.locator("#chat .drafted").count() > 0
+    expect(page.locator("#chat .figures")).to_contain_text("drafter self · seed 7")
+    expect(page.locator("#frames figcaption")).to_have_text(["0:01.0", re.compile(r"0:02\.[45]"), "0:03.9"])
+    expect(page.locator("#frames")).to_contain_text("sees only the 5 bright patches, of 48.")
+    assert page.locator("#chat .drafted").count() > 0
+
+    page.get_by_label("Drafter").click()
+    page.get_by_role("option", name="lookup").click()
+    guest.ask("And?")
+    expect(page.locator("#frames .hint")).to_have_text("The model answers from these 3 frames.")
 
 
-def test_a_box_and_a_path_are_drawn_where_they_were_located(visitor, plain, clip):
-    guest = visitor()
+def test_the_chat_and_the_race_follow_the_switch(demo, smol, plain, clip):
+    if "fast" not in demo.service.decoders.precisions:
+        pytest.skip("needs the 8-bit kernels")
+    guest, fast = demo.visitor(), VideoSpecDecoder.from_pretrained(smol, "none", precision="fast")
+    page, figures = guest.page, guest.page.locator("#chat .figures")
+    guest.upload(clip)
+    guest.ask("Why?")
+    turns = [("Why?", plain.generate(clip, "Why?", **LENGTH))]
+    assert shown(guest.answer(0)) == shown(turns[0][1])
+
+    page.get_by_label("Fast").check()
+    expect(page.locator("body")).not_to_contain_text("token for token")
+    demo.hold = "Loading the model"
+    guest.ask("And?")
+    expect(guest.status).to_contain_text("Loading the model for Fast")
+    demo.hold = None
+    turns += [("And?", fast.chat(clip, history=turns).ask("And?", **LENGTH))]
+    assert shown(guest.answer(1)) == shown(turns[1][1])
+    guest.press("Race")
+    expect(page.locator("#race .verdict")).to_contain_text("Fast")
+    expect(page.locator("#race td").first).to_have_text("parallelvlm, Fast")
+
+    page.get_by_label("Exact").check()
+    guest.ask("So?")
+    assert shown(guest.answer(2)) == shown(plain.chat(clip, history=turns).ask("So?", **LENGTH))
+    assert ["Fast, so not exact" in text for text in figures.all_text_contents()] == [False, True, False]
+
+
+def test_shapes_are_drawn_where_they_were_located_and_a_speck_is_not(demo, plain, clip, monkeypatch):
+    guest = demo.visitor()
     page = guest.page
     guest.upload(clip)
     page.get_by_role("button", name="Boxes and paths").click()
     guest.press("Locate")
     expect(guest.status).to_have_text("Say what to locate first.")
     page.get_by_label("What to locate").fill("the ball")
-    guest.press("Locate")
-    expect(page.locator("#found")).to_contain_text(re.compile(r"(?<!not )verified"))
-    frame = page.locator("#found img").bounding_box()
-    box = page.locator("#found rect").evaluate(
-        "rect => (b => [b.x, b.y, b.x + b.width, b.y + b.height])(rect.getBBox())"
-    )
-    drawn = [edge / side for edge, side in zip(box, [frame["width"], frame["height"]] * 2, strict=True)]
-    assert drawn == pytest.approx(
-        [value for corner in plain.locate(clip, "the ball").points for value in corner], abs=0.01
-    )
+    with monkeypatch.context() as patch:
+        patch.setattr(Sampler, "scores", lambda _, logits, answer: -torch.arange(len(logits)))  # it likes 0 best
+        guest.press("Locate")
+        expect(page.locator("#found")).to_have_text("Nothing found. The box that came back has no size.")
     page.get_by_label("a 3-D path of 10 points").check()
     guest.press("Locate")
-    expect(page.locator("#found circle")).to_have_count(10)
+    expect(dots := page.locator("#found circle")).to_have_count(10)
+    expect(page.locator("#found")).to_contain_text(re.compile(r"(?<!not )verified"))
+    path = plain.locate(clip, "the ball", "path", dimensions=3).points
+    assert [dot.get_attribute("cx") for dot in dots.all()] == [f"{x:.2%}" for x, _, _ in path]
 
 
-def test_two_visitors_have_a_chat_each_and_leave_nothing(visitor, server, plain, clip, other_clip, tmp_path):
-    guests, paths = (
-        [visitor(), visitor()],
-        [shutil.copy(clip, tmp_path / "mine.mp4"), shutil.copy(other_clip, tmp_path / "yours.bin")],
-    )
-    (hold := server.folder / "decode").touch()
-    for guest, path, state in zip(guests, paths, ["Answering", "Waiting for its turn"], strict=True):
-        guest.upload(path, player=False)
+def test_a_broken_connection_loses_nothing(demo, plain, clip, tmp_path, monkeypatch):
+    guest, chat = demo.visitor(lambda page: page.clock.install()), plain.chat(clip)
+    guest.upload(shutil.copy(clip, tmp_path / "kept.mp4"))
+    guest.ask("Why?")
+    assert shown(guest.answer(0)) == shown(chat.ask("Why?", **LENGTH))
+
+    visit = demo.visit(guest)
+    demo.break_connections()
+    until(lambda: not visit.connected)
+    demo.service.visits.sweep()
+    later = monotonic() + 2 * visits.GRACE_SECONDS  # the tab stays open and idle for longer than the grace period
+    monkeypatch.setattr(visits, "monotonic", lambda: later)
+    guest.page.clock.fast_forward(scripts.KEEP_ALIVE_SECONDS * 1000)
+    until(lambda: visit.last_seen == later)
+    demo.service.visits.sweep()
+    demo.hold = "Encoding"  # it would wait here if the prefill had been lost
+    guest.ask("And?")
+    assert shown(guest.answer(1)) == shown(chat.ask("And?", **LENGTH))
+
+    demo.hold = "Answering"
+    guest.ask("Never mind.")
+    expect(guest.answers.nth(2)).to_have_text(SOME_TEXT)
+    with guest.page.expect_navigation():  # in the middle of an answer, Gradio reloads the page
+        demo.break_connections()
+    expect(guest.page.locator("#file")).to_contain_text("kept")
+    expect(guest.page.locator("#chat .question")).to_contain_text(["Why?", "And?"])
+    turns = guest.answers.count()  # with the interrupted one, if it had ended before the page was reloaded
+    demo.hold = None
+    guest.ask("So?")
+    assert shown(guest.answer(turns)) == shown(chat.ask("So?", **LENGTH))
+
+
+def test_two_visitors_have_a_chat_each_and_leave_nothing(demo, plain, clip, other_clip, tmp_path, monkeypatch):
+    guests = [demo.visitor(), demo.visitor()]
+    paths = [shutil.copy(clip, tmp_path / "mine.mp4"), shutil.copy(other_clip, tmp_path / "yours.bin")]
+    for guest, path in zip(guests, paths, strict=True):
+        guest.upload(path)
+    demo.hold = "Answering"
+    for guest, state in zip(guests, ["Answering", "Waiting for its turn"], strict=True):
         guest.ask("Why?")
         expect(guest.status).to_contain_text(state)
-    hold.unlink()
-    assert [shown(guest.answer(0)) for guest in guests] == [
-        shown(plain.generate(path, "Why?", **LENGTH)) for path in paths
-    ]
 
-    guests[0].page.close()
-    deadline = time.monotonic() + 60
-    while list(server.folder.rglob("mine.mp4")) and time.monotonic() < deadline:
-        time.sleep(0.2)
-    assert (list(server.folder.rglob("mine.mp4")), len(list(server.folder.rglob("yours.bin")))) == ([], 1)
+    visit = demo.visit(guests[0])
+    guests[0].page.close()  # which ends its job, and lets the other's begin
+    expect(guests[1].status).to_contain_text("Answering")
+    demo.hold = None
+    assert shown(guests[1].answer(0)) == shown(plain.generate(paths[1], "Why?", **LENGTH))
 
-
-def test_two_clients_of_the_api_at_once(server, plain, clip, other_clip, tmp_path):
-    def ask(path):
-        return Client(server.address, verbose=False, analytics_enabled=False).predict(
-            handle_file(path), "Why?", api_name="/ask"
-        )
-
-    with ThreadPoolExecutor(2) as pool:
-        answers = list(pool.map(ask, [clip, other_clip]))
-    assert answers == [plain.generate(path, "Why?", **LENGTH).text for path in (clip, other_clip)]
-    assert answers[0] != answers[1]
-    (tmp_path / "empty.mp4").touch()
-    with pytest.raises(AppError, match=r"^empty\.mp4 is empty"):
-        ask(tmp_path / "empty.mp4")
-    (tmp_path / "large.mp4").write_bytes(bytes(2 << 20))
-    with pytest.raises(ValueError, match="maximum file size"):
-        ask(tmp_path / "large.mp4")
-
-
-def test_only_so_many_videos_stay_encoded_and_no_conversation_is_lost(plain, clip, other_clip, tmp_path):
-    settings, chat = Settings(8, "", "", "none", 0.1, 24, 0.0, ""), plain.chat(clip)
-    with Studio(plain, settings, 8, 1, tmp_path) as studio:
-        first, second = studio.visits["a"], studio.visits["b"]
-        for visit, path, question in [(first, clip, "Why?"), (second, other_clip, "Why?"), (first, clip, "And?")]:
-            studio.answer(Job(visit.stop), visit, str(path), question, settings)
-            assert [bool(each.chat) for each in (first, second)] == [each is visit for each in (first, second)]
-        assert [answer.token_ids for _, answer in first.turns] == [
-            each.token_ids for each in chat.ask(["Why?", "And?"], **LENGTH)
-        ]
-        first.uploads.add(str(clip))
-    assert clip.exists(), "only what was uploaded may be deleted"
-
-
-def test_examples_outlive_visitors_and_any_failure_is_shown(plain, tmp_path):
-    (example := tmp_path / "ball.mp4").touch()
-    with Studio(plain, Settings(8, "", "", "none", 0.1, 24, 0.0, ""), 8, 1, tmp_path) as studio:
-        studio.visits.spare_examples()
-        (upload := tmp_path / "mine.mp4").touch()
-        studio.visits["a"].uploads |= {str(example), str(upload)}
-        list(studio.run(job := Job(studio.visits["a"].stop), lambda: 1 / 0))
-    assert (list(tmp_path.iterdir()), job.problem) == ([example], "Something went wrong: division by zero")
-
-
-def test_the_models_own_markup_stays_text(smol):
-    tokenizer = tiny.load_stock(smol).tokenizer
-    ids = tokenizer.encode(MARKUP)
-    answer = SimpleNamespace(token_ids=ids, drafted=[index % 7 > 2 for index in range(len(ids))])
-    assert not set(re.sub(r'<span class="\w+">|</span>', "", views._coloured(answer, tokenizer))) & set('<>"${}')
-
-
-def test_what_keeps_it_from_starting_is_said_in_a_line(monkeypatch, capsys):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert main(["demo", "--port", str(taken.getsockname()[1])]) == 2
-    monkeypatch.setattr("parallelvlm.demos.app.find_spec", lambda _: None)
-    assert main(["demo"]) == 2
-    busy, missing = capsys.readouterr().err.splitlines()
-    assert ("another --port" in busy, "pip install 'gradio" in missing) == (True, True)
-    script = Path(__file__).parents[1] / "demos" / "app.py"
-    assert "--share" in subprocess.check_output([sys.executable, script, "--help"], text=True)
+    until(lambda: not visit.connected)
+    monkeypatch.setattr(visits, "monotonic", lambda: monotonic() + 2 * visits.GRACE_SECONDS)
+    demo.service.visits.sweep()
+    assert [len(list(demo.uploads.rglob(name))) for name in ("mine.mp4", "yours.bin")] == [0, 1]

@@ -7,18 +7,21 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from browsing import chromium, running_demo, service_for
+from playwright.sync_api import expect
 from safetensors.torch import load_file
 from test_locating import constrained
 
 from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder, load_video
 from parallelvlm.cli import main
-from parallelvlm.demos import views
-from parallelvlm.demos.studio import Job, Settings, Studio
+from parallelvlm.demos.job import Job
+from parallelvlm.demos.service import HEAD
+from parallelvlm.demos.settings import Settings
 from parallelvlm.eval import locating
 from parallelvlm.eval.sets import movers
 from parallelvlm.locating.head import ShapeHead, guess_from
 from parallelvlm.locating.notation import question_for
-from parallelvlm.locating.scores import distance
+from parallelvlm.locating.scores import distance, iou
 from parallelvlm.locating.shapes import BOX, Shape
 from parallelvlm.training import fit, sights
 from parallelvlm.training.manifest import read_manifest
@@ -153,16 +156,44 @@ def test_a_finished_head_is_not_relabelled_for_other_clips_or_another_model(smol
     assert (out / "model.safetensors").read_bytes() == weights
 
 
-def test_the_demo_offers_the_head_and_bounds_what_it_keeps(headed, clip, tmp_path):
+def test_the_demo_offers_the_head_and_bounds_what_it_keeps(smol, head, headed, clip, tmp_path):
     settings = Settings(8, "", "", "none", 0.1, 24, 0.0, "")
-    with Studio(headed, settings, 8, 1, tmp_path) as studio:
-        first, second = studio.visits["a"], studio.visits["b"]
+    with service_for(smol, tmp_path, f"--draft-model={head}") as service:
+        assert (service.writers, list(service.shapes)) == ([HEAD], ["a box", "a 2-D path of 2 points"])
+        first, second = service.visits["a"], service.visits["b"]
         for visit, reused in [(first, False), (first, True), (second, False), (first, False)]:
-            job = Job(visit.stop)
-            studio.locate(job, visit, str(clip), "red", "a 2-D path of 2 points", "the head, in one pass", settings)
-            assert (job.found[1].stats.reused_tokens > 0, "not verified" in views.found(*job.found)) == (reused, True)
+            service.locate(job := Job(), visit, str(clip), "red", "a 2-D path of 2 points", HEAD, settings)
+            assert (job.location.stats.reused_tokens > 0) == reused
     wanted = headed.locate(clip, "red", "path", points=2, one_pass=True, guard=0).points
-    assert np.ravel(job.found[1].points) == pytest.approx(np.ravel(wanted), abs=0.002)
+    assert np.ravel(job.location.points) == pytest.approx(np.ravel(wanted), abs=0.002)
+
+
+def test_the_page_draws_the_heads_box_around_the_light(smol, head, headed, tmp_path):
+    frames, shapes = scene(100)
+    np.save(path := tmp_path / "lights.npy", frames)
+    with chromium() as browser, running_demo(browser, smol, f"--draft-model={head}") as demo:
+        guest = demo.visitor()
+        guest.upload(path)
+        guest.page.get_by_role("button", name="Boxes and paths").click()
+        guest.page.get_by_label("What to locate").fill("red")
+        guest.press("Locate")
+        expect(guest.page.locator("#found")).to_contain_text("not verified")
+        frame = guest.page.locator("#found img").bounding_box()
+        x, y, width, height = guest.page.locator("#found rect").evaluate(
+            "rect => (box => [box.x, box.y, box.width, box.height])(rect.getBBox())"
+        )
+    drawn = np.array([(x, y), (x + width, y + height)]) / (frame["width"], frame["height"])
+    assert drawn == pytest.approx(np.array(headed.locate(path, "red", one_pass=True, guard=0).points), abs=0.01)
+    assert min(width, height) > 16
+    assert iou(drawn.tolist(), np.reshape(shapes["red"]["box"], (2, 2)).tolist()) > 0.5
+
+
+def test_the_command_warns_only_if_the_untrained_model_may_write(smol, head, tmp_path, capsys):
+    np.save(path := tmp_path / "lights.npy", scene(100)[0])
+    command = ["locate", str(path), "red", f"--model={smol}", f"--draft-model={head}", "--one-pass"]
+    for more, warned in [([], True), (["--guard=0"], False)]:
+        assert main(command + more) == 0
+        assert ("not trained to locate things, so --guard 0" in capsys.readouterr().err) == warned
 
 
 def test_what_a_head_cannot_do_is_refused(headed, head, smol, checkpoint, clip, tmp_path, capsys):

@@ -1,0 +1,95 @@
+"""Loads the demo's models. Precision is fixed when a model is loaded, so each precision has a copy of its own."""
+
+import argparse
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoModelForImageTextToText
+
+from parallelvlm import ParallelVLMError, VideoSpecDecoder
+from parallelvlm.backends import cpu_backend
+from parallelvlm.cli import arguments as shared
+from parallelvlm.demos.model_info import describe
+from parallelvlm.demos.settings import Settings
+from parallelvlm.errors import first_line, memory_advice
+from parallelvlm.kernels.cpu.int8 import Int8Backend
+from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype
+from parallelvlm.options import PRECISIONS, DraftOptions
+
+
+def _precision_in_effect(decoder: VideoSpecDecoder) -> str:
+    """A decoder that was asked to be fast stays exact where the 8-bit kernels do not serve. Its answers say which."""
+    inputs = decoder.processor.tokenizer("Ready", return_tensors="pt", return_token_type_ids=False)
+    return "fast" if "precision" in decoder.generate_from_inputs(inputs, max_new_tokens=1).stats.lossy else "exact"
+
+
+def _can_be_fast(checkpoint: Checkpoint, device: torch.device) -> bool:
+    """As far as can be told without loading the model again."""
+    kernels = cpu_backend(device, torch.float32)
+    if not kernels or getattr(checkpoint.family.config, "quantization_config", None):
+        return False
+    try:
+        Int8Backend(kernels)
+    except OSError:
+        return False
+    return True
+
+
+def _shares_weights(device: torch.device) -> bool:
+    """On a CPU a decoder repacks its weights, so stock transformers needs a copy of its own."""
+    return device.type != "cpu"
+
+
+class Decoders:
+    """`arguments` are the command's. Only the precision that they ask for is loaded at once."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._arguments, self.device = arguments, choose_device(arguments.device)
+        self._checkpoint = Checkpoint.open(arguments.model)
+        first = self._load(arguments.precision)
+        self.tokenizer = first.processor.tokenizer
+        self.info = describe(self._checkpoint, first, arguments.drafter, arguments.draft_model)
+        self.first_precision = _precision_in_effect(first)
+        switchable = self.first_precision == arguments.precision and _can_be_fast(self._checkpoint, self.device)
+        self.precisions = PRECISIONS if switchable else (self.first_precision,)
+        self._loaded = {self.first_precision: first}
+        self._drafting = lru_cache(4)(
+            lambda precision, drafter, keep_ratio: self._loaded[precision].with_drafter(drafter, keep_ratio=keep_ratio)
+        )
+
+    @cached_property
+    def stock(self) -> Any:
+        """The model as transformers runs it."""
+        name, device_map = self._checkpoint.name, self._arguments.device_map
+        dtype = choose_dtype(self._arguments.dtype, self.device, self._checkpoint.family.config)
+        placement = {} if self.device.type == "cpu" else {"device_map": device_map or {"": self.device}}
+        with memory_advice(f"loading {name}", "try --device-map auto, a 16-bit dtype, or a smaller model"):
+            try:
+                return AutoModelForImageTextToText.from_pretrained(name, dtype=dtype, **placement)
+            except (OSError, ValueError, ImportError, SafetensorError) as error:
+                raise ParallelVLMError(f"cannot load the model {name}: {first_line(error)}") from error
+
+    def _load(self, precision: str) -> VideoSpecDecoder:
+        flags = argparse.Namespace(**vars(self._arguments) | {"precision": precision})
+        if _shares_weights(self.device):
+            options = shared.given(flags, DraftOptions)
+            options |= {"draft_model": flags.draft_model, "draft_device": flags.draft_device, "precision": precision}
+            decoder = VideoSpecDecoder(self.stock, self._checkpoint.processor, **options)
+        else:
+            decoder = shared.load_decoder(flags, self._checkpoint)
+        return decoder.with_drafter("auto")  # which loads the bundled drafter if it suits
+
+    def get(self, settings: Settings, report: Callable[[str], None]) -> VideoSpecDecoder:
+        """The other precision is loaded when it is first asked for."""
+        precision = settings.precision
+        if precision not in self._loaded:
+            report(f"Loading the model for {precision.title()}. This happens only once.")
+            decoder = self._load(precision)
+            if _precision_in_effect(decoder) != precision:
+                self.precisions = ("exact",)
+                raise ParallelVLMError("Fast changes nothing for this model on this machine. Switch back to Exact.")
+            self._loaded[precision] = decoder
+        return self._drafting(precision, settings.drafter, settings.keep_ratio)

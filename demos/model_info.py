@@ -1,0 +1,48 @@
+"""What the demo's model can do, as its config and those of its drafters say."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from parallelvlm import ParallelVLMError, VideoSpecDecoder
+from parallelvlm.draft_models import kind_of
+from parallelvlm.drafters.block.checkpoint import BUNDLED
+from parallelvlm.drafters.block.config import BlockConfig
+from parallelvlm.locating.notation import trained_to_locate
+from parallelvlm.locating.shapes import Shape
+from parallelvlm.models.loading import Checkpoint, read_config
+from parallelvlm.options import DRAFTERS
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    drafters: tuple[str, ...]  # those that need no download
+    block_patches: int  # how many of the kept patches the block drafter reads, at most
+    trained_to_locate: bool
+    head_shapes: tuple[Shape, ...]  # empty if there is no shape head
+    head_frames: int
+
+
+def _has_block_drafter(decoder: VideoSpecDecoder) -> bool:
+    try:
+        decoder.with_drafter("block")
+    except ParallelVLMError:
+        return False
+    return True
+
+
+def describe(checkpoint: Checkpoint, decoder: VideoSpecDecoder, drafter: str, draft_model: str | None) -> ModelInfo:
+    """`decoder` was loaded from the other three."""
+    configs = {"block": read_config(BUNDLED)}
+    if draft_model:
+        configs[kind_of(draft_model)] = read_config(draft_model)
+    loaded = {"small": drafter == "small" or "small" in configs, "block": _has_block_drafter(decoder)}
+    head = BlockConfig(configs["head"]).ours if "head" in configs else {}
+    return ModelInfo(
+        name=Path(checkpoint.name).name,
+        drafters=tuple(name for name in DRAFTERS if loaded.get(name, True)),
+        block_patches=BlockConfig(configs["block"]).visual_rows,
+        trained_to_locate=trained_to_locate(checkpoint.family),
+        head_shapes=tuple(Shape(*shape) for shape in head.get("shapes", ())),
+        head_frames=head.get("num_frames", 0),
+    )

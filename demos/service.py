@@ -1,0 +1,143 @@
+"""The model behind the page. One thread runs every job in turn, so no answer or race shares the cores with another."""
+
+import io
+import traceback
+import warnings
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from parallelvlm import Cancelled, ParallelVLMError, Video, load_video
+from parallelvlm.demos.decoders import Decoders
+from parallelvlm.demos.job import STAGES, Job
+from parallelvlm.demos.race import Race
+from parallelvlm.demos.settings import Settings
+from parallelvlm.demos.visits import Visit, Visits
+from parallelvlm.errors import OptionError, first_line
+from parallelvlm.locating.shapes import BOX, Shape
+from parallelvlm.options import GenerationOptions, check_choice, check_integer, check_text
+
+REFRESH_SECONDS = 0.25  # a browser on the same machine takes its redraws out of the model's cores
+MAX_PIXELS = 1920 * 1080  # bounds what a visitor's frames can take
+MODEL, HEAD, GUARDED = "the model, verified", "the head, in one pass", "the head, guarded"
+WRITERS: dict[str, dict[str, Any]] = {MODEL: {}, HEAD: {"one_pass": True, "guard": 0}, GUARDED: {"one_pass": True}}
+
+
+class Service:
+    """`fine_tuned` says that the model was trained to locate, whatever its family."""
+
+    def __init__(
+        self,
+        decoders: Decoders,
+        defaults: Settings,
+        max_frames: int,
+        cached: int,
+        uploads: Path,
+        fine_tuned: bool = False,
+    ) -> None:
+        info = self.info = decoders.info
+        self.decoders, self.defaults, self.max_frames = decoders, defaults, max_frames
+        self.max_new_tokens = max(1024, defaults.max_new_tokens)
+        self.tokenizer, self.fine_tuned = decoders.tokenizer, fine_tuned
+
+        locates, has_head = fine_tuned or info.trained_to_locate, bool(info.head_shapes)
+        able = {MODEL: locates, HEAD: has_head, GUARDED: locates and has_head}
+        self.writers = [writer for writer in WRITERS if able[writer]]
+        offered = {BOX, Shape("path", 10), Shape("path", 10, 3)} if locates else set()
+        self.shapes = {str(shape): shape for shape in sorted(offered.union(info.head_shapes))}
+
+        self.visits = Visits(cached, uploads)
+        self._race, self._thread = Race(decoders), ThreadPoolExecutor(1, "demo")
+
+    def __enter__(self) -> "Service":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.visits.close()
+        self._thread.shutdown(cancel_futures=True)
+
+    def check(self, path: str | None, question: str, settings: Settings) -> None:
+        """The page's controls have bounds too, but a client need not use them."""
+        if not path:
+            raise OptionError("Add a video first, or wait for its upload to end.")
+        if not (question or "").strip():
+            raise OptionError("Type a question first.")
+        check_text("the question", question)
+        check_integer("the number of frames", settings.num_frames, 1, self.max_frames)
+        check_integer("the length", settings.max_new_tokens, 1, self.max_new_tokens)
+        check_choice("the drafter", settings.drafter, self.info.drafters)
+        check_choice("the precision", settings.precision, self.decoders.precisions)
+        settings.check_range()
+        GenerationOptions(**settings.generation)
+
+    def run(self, job: Job, work: Callable[[], object]) -> Generator[None, None, None]:
+        """Queues `work`, and yields each time that the page should be drawn again. Closing it stops the work."""
+        future = self._thread.submit(work)
+        try:
+            yield
+            while not wait([future], REFRESH_SECONDS).done and not (job.stop.is_set() and future.cancel()):
+                yield
+            if not future.cancelled():
+                future.result()
+        except Cancelled:
+            pass
+        except ParallelVLMError as error:
+            job.problem = str(error)
+        except Exception as error:  # the page must come back to life whatever went wrong
+            traceback.print_exc()
+            job.problem = f"Something went wrong: {first_line(error)}"
+        finally:
+            if not future.done():
+                job.stop.set()
+
+    def read(self, job: Job, path: str, settings: Settings) -> Video:
+        job.report("Reading the video")
+        if not Path(path).is_file():
+            raise OptionError("That video is no longer on the server. Add it again.")
+        with io.FileIO(path) as file, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            file.name = Path(path).name  # messages name it, and not the server's folder
+            job.video = load_video(file, **settings.frames, max_pixels=MAX_PIXELS)
+        job.warnings += [f"{warning.message}." for warning in caught if str(warning.message).startswith(file.name)]
+        return job.video
+
+    def answer(self, job: Job, visit: Visit, path: str, question: str, settings: Settings) -> None:
+        turns, chat = visit.turns, visit.chat
+        wanted = (path, *settings.frames.values(), settings.drafter, settings.keep_ratio, settings.precision)
+        if not chat or visit.made_with != wanted:
+            video = self.read(job, path, settings)
+            self.visits.make_room(visit)
+            history = [turn for turn in turns if turn[1].finish_reason != "cancelled"]
+            chat = self.decoders.get(settings, job.report).chat(video, history=history)
+            job.report(STAGES["vision"])  # the visitor may have moved on
+            visit.chat, visit.video, visit.made_with = chat, video, wanted
+        stream = chat.stream(question, on_progress=job.on_progress, **settings.generation)
+        try:
+            for piece in stream:
+                job.text += piece
+        finally:
+            with suppress(ParallelVLMError):  # it has no answer if it ended before its first token
+                turns.append((question, stream.answer))
+
+    def locate(
+        self, job: Job, visit: Visit, path: str, query: str, shape: str, writer: str, settings: Settings
+    ) -> None:
+        check_choice("the shape", shape, list(self.shapes))
+        check_choice("the writer", writer, self.writers)
+        if writer != MODEL:
+            settings = settings._replace(num_frames=self.info.head_frames)
+        video, wanted = self.read(job, path, settings), (path, *settings.frames.values(), settings.precision)
+        self.visits.make_room(visit)
+        if not (finder := visit.finder) or finder[0] != wanted:
+            plain = self.decoders.get(self.defaults._replace(drafter="none", precision=settings.precision), job.report)
+            finder = visit.finder = (wanted, plain.with_drafter("lookup"))
+        kind, points, dimensions = self.shapes[shape]
+        options = {"points": points, "dimensions": dimensions, **WRITERS[writer]}
+        job.location = finder[1].locate(video, query, kind, on_progress=job.on_progress, **options)
+
+    def race(self, job: Job, path: str, question: str, settings: Settings) -> None:
+        video, decoder = self.read(job, path, settings), self.decoders.get(settings, job.report)
+        for named in self._race.run(decoder, video, question, settings.max_new_tokens, job.report):
+            job.runs += (named,)
