@@ -30,7 +30,9 @@ def callers_hooks(model: nn.Module) -> Iterator[Hook]:
         for handle, hook in (*module._forward_pre_hooks.items(), *module._forward_hooks.items()):
             if _is_callers(hook):
                 yield Hook(name, "hook", handle)
-        if (forward := vars(module).get("forward")) and _is_callers(forward):
+        forward = vars(module).get("forward")
+        put_back = getattr(forward, "__func__", None) is type(module).forward
+        if forward and not put_back and _is_callers(forward):
             yield Hook(name, "replaced forward", id(forward))
         if placing := getattr(module, "_hf_hook", None):  # accelerate calls these from a forward of its own
             for hook in getattr(placing, "hooks", [placing]):

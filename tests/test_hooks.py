@@ -6,7 +6,7 @@ import re
 import pytest
 import tiny
 import torch
-from accelerate.hooks import ModelHook, add_hook_to_module
+from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from torch import nn
 
 from parallelvlm import ParallelVLMError, VideoSpecDecoder
@@ -169,3 +169,10 @@ def test_the_hooks_that_transformers_leaves_behind_are_not_refused(own, frames):
     inputs = own.inputs(frames, "Why?")
     own.model(**inputs, output_hidden_states=True)
     assert decoder_of(own).generate(frames, "Why?", **LONG).token_ids == own.generate(inputs, **LONG)
+
+
+def test_a_forward_that_was_put_back_is_not_refused(checkpoint, family, frames):
+    stock = tiny.Stock(checkpoint(family))
+    for module in stock.model.modules():
+        remove_hook_from_module(add_hook_to_module(module, Negating()))
+    assert decoder_of(stock).generate(frames, "Why?", **LONG).token_ids == stock.answer(frames, "Why?", **LONG)
