@@ -118,7 +118,7 @@ def test_qwen3_is_given_stocks_prompt(checkpoint, tmp_path, name, rate):
     stock, options = load_stock(checkpoint("qwen3")), {"max_new_tokens": 4, "min_new_tokens": 4}
     decoder = VideoSpecDecoder(stock.model, stock.processor, "none")
     message = {"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "Why?"}]}
-    for count in (48, 75, 94):
+    for count in (44, 56, 61):
         video = load_video(path := constant(tmp_path / f"{count}{name}", Fraction(rate), count), 32)
         inputs = stock.processor(
             text=[stock.processor.apply_chat_template([message], add_generation_prompt=True)],
