@@ -1,5 +1,7 @@
 """The reader's time and memory beside decord's, on ten minutes of 720p and on a file ten times as long.
 
+Two short files of 1080p HEVC differ only in being HDR or not, which shows the cost of tone mapping.
+
 python -m parallelvlm.eval.reading [VIDEO...]
 """
 
@@ -17,9 +19,11 @@ import numpy as np
 from parallelvlm import load_video
 from parallelvlm.eval.host import peak_resident_bytes
 from parallelvlm.eval.tables import table
+from parallelvlm.video import hdr
 from parallelvlm.video.frames import scaled
 
 FRAMES, RATE, KEYFRAME_EVERY, LOOP_SECONDS = 32, 30, 250, 25
+BT2020_PRIMARIES = 9
 READERS = ("parallelvlm", "decord, all cores", "decord, 1 thread")
 
 
@@ -34,6 +38,22 @@ def write_loop(path: Path) -> None:
                 stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(texture[:, index : index + 1280])))
             )
         container.mux(stream.encode())
+
+
+def write_hevc(path: Path, is_hdr: bool) -> Path:
+    """Every frame of it is read, so that converting them is not hidden by decoding others."""
+    texture = scaled(np.random.default_rng(0).integers(0, 256, (45, 160, 3), np.uint8), (1080, 1920 + FRAMES))
+    with av.open(path, "w") as container:
+        stream = container.add_stream("libx265", RATE, {"preset": "ultrafast", "x265-params": "log-level=none"})
+        assert isinstance(stream, av.VideoStream)
+        stream.width, stream.height, stream.pix_fmt = 1920, 1080, "yuv420p10le"
+        if is_hdr:
+            stream.codec_context.color_trc, stream.codec_context.color_primaries = hdr.HLG, BT2020_PRIMARIES
+        for index in range(FRAMES):
+            picture = np.ascontiguousarray(texture[:, index : index + 1920])
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture)))
+        container.mux(stream.encode())
+    return path
 
 
 def repeat(loop: Path, path: Path, minutes: int) -> Path:
@@ -65,14 +85,17 @@ def read(reader: str, path: Path) -> tuple[float, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("videos", nargs="*", type=Path, help="(default: two rendered files, 1.7 GB in all)")
+    parser.add_argument("videos", nargs="*", type=Path, help="(default: four rendered files, 1.7 GB in all)")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
+        ours_only: list[Path] = []  # decord does no tone mapping
         if not (paths := arguments.videos):
             write_loop(loop := Path(folder, "loop.mp4"))
             paths = [repeat(loop, Path(folder, f"{minutes} minutes.mp4"), minutes) for minutes in (10, 100)]
+            ours_only = [write_hevc(Path(folder, f"1080p {kind}.mp4"), kind == "HDR") for kind in ("SDR", "HDR")]
         runs: dict[tuple[Path, str], list[tuple[float, int]]] = {(path, name): [] for path in paths for name in READERS}
+        runs |= {(path, "parallelvlm"): [] for path in ours_only}
         for _ in range(arguments.repeats):
             for (path, reader), own in runs.items():
                 with ProcessPoolExecutor(1, get_context("spawn")) as process:

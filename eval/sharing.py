@@ -5,9 +5,10 @@ python -m parallelvlm.eval.sharing [--model MODEL] [--repeats 5]
 
 import argparse
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from statistics import median
 
 from parallelvlm.eval.tables import table
@@ -17,15 +18,15 @@ SECONDS = 4
 
 
 def serve(pipe: Connection, model: str, drafter: str) -> None:
-    """Decodes for a while each time that it is told to, and sends back its tokens a second."""
+    """Decodes for a while each time that it is told to, and sends back its tokens a second. None ends it."""
     from parallelvlm import VideoSpecDecoder, load_video
     from parallelvlm.kernels.cpu import threads
     from parallelvlm.video.render import sample_clip
 
     decoder, video = VideoSpecDecoder.from_pretrained(model, drafter, device="cpu"), load_video(sample_clip(), 1)
     adaptive = threads.CROWDED
-    while True:
-        threads.CROWDED = 1 if pipe.recv() == "always spinning" else adaptive
+    while waiting := pipe.recv():
+        threads.CROWDED = 1 if waiting == "always spinning" else adaptive
         with decoder.stream(video, "Describe this video in detail.", min_new_tokens=999, max_new_tokens=999) as stream:
             next(stream)
             end = time.monotonic() + SECONDS
@@ -33,6 +34,14 @@ def serve(pipe: Connection, model: str, drafter: str) -> None:
                 pass
         time.sleep(threads.PASSIVE_SECONDS)
         pipe.send(stream.answer.stats.tokens_per_second)
+
+
+def stop(process: BaseProcess, pipe: Connection) -> None:
+    """A process that is terminated leaves its semaphores behind, so it is asked first."""
+    with suppress(OSError):
+        pipe.send(None)
+    process.join(3 * SECONDS)
+    process.terminate()
 
 
 def main() -> None:
@@ -53,7 +62,7 @@ def main() -> None:
             ours, theirs = context.Pipe()
             process = context.Process(target=serve, args=(theirs, arguments.model, arguments.drafter))
             process.start()
-            running.callback(process.terminate)
+            running.callback(stop, process, ours)
             theirs.close()
             pipes.append(ours)
         speeds("adaptive", 2)  # loads the models and encodes the frame
