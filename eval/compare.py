@@ -33,6 +33,8 @@ def peak_memories(
         say(f"peak memory: {name}")
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             job = process.submit(_peak_alone, copy.copy(lineup), name, video, question, tokens)
+            if name == names[0] and isinstance(error := job.exception(), ParallelVLMError):
+                raise error  # such as a broken checkpoint, which every other process would load in vain
             peaks[name] = None if job.exception() else job.result()  # the warm-up will say what is wrong
     return peaks
 
@@ -40,7 +42,7 @@ def peak_memories(
 def warm_up(
     lineup: Lineup, names: Sequence[str], optional: bool, video: Video, question: str, say: Callable[[str], None]
 ) -> dict[str, Method]:
-    """The methods that run. If they are `optional`, one that this model lacks is named and left out."""
+    """The methods that run. If they are `optional`, one after the first that cannot run is named and left out."""
     methods, inputs = {}, lineup.inputs(Video(video.frames[:2], video.timestamps[:2]), question)
     for name in names:
         say(f"warming up: {name}")
@@ -52,7 +54,7 @@ def warm_up(
             # transformers' own speculation fails on some video models, each time in its own way.
             if not (isinstance(error, ParallelVLMError) or name.startswith("stock-")):
                 raise
-            if not optional:
+            if not optional or name == names[0]:
                 raise ParallelVLMError(f"{name} cannot run: {first_line(error)}") from error
             say(f"leaving out {name}: {first_line(error)}")
     return methods

@@ -19,10 +19,10 @@ def model(checkpoint, tmp_path):
 
 @pytest.fixture
 def refusal(model, clip, capsys):
-    def line(*command):
+    def line():
         capsys.readouterr()
         options = ["--model", model, "--device=cpu", "--num-frames=2", "--max-new-tokens=2"]
-        assert main(list(map(str, [*(command or ("ask", clip)), *options]))) == 2
+        assert main(list(map(str, ["ask", clip, *options]))) == 2
         [only] = capsys.readouterr().err.splitlines()
         assert str(model) in only
         return only
@@ -141,6 +141,14 @@ def test_an_evaluation_stops_and_does_not_count_each_sample_as_wrong(model, clip
     (model / "chat_template.jinja").unlink()
     assert main(list(map(str, command))) == 2
     assert "does not have a chat template" in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-memory"]], ids=str)
+def test_a_benchmark_stops_at_its_first_method(model, clip, capsys, flags):
+    change_text_config(model, vocab_size=400)
+    assert main(["bench", str(clip), "--model", str(model), "--num-frames=2", *flags]) == 2
+    progress, error = capsys.readouterr().err.splitlines()
+    assert (progress.endswith(": stock"), error.endswith("set its vocab_size to 355")) == (True, True)
 
 
 def test_a_full_disk_is_not_taken_for_an_unknown_model(monkeypatch):
