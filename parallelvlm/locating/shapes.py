@@ -72,7 +72,7 @@ class Location:
         Something that stands still has a path with no size too, so that means nothing only in a corner of the frame.
         """
         xs, ys, *_ = zip(*self.points, strict=True)
-        width, height = (round(max(axis) - min(axis), 6) for axis in (xs, ys))
+        width, height = (float(round(max(axis) - min(axis), 6)) for axis in (xs, ys))
         if self.shape == "box":
             return min(width, height) >= MIN_SIZE
         in_corner = all(min(place, 1 - place) < CORNER for place in (xs[0], ys[0]))
