@@ -12,8 +12,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from parallelvlm.cli import arguments as shared
-from parallelvlm.cli.terminal import note, quiet_loading
+from parallelvlm.console import arguments as shared
+from parallelvlm.console.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError, ParallelVLMError
 from parallelvlm.options import DraftOptions, FrameOptions, check_integer
 
@@ -62,7 +62,7 @@ def open_service(arguments: argparse.Namespace, uploads: Path) -> "Service":
     from parallelvlm.demos.decoders import Decoders
     from parallelvlm.demos.service import Service
     from parallelvlm.demos.settings import Settings
-    from parallelvlm.subject import default_frames
+    from parallelvlm.session import default_frames
 
     options, decoders = DraftOptions(**shared.given(arguments, DraftOptions)), Decoders(arguments)
     defaults = Settings(

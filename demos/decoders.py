@@ -10,14 +10,14 @@ from safetensors import SafetensorError
 from transformers import AutoModelForImageTextToText
 
 from parallelvlm import ParallelVLMError, VideoSpecDecoder
-from parallelvlm.backends import cpu_backend
-from parallelvlm.cli import arguments as shared
+from parallelvlm.console import arguments as shared
 from parallelvlm.demos.model_info import describe
 from parallelvlm.demos.settings import Settings
 from parallelvlm.errors import first_line, memory_advice
 from parallelvlm.kernels.cpu.int8 import Int8Backend
 from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype
 from parallelvlm.options import PRECISIONS, DraftOptions
+from parallelvlm.runtime.backends import cpu_backend
 
 
 def _precision_in_effect(decoder: VideoSpecDecoder) -> str:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from parallelvlm import ParallelVLMError, VideoSpecDecoder
 from parallelvlm.draft_models import kind_of
-from parallelvlm.drafters.block.checkpoint import BUNDLED
-from parallelvlm.drafters.block.config import BlockConfig
+from parallelvlm.drafting.block.checkpoint import BUNDLED
+from parallelvlm.drafting.block.config import BlockConfig
 from parallelvlm.locating.notation import trained_to_locate
 from parallelvlm.locating.shapes import Shape
 from parallelvlm.models.loading import Checkpoint, read_config

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from parallelvlm.cli import arguments as shared
 from parallelvlm.cli.ask import QUESTION
-from parallelvlm.cli.terminal import note, quiet_loading
+from parallelvlm.console import arguments as shared
+from parallelvlm.console.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError
 from parallelvlm.eval.shapes import SHAPES
 from parallelvlm.eval.tables import lossy_lines, machine_line

@@ -11,8 +11,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from parallelvlm.cli import arguments as shared
-from parallelvlm.cli.terminal import note, quiet_loading
+from parallelvlm.console import arguments as shared
+from parallelvlm.console.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError
 from parallelvlm.eval import bench  # not its names: importing it imports this module, through `cli`
 from parallelvlm.eval.sets.folder import SetFolder, download
@@ -20,7 +20,7 @@ from parallelvlm.eval.sets.own import read_own, read_plain_columns
 from parallelvlm.eval.sets.sample import Benchmark, Sample, as_descriptions
 from parallelvlm.eval.sets.standard import STANDARD
 from parallelvlm.options import DraftOptions, FrameOptions, RedundancyOptions, check_integer
-from parallelvlm.rows import Span
+from parallelvlm.tables import Span
 
 if TYPE_CHECKING:
     from parallelvlm.eval.evaluate import Evaluator
@@ -157,13 +157,13 @@ def run(arguments: argparse.Namespace) -> int:
     shared.make_folder(arguments.out)
 
     quiet_loading()
-    from parallelvlm.cli.processes import start_processes
+    from parallelvlm.console.processes import start_processes
     from parallelvlm.eval import machine
     from parallelvlm.eval.evaluate import Evaluator, contenders
     from parallelvlm.eval.ledger import Ledger, questions_digest
     from parallelvlm.eval.methods import Lineup
     from parallelvlm.eval.outputs import write_outputs
-    from parallelvlm.subject import default_frames
+    from parallelvlm.session import default_frames
 
     processes, device = start_processes(arguments.device)
     lineup, named = Lineup.from_arguments(arguments, options, device), contenders(methods, ratios, sizes)

@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from parallelvlm import ParallelVLMError, Video
-from parallelvlm.cli.terminal import quiet_loading
+from parallelvlm.console.terminal import quiet_loading
 from parallelvlm.errors import first_line
 from parallelvlm.eval import machine
 from parallelvlm.eval.methods import Lineup, Method, Run

@@ -18,13 +18,13 @@ from transformers import AutoModelForImageTextToText
 
 from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder, load_video
 from parallelvlm.cli.ask import QUESTION
-from parallelvlm.cli.terminal import note, quiet_loading
+from parallelvlm.console.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError
 from parallelvlm.eval import machine
 from parallelvlm.eval.methods import stock_inputs
 from parallelvlm.eval.tables import machine_line, table
 from parallelvlm.options import DEFAULT_MODEL, FrameOptions, GenerationOptions, RedundancyOptions
-from parallelvlm.prompt import text_positions
+from parallelvlm.runtime.prompt import text_positions
 from parallelvlm.stats import Monitor
 from parallelvlm.stream import Stream, drain
 
@@ -65,12 +65,12 @@ def ours(
     written = drain(Stream(subject.ask(QUESTION, GenerationOptions(length, length, do_sample=False), monitor)))
     answer = written.token_ids if isinstance(answer, int) else answer
 
-    footage = subject.footage(QUESTION, monitor)
-    scene, stats = subject.scene(footage, footage.ids.tolist()), written.stats
+    layout = subject.layout(QUESTION, monitor)
+    scene, stats = subject.scene(layout, layout.ids.tolist()), written.stats
     scene.cache.length = stats.prompt_tokens - 1
     scene.cache.reserve(stats.prompt_tokens + len(answer))
-    positions = text_positions(scene.cache.length + scene.footage.shift, len(answer))
-    logits = decoder._engine.target.stack.step([int(footage.ids[-1]), *answer[:-1]], positions, scene.cache)
+    positions = text_positions(scene.cache.length + scene.layout.shift, len(answer))
+    logits = decoder._engine.target.stack.step([int(layout.ids[-1]), *answer[:-1]], positions, scene.cache)
     return answer, Forced(logits, stats.first_token_seconds, stats.visual_tokens)
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from parallelvlm import Answer, ParallelVLMError, VideoSpecDecoder
-from parallelvlm.cli.processes import start_processes
+from parallelvlm.console.processes import start_processes
 from parallelvlm.options import DEFAULT_MODEL, FrameOptions, GenerationOptions, RedundancyOptions
 
 # lmms-eval puts this in `until` for every task that sets none, where it would end a caption at its first paragraph.

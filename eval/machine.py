@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from parallelvlm import __version__, ops
+from parallelvlm import __version__
 from parallelvlm.eval.host import peak_resident_bytes, proc_value
+from parallelvlm.runtime import ops
 
 PROBE_BYTES = {"cpu": 1 << 30, "other": 8 << 30}  # a card reads a gigabyte in little more than it takes to ask
 

@@ -18,8 +18,8 @@ from parallelvlm.eval import machine
 from parallelvlm.eval.tables import table
 from parallelvlm.models.loading import Checkpoint
 from parallelvlm.options import DEFAULT_MODEL
-from parallelvlm.prompt import text_positions
-from parallelvlm.stack import TextStack
+from parallelvlm.runtime.prompt import text_positions
+from parallelvlm.runtime.stack import TextStack
 
 ROWS = (1, 2, 3, 4, 6, 8)
 Pass = Callable[[list[int]], Tensor]  # logits for these tokens after the context, which it leaves as it was

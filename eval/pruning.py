@@ -14,27 +14,27 @@ from torch import Tensor
 
 from parallelvlm import VideoSpecDecoder, load_video
 from parallelvlm.cli.ask import QUESTION
+from parallelvlm.drafting.pruning import PruneScores, TokenScorer, guide_layer, prune, uv_scores
 from parallelvlm.eval.tables import table
 from parallelvlm.models import Vlm
 from parallelvlm.options import DEFAULT_MODEL, SELECTORS
-from parallelvlm.prompt import Prompt, text_positions
-from parallelvlm.pruning import Guide, Scout, guide_layer, prune, uv_scores
-from parallelvlm.stack import Recorder
+from parallelvlm.runtime.prompt import Prompt, text_positions
+from parallelvlm.runtime.stack import Recorder
 from parallelvlm.stats import Monitor
 
 RATIOS = (0.05, 0.1, 0.25, 0.5)
 QUARTERS = 4
 
 
-def guides_of(target: Vlm, prompt: Prompt) -> dict[str, Guide]:
+def guides_of(target: Vlm, prompt: Prompt) -> dict[str, PruneScores]:
     """One for each selector, and one for UV-Prune scored against all the text."""
     cache, guides = target.stack.new_cache(len(prompt.ids)), {}
-    scouts = {selector: Scout(target.stack, prompt, cache, selector) for selector in SELECTORS}
+    scouts = {selector: TokenScorer(target.stack, prompt, cache, selector) for selector in SELECTORS}
     recorder = Recorder([guide_layer(len(target.stack.layers))])
 
     def tap(layer: int, hidden: Tensor) -> None:
         recorder(layer, hidden)
-        guides.update({selector: guide for selector, scout in scouts.items() if (guide := scout(layer, hidden))})
+        guides.update({selector: guide for selector, scorer in scouts.items() if (guide := scorer(layer, hidden))})
 
     target.stack.prefill(prompt, cache, tap)
     scores = uv_scores(target.stack, prompt, recorder.states(), (~prompt.visual).nonzero()[:, 0]).cpu()
@@ -53,7 +53,7 @@ def agreement(small: Vlm, prompt: Prompt, kept: Tensor, answer: list[int], renum
     return int((torch.cat([first, stack.logits(rest)])[:-1].argmax(-1).cpu() == torch.tensor(answer)).sum())
 
 
-def variants(guides: dict[str, Guide], choices: bool) -> Iterator[tuple[str, float, Tensor, bool]]:
+def variants(guides: dict[str, PruneScores], choices: bool) -> Iterator[tuple[str, float, Tensor, bool]]:
     """A name, a keep ratio, the kept rows, and whether their positions are closed up."""
     uv = guides["uv"]
     for ratio in (0.1, 0.25) if choices else RATIOS:
@@ -85,12 +85,12 @@ def main() -> None:
     spread: dict[str, list[list[float]]] = defaultdict(list)
     tokens = 0
     for path in arguments.videos:
-        footage = target.footage(load_video(path, arguments.num_frames), QUESTION, None)
-        seen, prompt = (model.encode(footage, Monitor(), lambda *_: None) for model in (target, small))
+        layout = target.layout(load_video(path, arguments.num_frames), QUESTION, None)
+        seen, prompt = (model.encode(layout, Monitor(), lambda *_: None) for model in (target, small))
         guides, cache = guides_of(target, seen), target.stack.new_cache(len(seen.ids) + arguments.max_new_tokens)
         answer = [int(target.stack.prefill(seen, cache).argmax())]
         while len(answer) < arguments.max_new_tokens and answer[-1] != target.tokenizer.eos_token_id:
-            answer.append(int(target.stack.extend(answer[-1:], cache.length + footage.shift, cache).argmax()))
+            answer.append(int(target.stack.extend(answer[-1:], cache.length + layout.shift, cache).argmax()))
         tokens += len(answer)
         for name, ratio, kept, renumber in variants(guides, arguments.choices):
             hits[name][ratio] += agreement(small, prompt, kept, answer, renumber)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from parallelvlm.cli.terminal import note, quiet_loading
+from parallelvlm.console.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError
 from parallelvlm.eval import machine
 from parallelvlm.eval.bench import method_names

@@ -7,7 +7,7 @@ from typing import Any
 
 from parallelvlm.eval.methods import Run
 from parallelvlm.eval.tables import table
-from parallelvlm.prompt import shared_prefix
+from parallelvlm.runtime.prompt import shared_prefix
 
 
 def _speed(runs: Sequence[Run]) -> float | None:

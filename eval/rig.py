@@ -8,28 +8,29 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from parallelvlm import VideoSpecDecoder, ops
-from parallelvlm.backends import cpu_backend, text_stack
-from parallelvlm.cache import KVCache
-from parallelvlm.drafters import Draft
-from parallelvlm.drafters.block.config import BlockConfig
-from parallelvlm.drafters.block.context import VISUAL_ROWS, tap_layers
-from parallelvlm.drafters.block.graphed import block_model
-from parallelvlm.drafters.block.network import BlockNetwork
-from parallelvlm.drafters.device import continuation
-from parallelvlm.drafters.itself import SCRATCH_ROWS
-from parallelvlm.drafters.lookup import LookupDrafter
+from parallelvlm import VideoSpecDecoder
+from parallelvlm.drafting import Draft
+from parallelvlm.drafting.block.config import BlockConfig
+from parallelvlm.drafting.block.context import VISUAL_ROWS, tap_layers
+from parallelvlm.drafting.block.graphed import block_model
+from parallelvlm.drafting.block.network import BlockNetwork
+from parallelvlm.drafting.device import continuation
+from parallelvlm.drafting.itself import SCRATCH_ROWS
+from parallelvlm.drafting.lookup import LookupDrafter
+from parallelvlm.drafting.pruning import evenly
+from parallelvlm.engine.sampling import Sampler
+from parallelvlm.engine.speculate import Pass, accept, device_sampler, fetch, verify
 from parallelvlm.eval.random_models import random_model, random_processor
 from parallelvlm.eval.shapes import Pair
-from parallelvlm.graphs import ROW_COUNTS, Replay, can_capture
 from parallelvlm.kernels.plan import describe_cache, describe_pass
 from parallelvlm.models.families import family_of
 from parallelvlm.options import GenerationOptions
-from parallelvlm.packing import Packer
-from parallelvlm.pruning import evenly
-from parallelvlm.sampling import Sampler
-from parallelvlm.speculate import Pass, accept, device_sampler, fetch, verify
-from parallelvlm.stack import TextStack
+from parallelvlm.runtime import ops
+from parallelvlm.runtime.backends import cpu_backend, text_stack
+from parallelvlm.runtime.cache import KVCache
+from parallelvlm.runtime.graphs import ROW_COUNTS, Replay, can_capture
+from parallelvlm.runtime.packing import Packer
+from parallelvlm.runtime.stack import TextStack
 
 TEXT_TOKENS = 100  # a question and part of an answer
 VERIFIED_ROWS = (4, 8, 16, 32, 64)

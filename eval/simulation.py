@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from parallelvlm.cache import KVCache
-from parallelvlm.control import Chain, Pilot
-from parallelvlm.costs import PassCosts, Tally
-from parallelvlm.drafters import Brief
+from parallelvlm.drafting import DraftContext
+from parallelvlm.drafting.costs import PassCosts, Tally
+from parallelvlm.drafting.policy import Chain, DraftPolicy
+from parallelvlm.drafting.registry import AGREEMENT
+from parallelvlm.engine.sampling import Sampler
+from parallelvlm.engine.speculate import speculate
 from parallelvlm.eval.tables import table
 from parallelvlm.options import DraftOptions, GenerationOptions
-from parallelvlm.roster import AGREEMENT
-from parallelvlm.sampling import Sampler
-from parallelvlm.speculate import speculate
+from parallelvlm.runtime.cache import KVCache
 from parallelvlm.stats import Monitor
 
 PASS_SECONDS, STEP_SECONDS, PAPER_AGREEMENT = 0.420, 0.047, 0.87  # LLaVA-OneVision 72B and 7B
@@ -59,9 +59,9 @@ class SleepingWriter:
     reads_target_cache: bool = True
     device = torch.device("cpu")
 
-    def prepare(self, brief: Brief, checkpoint: Callable[[], None]) -> None:
+    def prepare(self, context: DraftContext, checkpoint: Callable[[], None]) -> None:
         chance = random.Random(0)
-        self._tokens = [int(chance.random() >= self.agreement) for _ in range(brief.sampler.max_new_tokens)]
+        self._tokens = [int(chance.random() >= self.agreement) for _ in range(context.sampler.max_new_tokens)]
 
     def write(self, answer: list[int], committed: int) -> Iterator[int]:
         for token in self._tokens[len(answer) :]:
@@ -76,21 +76,21 @@ def simulate(
     tokens: int,
     monitor: Monitor,
     crowding: float = 1,
-) -> tuple[float, Pilot]:
+) -> tuple[float, DraftPolicy]:
     """The speed as a multiple of plain decoding's. A `crowding` of 1 puts the drafter on a device of its own."""
     sampler, cache = Sampler(GenerationConfig(), GenerationOptions(tokens), [0], None, 2), KVCache([])
     costs, step = PassCosts({rows: target.seconds(rows) for rows in (1, 2, 4, 8, 16)}), target.seconds(1)
-    with closing(Pilot(options, costs)) as pilot:
-        brief = Brief([0], sampler, cast(Any, None), cast(Any, None), cache, monitor)
-        pilot.start(brief, {}, [Chain(writer, Tally(AGREEMENT["small"]), writer.seconds / step, crowding)])
+    with closing(DraftPolicy(options, costs)) as policy:
+        context = DraftContext([0], sampler, cast(Any, None), cast(Any, None), cache, monitor)
+        policy.start(context, {}, [Chain(writer, Tally(AGREEMENT["small"]), writer.seconds / step, crowding)])
         began = monitor.now()
-        for _ in speculate(cast(Any, target), cache, LOGITS, 0, sampler, pilot, monitor):
+        for _ in speculate(cast(Any, target), cache, LOGITS, 0, sampler, policy, monitor):
             pass
-        return (tokens - 1) * step / (monitor.now() - began), pilot
+        return (tokens - 1) * step / (monitor.now() - began), policy
 
 
 def main() -> None:
-    def speed(options: DraftOptions) -> tuple[float, Pilot]:
+    def speed(options: DraftOptions) -> tuple[float, DraftPolicy]:
         target, writer = (
             SleepingTarget(lambda _: PASS_SECONDS * PACE),
             SleepingWriter(STEP_SECONDS * PACE, PAPER_AGREEMENT),
@@ -100,14 +100,14 @@ def main() -> None:
     sizes, schedules = range(5, 13), ("sequential", "overlapped")
     settings = [DraftOptions("small", draft_size=size, schedule=schedule) for schedule in schedules for size in sizes]
     with ThreadPoolExecutor(len(settings) + 1) as pool:  # they only sleep, so they can all run at once
-        *fixed, (tuned, pilot) = pool.map(speed, [*settings, DraftOptions("auto")])
+        *fixed, (tuned, policy) = pool.map(speed, [*settings, DraftOptions("auto")])
     rows = [[rate for rate, _ in fixed[first : first + len(sizes)]] for first in (0, len(sizes))]
     cells = ([name, *(f"{rate:.2f}" for rate in row)] for name, row in zip(schedules, rows, strict=True))
     print(table(["window", *map(str, sizes)], cells))
     print(
         f"\nSimulated speed over plain decoding. Best overlapped / best sequential: {max(rows[1]) / max(rows[0]):.2f}."
     )
-    print(f"auto reaches {tuned:.2f}, mostly {pilot.choice[1]}.")
+    print(f"auto reaches {tuned:.2f}, mostly {policy.choice[1]}.")
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from parallelvlm import VideoSpecDecoder, ops
-from parallelvlm.control import LONGEST_CHAIN, sequential_rate
+from parallelvlm import VideoSpecDecoder
+from parallelvlm.drafting.policy import LONGEST_CHAIN, sequential_rate
 from parallelvlm.errors import OptionError, memory_advice
 from parallelvlm.eval import machine
 from parallelvlm.eval.methods import Run, run_of, run_stock, stock_inputs
@@ -21,10 +21,11 @@ from parallelvlm.eval.random_models import random_question, random_video
 from parallelvlm.eval.rig import VERIFIED_ROWS, Rig, Work
 from parallelvlm.eval.shapes import SHAPES
 from parallelvlm.eval.tables import table
-from parallelvlm.graphs import padded_rows
 from parallelvlm.models.families import family_of
 from parallelvlm.models.loading import choose_device
-from parallelvlm.stack import TextStack
+from parallelvlm.runtime import ops
+from parallelvlm.runtime.graphs import padded_rows
+from parallelvlm.runtime.stack import TextStack
 
 FORMAT_VERSION = 1
 REPEATS, ANSWER_TOKENS, QUESTION_TOKENS = 15, 128, 20

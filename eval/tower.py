@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText
 
-from parallelvlm.backends import packer_for
-from parallelvlm.cli.terminal import quiet_loading
+from parallelvlm.console.terminal import quiet_loading
 from parallelvlm.eval import machine
 from parallelvlm.eval.tables import machine_line, table
 from parallelvlm.kernels.cpu import PackedMatrix
 from parallelvlm.kernels.cpu.int8 import Int8Backend, Int8Matrix
 from parallelvlm.options import DEFAULT_MODEL, PRECISIONS
+from parallelvlm.runtime.backends import packer_for
 from parallelvlm.vision.tower import Tower
 
 CPU = torch.device("cpu")

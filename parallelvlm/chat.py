@@ -7,9 +7,9 @@ from typing import Any, overload
 from parallelvlm.errors import OptionError, ParallelVLMError
 from parallelvlm.models.template import Template
 from parallelvlm.options import GenerationOptions, check_text
+from parallelvlm.session import VideoSession
 from parallelvlm.stats import Answer, Monitor, OnProgress
 from parallelvlm.stream import Deliver, Pieces, Stream, drain
-from parallelvlm.subject import Subject
 
 Turn = tuple[str, Answer | str]
 History = Iterable[Turn] | Iterable[Mapping[str, str]]
@@ -18,7 +18,7 @@ History = Iterable[Turn] | Iterable[Mapping[str, str]]
 class Chat:
     """Made by `VideoSpecDecoder.chat`. The video is encoded for the first question; later ones extend its cache."""
 
-    def __init__(self, subject: Subject, template: Template, turns: list[Turn]) -> None:
+    def __init__(self, subject: VideoSession, template: Template, turns: list[Turn]) -> None:
         self._subject, self._template, self._turns = subject, template, turns
         self._answering = threading.Lock()  # held while an answer is being written
         self._asking = threading.Lock()  # makes `ask` from several threads take turns

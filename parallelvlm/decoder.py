@@ -11,7 +11,7 @@ import torch
 
 from parallelvlm.chat import Chat, History, read_history
 from parallelvlm.draft_models import DraftModels, open_draft_models
-from parallelvlm.engine import Engine
+from parallelvlm.engine.core import Engine
 from parallelvlm.errors import OptionError
 from parallelvlm.locating.locator import head_for, locate
 from parallelvlm.locating.shapes import Location, ShapeOptions
@@ -28,9 +28,9 @@ from parallelvlm.options import (
     check_number,
     check_text,
 )
+from parallelvlm.session import VideoSession
 from parallelvlm.stats import Answer, Monitor, OnProgress
 from parallelvlm.stream import Deliver, Pieces, Stream, drain
-from parallelvlm.subject import Subject
 from parallelvlm.video import Video, VideoSource
 
 PREFILL_CACHE_MB = 2048
@@ -237,8 +237,8 @@ class VideoSpecDecoder:
     ) -> Answer:
         """Stands in for `model.generate(**inputs)` on one prompt. Nothing is reused from other calls."""
         engine, checked, monitor = self._engine, GenerationOptions.named(options), Monitor(on_progress)
-        footage = engine.target.footage_from_inputs(inputs)
-        ids, scene = footage.ids.tolist(), engine.scene(footage, RedundancyOptions(False, video_pruning_rate))
+        layout = engine.target.layout_from_inputs(inputs)
+        ids, scene = layout.ids.tolist(), engine.scene(layout, RedundancyOptions(False, video_pruning_rate))
         return drain(Stream(partial(engine.answer, scene, ids, engine.sampler(ids, checked), monitor)))
 
     def _subject(
@@ -247,8 +247,8 @@ class VideoSpecDecoder:
         frames: FrameOptions,
         system: str | None,
         redundancy: RedundancyOptions | None = None,
-    ) -> Subject:
-        return Subject(self._engine, video, frames, redundancy or RedundancyOptions(), system)
+    ) -> VideoSession:
+        return VideoSession(self._engine, video, frames, redundancy or RedundancyOptions(), system)
 
 
 def _pop(options: dict[str, Any], kind: type[Any]) -> Any:

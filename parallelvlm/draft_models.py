@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel
 
-from parallelvlm.drafters.block.checkpoint import BUNDLED, BlockCheckpoint
-from parallelvlm.drafters.block.config import BlockConfig, is_block_config
-from parallelvlm.drafters.block.model import BlockModel
+from parallelvlm.drafting.block.checkpoint import BUNDLED, BlockCheckpoint
+from parallelvlm.drafting.block.config import BlockConfig, is_block_config
+from parallelvlm.drafting.block.model import BlockModel
 from parallelvlm.errors import OptionError, ParallelVLMError
 from parallelvlm.locating.head import ShapeHead, is_head_config
 from parallelvlm.models import Vlm

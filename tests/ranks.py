@@ -7,7 +7,8 @@ import sys
 import time
 from pathlib import Path
 
-from parallelvlm import VideoSpecDecoder, roster
+from parallelvlm import VideoSpecDecoder
+from parallelvlm.drafting import registry as roster
 from parallelvlm.stats import Monitor
 
 out, clip, *folders = sys.argv[1:]

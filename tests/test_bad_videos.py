@@ -86,7 +86,8 @@ def test_damage_found_while_encoding_gives_the_answer_for_what_decodes(counted, 
 MANGLE = """
 import io, random, sys, warnings
 from pathlib import Path
-from parallelvlm import VideoError, load_video
+from parallelvlm import VideoError
+from parallelvlm import load_video
 warnings.simplefilter("ignore")
 for path in sys.argv[2:]:
     for seed in range(int(sys.argv[1])):

@@ -13,13 +13,13 @@ from safetensors.torch import load_file, save_file
 
 from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder
 from parallelvlm.cli import main
-from parallelvlm.drafters import Draft
-from parallelvlm.drafters.block.checkpoint import BUNDLED, BlockCheckpoint
-from parallelvlm.drafters.block.config import BlockConfig
-from parallelvlm.drafters.block.context import tap_layers
-from parallelvlm.drafters.block.drafter import BlockDrafter
-from parallelvlm.drafters.block.model import BlockModel, Rejection, block_inputs
-from parallelvlm.drafters.block.network import BlockNetwork
+from parallelvlm.drafting import Draft
+from parallelvlm.drafting.block.checkpoint import BUNDLED, BlockCheckpoint
+from parallelvlm.drafting.block.config import BlockConfig
+from parallelvlm.drafting.block.context import tap_layers
+from parallelvlm.drafting.block.drafter import BlockDrafter
+from parallelvlm.drafting.block.model import BlockModel, Rejection, block_inputs
+from parallelvlm.drafting.block.network import BlockNetwork
 from parallelvlm.training.learner import make_config
 from parallelvlm.training.recipe import NetworkRecipe
 
@@ -83,18 +83,18 @@ def test_its_context_is_the_targets_states_for_text_and_kept_rows(stock, video, 
         assert chat.ask(question, **LONG).stats.accepted_tokens > 12
 
     scene = chat._subject._scene
-    footage, inputs = scene.footage, stock.inputs(video, "Why?")
+    layout, inputs = scene.layout, stock.inputs(video, "Why?")
     with torch.no_grad():
         layers, outputs = stock.model.get_decoder().layers, {}
         hooks = [
             layers[i + 1].register_forward_pre_hook(lambda _, x, i=i: outputs.update({i: x[0][0]})) for i in (0, 2)
         ]
-        stock.model(**tiny.continued(inputs, scene.held[len(footage.ids) :]))
+        stock.model(**tiny.continued(inputs, scene.held[len(layout.ids) :]))
         for hook in hooks:
             hook.remove()
     rows = torch.ones(len(scene.held), dtype=torch.bool)
-    opening = int(footage.placeholders[0])
-    rows[opening : footage.end] = (scene.keep() & (footage.frames >= 0))[opening : footage.end]
+    opening = int(layout.placeholders[0])
+    rows[opening : layout.end] = (scene.keep() & (layout.frames >= 0))[opening : layout.end]
     scene.block._read()
     wanted = scene.block._model.remember([], torch.cat([outputs[0], outputs[2]], 1)[rows])
     torch.testing.assert_close(scene.block._memory, wanted, atol=2e-3, rtol=1e-3)
@@ -106,7 +106,7 @@ def test_its_context_does_not_grow_with_the_video(plain, folder, video):
         chat = decoder.chat(Video(video.frames.repeat(repeats, 0)))
         chat.ask("Why?", max_new_tokens=1)
         scene = chat._subject._scene
-        text = int(scene.footage.placeholders[0]) + len(scene.held) - scene.footage.end
+        text = int(scene.layout.placeholders[0]) + len(scene.held) - scene.layout.end
         rows.append(scene.block._memory[0].shape[2] - text)
     assert rows == [64, 64]
 

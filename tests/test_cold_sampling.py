@@ -8,7 +8,7 @@ from test_block import random_checkpoint
 from test_sampling import sampler
 
 from parallelvlm import VideoSpecDecoder
-from parallelvlm.device_sampling import DeviceSampler
+from parallelvlm.engine.device_sampling import DeviceSampler
 
 LOGITS = torch.tensor([3.0, 20.0, 19.9, 20.0])
 

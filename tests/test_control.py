@@ -4,10 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from parallelvlm import VideoSpecDecoder, roster
-from parallelvlm.control import Chain, Pilot, TreeRecord, overlapped_rate, sequential_rate
-from parallelvlm.costs import PassCosts, Tally
-from parallelvlm.drafters import Draft
+from parallelvlm import VideoSpecDecoder
+from parallelvlm.drafting import Draft
+from parallelvlm.drafting import registry as roster
+from parallelvlm.drafting.costs import PassCosts, Tally
+from parallelvlm.drafting.policy import Chain, DraftPolicy, TreeRecord, overlapped_rate, sequential_rate
 from parallelvlm.eval.simulation import SleepingTarget, SleepingWriter, simulate
 from parallelvlm.models.pairs import known_drafter
 from parallelvlm.options import DraftOptions
@@ -60,20 +61,20 @@ def test_the_rates_are_the_ideal_schedules():
     assert best == pytest.approx([2.90, 3.43], abs=0.015)
 
 
-def pilot_for(passes, trees=None, chains=(), clock=None, tokens=256):
-    pilot = Pilot(DraftOptions(), PassCosts({rows: passes(rows) for rows in (1, 2, 4, 8, 16, 32, 64)}))
+def policy_for(passes, trees=None, chains=(), clock=None, tokens=256):
+    policy = DraftPolicy(DraftOptions(), PassCosts({rows: passes(rows) for rows in (1, 2, 4, 8, 16, 32, 64)}))
     sampler = SimpleNamespace(max_new_tokens=tokens, finish_reason=lambda _: None)
-    pilot.start(SimpleNamespace(sampler=sampler, monitor=Monitor(clock=clock or Clock())), trees or {}, chains)
-    pilot.commit([0])
-    return pilot
+    policy.start(SimpleNamespace(sampler=sampler, monitor=Monitor(clock=clock or Clock())), trees or {}, chains)
+    policy.commit([0])
+    return policy
 
 
 @pytest.mark.parametrize(("crowding", "schedule"), [(1.0, "overlapped"), (2.0, "sequential")])
 def test_it_overlaps_only_where_the_two_do_not_crowd_each_other(crowding, schedule):
-    pilot = pilot_for(GPU, chains=[Chain(SleepingWriter(0, 1), Tally(0.87), 0.11, crowding)])
-    pilot.propose(99)
-    pilot.close()
-    assert pilot.choice == ("small", schedule)
+    policy = policy_for(GPU, chains=[Chain(SleepingWriter(0, 1), Tally(0.87), 0.11, crowding)])
+    policy.propose(99)
+    policy.close()
+    assert policy.choice == ("small", schedule)
 
 
 @pytest.mark.parametrize(
@@ -83,8 +84,8 @@ def test_it_overlaps_only_where_the_two_do_not_crowd_each_other(crowding, schedu
 def test_a_start_up_must_be_repaid_and_a_large_one_needs_a_record(startup, tokens, trials, started):
     agreement = Tally(0.8)
     agreement.add(0.8 * trials, trials)
-    pilot = pilot_for(GPU, chains=[Chain(SleepingWriter(0, 1), agreement, 0.1, 2.0, startup)], tokens=tokens)
-    assert bool(pilot.propose(20)) == started
+    policy = policy_for(GPU, chains=[Chain(SleepingWriter(0, 1), agreement, 0.1, 2.0, startup)], tokens=tokens)
+    assert bool(policy.propose(20)) == started
 
 
 class Bush:
@@ -103,17 +104,17 @@ class Bush:
 
 def test_a_tree_gets_a_few_nodes_on_a_cpu_and_dozens_on_a_gpu():
     machines = (STOCK_CPU, CPU, lambda rows: 1 + 0.003 * rows)
-    stock, cpu, gpu = (len(pilot_for(passes, {Bush(Clock()): TreeRecord()}).propose(99)) for passes in machines)
+    stock, cpu, gpu = (len(policy_for(passes, {Bush(Clock()): TreeRecord()}).propose(99)) for passes in machines)
     assert (stock, 2 <= cpu <= 6, gpu >= 24) == (0, True, True)
 
 
 def test_a_tree_drafter_that_is_always_wrong_is_benched():
     clock = Clock()
-    pilot = pilot_for(CPU, {Bush(clock): TreeRecord()}, clock=clock)
+    policy = policy_for(CPU, {Bush(clock): TreeRecord()}, clock=clock)
     for _ in range(128):
-        rows = len(pilot.propose(99)) + 1
+        rows = len(policy.propose(99)) + 1
         clock.sleep(CPU(rows))
-        pilot.commit([0], rows, CPU(rows))
+        policy.commit([0], rows, CPU(rows))
     assert 128 < clock.time <= 128 / 0.95
 
 

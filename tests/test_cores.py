@@ -49,7 +49,8 @@ def test_the_quota_bounds_the_cores(tmp_path, monkeypatch, case):
 
 LOAD_UNDER_QUOTA = """
 import pathlib, sys, torch
-from parallelvlm import VideoSpecDecoder, cores
+from parallelvlm import VideoSpecDecoder
+from parallelvlm import cores
 cores.CGROUPS, cores.MEMBERSHIP = pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[1], "membership")
 torch.set_num_threads(4)  # as on a host with four cores
 VideoSpecDecoder.from_pretrained(sys.argv[2], "none", device="cpu")

@@ -14,7 +14,7 @@ from test_demo_views import MARKUP
 
 from parallelvlm import VideoSpecDecoder
 from parallelvlm.demos import scripts, visits
-from parallelvlm.sampling import Sampler
+from parallelvlm.engine.sampling import Sampler
 from parallelvlm.video.render import write_clip
 
 LENGTH = {"max_new_tokens": 24}

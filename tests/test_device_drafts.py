@@ -9,18 +9,19 @@ from hypothesis import strategies as st
 from test_block import random_checkpoint
 from transformers import GenerationConfig
 
-from parallelvlm import VideoSpecDecoder, ops
-from parallelvlm.control import Plan
-from parallelvlm.device_sampling import DeviceSampler
-from parallelvlm.drafters import DeviceDraft, Draft
-from parallelvlm.drafters.block.drafter import BlockDrafter
-from parallelvlm.drafters.block.model import Noise
-from parallelvlm.drafters.device import likeliest_paths
-from parallelvlm.drafters.lookup import LookupDrafter
+from parallelvlm import VideoSpecDecoder
+from parallelvlm.drafting import DeviceDraft, Draft
+from parallelvlm.drafting.block.drafter import BlockDrafter
+from parallelvlm.drafting.block.model import Noise
+from parallelvlm.drafting.device import likeliest_paths
+from parallelvlm.drafting.lookup import LookupDrafter
+from parallelvlm.drafting.policy import Plan
+from parallelvlm.engine.device_sampling import DeviceSampler
+from parallelvlm.engine.sampling import Sampler
 from parallelvlm.kernels.plan import MASKS, describe_pass
 from parallelvlm.options import GenerationOptions
-from parallelvlm.sampling import Sampler
-from parallelvlm.stack import TextStack
+from parallelvlm.runtime import ops
+from parallelvlm.runtime.stack import TextStack
 
 SAMPLED = {"do_sample": True, "seed": 5, "temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.3}
 
@@ -36,22 +37,24 @@ def test_nothing_is_read_before_the_targets_pass(smol, video, tmp_path, monkeypa
     wanted = plain.generate(video, "Why? Why?", **options).token_ids
     random_checkpoint(plain).save(tmp_path)
     monkeypatch.setattr(TextStack, "queues", True)
-    monkeypatch.setattr("parallelvlm.control.TreeRecord.plays", lambda _: True)
-    monkeypatch.setattr("parallelvlm.roster.time_passes", lambda *_: {1: 1.0, 64: 1.0})
+    monkeypatch.setattr("parallelvlm.drafting.policy.TreeRecord.plays", lambda _: True)
+    monkeypatch.setattr("parallelvlm.drafting.registry.time_passes", lambda *_: {1: 1.0, 64: 1.0})
     model = {"small": smol, "auto": tmp_path}.get(drafter)
     decoder = plain.with_drafter(drafter, model, keep_ratio=1, draft_size=4, schedule=schedule)
 
     in_transit, sent, picks = set(), [], []
-    send, receive, wait, pick = ops.Parcel.__init__, ops.Parcel.open, DeviceSampler.picks, Sampler.pick
+    send, receive, wait, pick = ops.AsyncHostCopy.__init__, ops.AsyncHostCopy.open, DeviceSampler.picks, Sampler.pick
 
-    def sending(parcel, *tensors):
-        send(parcel, *tensors)
-        sent.append(parcel)
+    def sending(host_copy, *tensors):
+        send(host_copy, *tensors)
+        sent.append(host_copy)
         if threading.current_thread() is threading.main_thread():  # a drafter's own thread waits for itself
-            in_transit.add(parcel)
+            in_transit.add(host_copy)
 
-    monkeypatch.setattr(ops.Parcel, "__init__", sending)
-    monkeypatch.setattr(ops.Parcel, "open", lambda it: pytest.fail("a wait") if it in in_transit else receive(it))
+    monkeypatch.setattr(ops.AsyncHostCopy, "__init__", sending)
+    monkeypatch.setattr(
+        ops.AsyncHostCopy, "open", lambda it: pytest.fail("a wait") if it in in_transit else receive(it)
+    )
     monkeypatch.setattr(DeviceSampler, "picks", lambda *arguments: (wait(*arguments), in_transit.clear())[0])
     monkeypatch.setattr(Sampler, "pick", lambda *arguments: picks.append(1) or pick(*arguments))
     answer = decoder.generate(video, "Why? Why?", **options)
@@ -72,8 +75,8 @@ def test_a_path_through_both_trees_is_kept(smol, video, tmp_path, monkeypatch, r
 
     monkeypatch.setattr(BlockDrafter, "propose", foresee)
     monkeypatch.setattr(LookupDrafter, "propose", lambda *_: Draft(ahead[:1], [0], [0.9]))
-    monkeypatch.setattr("parallelvlm.control.TreeRecord.plays", lambda _: True)
-    monkeypatch.setattr("parallelvlm.control.Pilot._plan", lambda *_: Plan(0.1, 1))  # `self` stays out
+    monkeypatch.setattr("parallelvlm.drafting.policy.TreeRecord.plays", lambda _: True)
+    monkeypatch.setattr("parallelvlm.drafting.policy.DraftPolicy._plan", lambda *_: Plan(0.1, 1))  # `self` stays out
     monkeypatch.setattr(plain._engine.target.ranks, "count", ranks)
     random_checkpoint(plain).save(tmp_path)
     answer = plain.with_drafter("auto", tmp_path, draft_size=4).generate(video, "Why?", **options)

@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import GenerationConfig
 
-from parallelvlm.device_sampling import DeviceSampler
-from parallelvlm.drafters import Draft
+from parallelvlm.drafting import Draft
+from parallelvlm.engine.device_sampling import DeviceSampler
+from parallelvlm.engine.sampling import Sampler
+from parallelvlm.engine.speculate import accept
 from parallelvlm.options import GenerationOptions
-from parallelvlm.sampling import Sampler
-from parallelvlm.speculate import accept
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 VOCABULARY, PROMPT = 300, [3, 5, 8, 8]

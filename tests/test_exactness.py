@@ -257,7 +257,7 @@ def test_bfloat16_runs_on_the_reference_path(stock, video):
 def test_a_control_token_in_a_question_stays_text(decoder, stock, video, control):
     question = f"What does {control} mean?{control}"
     target = decoder._engine.target
-    ids, plain = (target.footage(video, text, text).ids.tolist() for text in (question, QUESTION))
+    ids, plain = (target.layout(video, text, text).ids.tolist() for text in (question, QUESTION))
     special = set(stock.tokenizer.added_tokens_decoder)
     assert [token for token in ids if token in special] == [token for token in plain if token in special]
     assert stock.tokenizer.decode(ids) == stock.tokenizer.decode(plain).replace(QUESTION, question)

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import linear
 
-from parallelvlm import int8_check
 from parallelvlm.kernels.cpu import CpuBackend, library
 from parallelvlm.kernels.cpu.int8 import EncoderLayer, Int8Backend, Int8Matrix, Norm
 from parallelvlm.kernels.cpu.int8.library import builds
+from parallelvlm.runtime import int8_check
 
 ROOT = Path(__file__).parents[1]
 BUILDS = [(exact, build) for exact in library.instruction_sets() for build in builds(exact)]

@@ -15,11 +15,12 @@ from hypothesis import strategies as st
 from torch.nn.functional import gelu, linear, scaled_dot_product_attention, silu
 from transformers import Qwen2Config, Qwen2Model, Qwen3Config, Qwen3Model
 
-from parallelvlm import VideoSpecDecoder, layers, ops
+from parallelvlm import VideoSpecDecoder
 from parallelvlm.kernels.cpu import CpuBackend, PackedMatrix, library
-from parallelvlm.packing import Packer
-from parallelvlm.prompt import text_positions
-from parallelvlm.stack import TextStack
+from parallelvlm.runtime import layers, ops
+from parallelvlm.runtime.packing import Packer
+from parallelvlm.runtime.prompt import text_positions
+from parallelvlm.runtime.stack import TextStack
 
 ROOT = Path(__file__).parents[1]
 

@@ -12,11 +12,11 @@ import torch
 
 from parallelvlm import Cancelled, Location, ParallelVLMError, VideoSpecDecoder
 from parallelvlm.cli import main
-from parallelvlm.locating.form import Form, Scribe
+from parallelvlm.engine.sampling import Sampler
+from parallelvlm.locating.form import ConstrainedSampler, Form
 from parallelvlm.locating.notation import Notation, QwenNotation, question_for
 from parallelvlm.locating.scores import distance, iou
 from parallelvlm.locating.shapes import BOX, Shape
-from parallelvlm.sampling import Sampler
 from parallelvlm.vision.tower import Tower
 
 DECIMAL = {
@@ -102,7 +102,7 @@ def test_whatever_the_model_likes_a_box_is_in_range_and_in_order(plain, notation
     form, logits = Form(template, notation, BOX), torch.zeros(400)
     form.fill(known)
     logits[template.text_ids(liking)] = torch.arange(10.0, 0, -1)
-    scribe = Scribe(form, type("Raw", (), {"scores": lambda _, logits, answer: logits})(), drafts=False)
+    scribe = ConstrainedSampler(form, type("Raw", (), {"scores": lambda _, logits, answer: logits})(), drafts=False)
     for _ in range(form.longest):
         if scribe.numbers is None:
             scribe.pick(logits, [])

@@ -22,7 +22,7 @@ def test_a_wheel_works_outside_the_checkout(smol, tmp_path, compiler):
         wheel.extractall(tmp_path / "site")
         names = set(wheel.namelist())
     assert {name.partition("/")[0] for name in names if ".dist-info" not in name} == {"parallelvlm"}
-    assert {"parallelvlm/drafters/block/bundled/model.safetensors", "parallelvlm/eval/bench.py"} <= names
+    assert {"parallelvlm/drafting/block/bundled/model.safetensors", "parallelvlm/eval/bench.py"} <= names
     assert {
         f"parallelvlm/{path.relative_to(source / 'parallelvlm')}" for path in source.glob("parallelvlm/**/*.py")
     } <= names

@@ -8,10 +8,11 @@ import pytest
 import torch
 from PIL import Image
 
-from parallelvlm import VideoSpecDecoder, backends, int8_check
+from parallelvlm import VideoSpecDecoder
 from parallelvlm.cli import main
 from parallelvlm.eval import fidelity
 from parallelvlm.kernels.cpu.int8 import EncoderLayer
+from parallelvlm.runtime import backends, int8_check
 from parallelvlm.stats import Monitor
 
 LONG = {"max_new_tokens": 16, "min_new_tokens": 16}
@@ -29,7 +30,7 @@ def warnings_start_afresh():
 
 def encoded(decoder, inputs):
     target = decoder._engine.target
-    return target.encode(target.footage_from_inputs(inputs), Monitor(), lambda *_: None)
+    return target.encode(target.layout_from_inputs(inputs), Monitor(), lambda *_: None)
 
 
 def error(ours, wanted):
@@ -59,7 +60,7 @@ def test_padding_in_a_picture_is_not_attended_to(smol, video):
 
 
 def test_the_prefill_rounds_only_the_video_after_the_opening_rows(fast, decoder, stock, video, monkeypatch):
-    monkeypatch.setattr("parallelvlm.layers.FUSED_ROWS", 24)
+    monkeypatch.setattr("parallelvlm.runtime.layers.FUSED_ROWS", 24)
     prompt, keys = encoded(decoder, stock.inputs(video, "Why?")), []
     for stack in (each._engine.target.stack for each in (fast, decoder)):
         cache = stack.new_cache(len(prompt.ids))
@@ -144,7 +145,7 @@ def test_the_command_names_what_is_lossy_and_hints_after_a_long_wait(smol, clip,
         return capsys.readouterr().err
 
     assert "--precision fast" not in ask()
-    monkeypatch.setattr("parallelvlm.cli.terminal.LONG_WAIT_SECONDS", 0)
+    monkeypatch.setattr("parallelvlm.console.terminal.LONG_WAIT_SECONDS", 0)
     exact, lossy = ask(), ask("--precision=fast", "--skip-static", "--video-pruning-rate=0.5")
     assert ("--precision fast" in exact, "lossy" in exact, "hint" in lossy) == (True, False, False)
     assert lossy.splitlines()[-1].endswith("lossy: precision, skip_static, video_pruning_rate")

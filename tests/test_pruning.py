@@ -8,18 +8,18 @@ from hypothesis import strategies as st
 from torch.nn.functional import cosine_similarity
 
 from parallelvlm import Video
+from parallelvlm.drafting.pruning import PruneScores, TokenScorer, frames_to_keep, guide_layer, prune
 from parallelvlm.options import SELECTORS
-from parallelvlm.pruning import Guide, Scout, frames_to_keep, guide_layer, prune
 from parallelvlm.stats import Monitor
 from parallelvlm.vision.tower import Tower
 
 
 def guide_of(decoder, video, selector):
     model = decoder._engine.target
-    prompt = model.encode(model.footage(video, "Why?", None), Monitor(), lambda *_: None)
+    prompt = model.encode(model.layout(video, "Why?", None), Monitor(), lambda *_: None)
     cache, guides = model.stack.new_cache(len(prompt.ids)), []
-    scout = Scout(model.stack, prompt, cache, selector)
-    model.stack.prefill(prompt, cache, lambda *layer: guides.append(scout(*layer)))
+    scorer = TokenScorer(model.stack, prompt, cache, selector)
+    model.stack.prefill(prompt, cache, lambda *layer: guides.append(scorer(*layer)))
     visual = prompt.visual.nonzero()[:, 0]
     return next(filter(None, guides)), visual, int(visual[-1]) + 1
 
@@ -48,7 +48,7 @@ def test_attention_scores_are_stock_attention_weights(decoder, stock, video):
 @given(st.integers(1, 12), st.integers(1, 20), st.floats(0, 1), st.booleans())
 def test_pruning_keeps_its_budget_within_few_frames(frames, each, ratio, scored):
     scores = torch.randn(frames * each, generator=torch.Generator().manual_seed(each))
-    guide = Guide(torch.arange(frames).repeat_interleave(each), scores if scored else None, torch.eye(frames))
+    guide = PruneScores(torch.arange(frames).repeat_interleave(each), scores if scored else None, torch.eye(frames))
     keep = prune(guide, ratio)
     assert keep.sum() == (ratio and max(1, round(frames * each * ratio)))
     assert len(guide.frames[keep].unique()) <= frames_to_keep(frames, ratio)
@@ -59,9 +59,9 @@ def test_pruning_keeps_its_budget_within_few_frames(frames, each, ratio, scored)
 def test_a_duplicate_frame_yields_to_a_lower_scoring_new_one():
     frames, scores = torch.arange(4).repeat_interleave(4), -torch.arange(16.0)
     likeness = torch.eye(4)
-    assert frames[prune(Guide(frames, scores, likeness), 0.5, 2)].unique().tolist() == [0, 1]
+    assert frames[prune(PruneScores(frames, scores, likeness), 0.5, 2)].unique().tolist() == [0, 1]
     likeness[0, 1] = likeness[1, 0] = 0.98
-    assert frames[prune(Guide(frames, scores, likeness), 0.5, 2)].unique().tolist() == [0, 2]
+    assert frames[prune(PruneScores(frames, scores, likeness), 0.5, 2)].unique().tolist() == [0, 2]
 
 
 def test_repeated_pictures_count_as_duplicates(decoder, video):

@@ -9,7 +9,7 @@ import torch
 from test_block import random_checkpoint
 
 from parallelvlm import Video, VideoSpecDecoder
-from parallelvlm.prompt import TEXT
+from parallelvlm.runtime.prompt import TEXT
 from parallelvlm.stats import Monitor
 from parallelvlm.vision.redundancy import changing_frames, efficient_video_sampling
 
@@ -91,9 +91,9 @@ def test_skip_static_shows_the_model_the_true_times_of_the_rest(caching, stock, 
     unskipped = caching.generate(paused, "Why?", max_new_tokens=1).stats
     assert (unskipped.reused_tokens, unskipped.visual_tokens * len(kept)) == (0, answer.stats.visual_tokens * 8)
     target = caching._engine.target
-    some = target.footage_of_some(target.frame_source(paused), [0, 3], "Why?", None)
+    some = target.layout_of_some(target.frame_source(paused), [0, 3], "Why?", None)
     if family == "qwen2_5":  # here a time is a position, which stock can only space evenly
-        whole = target.footage(paused, "Why?", None)
+        whole = target.layout(paused, "Why?", None)
         assert torch.equal(some.positions[:, some.frames == 1], whole.positions[:, whole.frames == 3])
         assert some.ids.shape == some.positions.shape[1:]
     elif family == "qwen3":  # stock would scale the fewer frames up
@@ -113,16 +113,16 @@ def test_evs_keeps_the_first_frame_and_the_tokens_that_changed_most():
 
 def test_a_pruned_answer_is_stocks_with_the_dropped_rows_masked(decoder, stock, video):
     answer, target = decoder.generate(video, "Why?", video_pruning_rate=0.5, **LONG), decoder._engine.target
-    footage = target.footage(video, "Why?", None)
-    prompt, keep = target.encode(footage, Monitor(), lambda *_: None), footage.frames == TEXT
-    tokens = prompt.embeddings[prompt.visual].unflatten(0, (footage.frame_count, -1))
+    layout = target.layout(video, "Why?", None)
+    prompt, keep = target.encode(layout, Monitor(), lambda *_: None), layout.frames == TEXT
+    tokens = prompt.embeddings[prompt.visual].unflatten(0, (layout.frame_count, -1))
     keep[prompt.visual] = efficient_video_sampling(tokens, 0.5).flatten()
-    assert (answer.stats.visual_tokens, answer.stats.prompt_tokens) == (footage.visual_tokens // 2, int(keep.sum()))
+    assert (answer.stats.visual_tokens, answer.stats.prompt_tokens) == (layout.visual_tokens // 2, int(keep.sum()))
 
     inputs = tiny.continued(stock.inputs(video, "Why?"), answer.token_ids[:-1])
     inputs["attention_mask"][0, : len(keep)] = keep
-    later = footage.shift + len(keep) + torch.arange(len(answer.token_ids) - 1)
-    positions = torch.cat([footage.positions, later.expand(len(footage.positions), -1)], 1)
+    later = layout.shift + len(keep) + torch.arange(len(answer.token_ids) - 1)
+    positions = torch.cat([layout.positions, later.expand(len(layout.positions), -1)], 1)
     logits = stock.model(**inputs, position_ids=positions[:, None] if len(positions) == 3 else positions).logits
     logits[..., [*stock.model.generation_config.suppress_tokens, stock.tokenizer.eos_token_id]] = -torch.inf
     assert logits[0, len(keep) - 1 :].argmax(-1).tolist() == answer.token_ids

@@ -5,8 +5,8 @@ from scipy import stats
 from tiny import continued, load_stock
 
 from parallelvlm import VideoSpecDecoder
+from parallelvlm.engine.sampling import Sampler, gumbel, noise_key
 from parallelvlm.options import GenerationOptions
-from parallelvlm.sampling import Sampler, gumbel, noise_key
 
 SAMPLED = {"do_sample": True, "temperature": 0.9, "top_p": 0.95, "max_new_tokens": 32, "min_new_tokens": 32}
 

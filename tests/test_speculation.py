@@ -9,11 +9,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parallelvlm import Cancelled, VideoSpecDecoder, speculate
-from parallelvlm.drafters import Draft
-from parallelvlm.drafters.itself import SelfWriter
-from parallelvlm.drafters.lookup import LookupDrafter
-from parallelvlm.drafters.small import SmallWriter
+from parallelvlm import Cancelled, VideoSpecDecoder
+from parallelvlm.drafting import Draft
+from parallelvlm.drafting.itself import SelfWriter
+from parallelvlm.drafting.lookup import LookupDrafter
+from parallelvlm.drafting.small import SmallWriter
+from parallelvlm.engine import speculate
 from parallelvlm.options import SELECTORS
 
 LONG = {"max_new_tokens": 24, "min_new_tokens": 24}
@@ -48,8 +49,8 @@ def test_any_tree_gives_the_plain_tokens(decoder, video, plain, seed, sample, si
         branched.append(draft.mask() is not None)
         return draft
 
-    def start(self, brief, start=LookupDrafter.start):
-        start(self, brief)
+    def start(self, context, start=LookupDrafter.start):
+        start(self, context)
         self.prompt_length = len(self._text)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -230,7 +231,7 @@ def test_self_has_no_cache_or_prefill_of_its_own(decoder, video, monkeypatch):
 
 def lookup(text, placeholders=()):
     drafter = LookupDrafter(placeholders)
-    drafter.start(type("Brief", (), {"ids": text}))
+    drafter.start(type("DraftContext", (), {"ids": text}))
     return drafter
 
 

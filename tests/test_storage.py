@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from parallelvlm import ParallelVLMError
 from parallelvlm.cli import main
-from parallelvlm.drafters.block.checkpoint import BUNDLED, BlockCheckpoint
-from parallelvlm.drafters.block.config import BlockConfig
+from parallelvlm.drafting.block.checkpoint import BUNDLED, BlockCheckpoint
+from parallelvlm.drafting.block.config import BlockConfig
 
 
 @contextmanager

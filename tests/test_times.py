@@ -30,7 +30,7 @@ def told(request, checkpoint, path):
         assert load_video(path, **options).timestamps == times
         target, subject = decoder._engine.target, decoder.chat(path, **options)._subject
         ids, inputs = target.template.opening(subject.load(), "Why?", None)
-        return times, target.tokenizer.decode(ids), inputs, target.footage(subject.load(), "Why?", None)
+        return times, target.tokenizer.decode(ids), inputs, target.layout(subject.load(), "Why?", None)
 
     return tell
 
@@ -42,10 +42,10 @@ def test_smolvlm_reads_each_frames_time_and_the_length(told):
 
 
 def test_qwen2_5_places_each_pair_by_its_time(told):
-    times, _, inputs, footage = told("qwen2_5")
+    times, _, inputs, layout = told("qwen2_5")
     seconds = 2 * (times[1] - times[0] if len(times) > 1 else 1)
     assert inputs["second_per_grid_ts"].tolist() == pytest.approx([seconds])
-    starts = [int(footage.positions[0, footage.frames == pair][0]) for pair in range(-(-len(times) // 2))]
+    starts = [int(layout.positions[0, layout.frames == pair][0]) for pair in range(-(-len(times) // 2))]
     assert [start - starts[0] for start in starts] == [2 * seconds * pair for pair in range(len(starts))]
 
 

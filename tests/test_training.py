@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 
 from parallelvlm import VideoSpecDecoder, load_video
 from parallelvlm.cli import main
-from parallelvlm.drafters import Draft
-from parallelvlm.drafters.block.model import Rejection
-from parallelvlm.stack import Recorder
+from parallelvlm.drafting import Draft
+from parallelvlm.drafting.block.model import Rejection
+from parallelvlm.runtime.stack import Recorder
 from parallelvlm.training import fit, teacher
 from parallelvlm.training.learner import Learner
 from parallelvlm.training.recipe import NetworkRecipe
@@ -58,14 +58,14 @@ def scene(decoder, clip, tmp_path_factory):
 
 def test_batched_answers_are_those_of_a_pass_over_each_alone(scene):
     target, video, examples = scene
-    footage, cache, *_ = prefill_video(target, video, TAPS)
-    cache.reserve(footage.end + 200)
+    layout, cache, *_ = prefill_video(target, video, TAPS)
+    cache.reserve(layout.end + 200)
     assert {example.blind for example in examples} == {False, True}
     for example in examples[::5]:
-        shared = (footage.frames[: footage.end] < (0 if example.blind else 99)).nonzero()[:, 0]
-        positions = torch.arange(len(example.tokens) - 1)[None] + footage.end + footage.shift
+        shared = (layout.frames[: layout.end] < (0 if example.blind else 99)).nonzero()[:, 0]
+        positions = torch.arange(len(example.tokens) - 1)[None] + layout.end + layout.shift
         embeddings, recorder = target.stack.embed(example.tokens[:-1]), Recorder(TAPS)
-        hidden = target.stack.forward(embeddings, positions, cache.view(shared, footage.end), recorder)
+        hidden = target.stack.forward(embeddings, positions, cache.view(shared, layout.end), recorder)
         torch.testing.assert_close(example.states.float(), recorder.states(), atol=0.01, rtol=0.01)
         logits = target.stack.logits(hidden[example.given - 1 :])
         torch.testing.assert_close(example.top_logits, logits.gather(1, example.top_ids), atol=1e-3, rtol=0)

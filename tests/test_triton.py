@@ -14,22 +14,23 @@ import tiny
 import torch
 from test_block import random_checkpoint
 
-from parallelvlm import VideoSpecDecoder, backends, ops
-from parallelvlm.drafters import Draft
-from parallelvlm.drafters.block.graphed import GraphedBlockModel
-from parallelvlm.drafters.block.model import Rejection
-from parallelvlm.graphs import Replay
+from parallelvlm import VideoSpecDecoder
+from parallelvlm.drafting import Draft
+from parallelvlm.drafting.block.graphed import GraphedBlockModel
+from parallelvlm.drafting.block.model import Rejection
+from parallelvlm.engine.speculate import verify
 from parallelvlm.kernels.plan import describe_cache, describe_pass
-from parallelvlm.prompt import text_positions
-from parallelvlm.speculate import verify
-from parallelvlm.stack import Recorder
+from parallelvlm.runtime import backends, ops
+from parallelvlm.runtime.graphs import Replay
+from parallelvlm.runtime.prompt import text_positions
+from parallelvlm.runtime.stack import Recorder
 
 pytest.importorskip("triton")
 from triton.runtime.interpreter import GridExecutor
 
-from parallelvlm import triton_check
 from parallelvlm.kernels import gpu
-from parallelvlm.triton_check import TOLERANCE, Shape
+from parallelvlm.runtime import triton_check
+from parallelvlm.runtime.triton_check import TOLERANCE, Shape
 
 pytestmark = pytest.mark.triton
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -166,7 +167,7 @@ def load(monkeypatch):
         assert decoder._engine.target.stack.backend == kernels
         return decoder
 
-    monkeypatch.setattr("parallelvlm.roster.time_passes", lambda *_: {1: 1.0, 64: 1.0})
+    monkeypatch.setattr("parallelvlm.drafting.registry.time_passes", lambda *_: {1: 1.0, 64: 1.0})
     return on
 
 

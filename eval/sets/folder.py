@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from parallelvlm.errors import OptionError, ParallelVLMError, first_line
-from parallelvlm.rows import read_rows
+from parallelvlm.tables import read_rows
 
 TABLE_KINDS = (".parquet", ".json", ".jsonl")
 

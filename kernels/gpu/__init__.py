@@ -1,4 +1,4 @@
-"""Triton kernels. `parallelvlm.ops` has the PyTorch reference of each, under the same name."""
+"""Triton kernels. `parallelvlm.runtime.ops` has the PyTorch reference of each, under the same name."""
 
 from parallelvlm.kernels.gpu.attention import attention, fits_head
 from parallelvlm.kernels.gpu.compact import keep_path

@@ -13,8 +13,8 @@ from typing import TextIO
 
 from parallelvlm import __version__
 from parallelvlm.cli import ask, chat, export, locate, train
-from parallelvlm.cli.arguments import Parser
-from parallelvlm.cli.terminal import is_first_rank, note
+from parallelvlm.console.arguments import Parser
+from parallelvlm.console.terminal import is_first_rank, note
 from parallelvlm.demos import app as demo
 from parallelvlm.errors import ParallelVLMError, is_disk_full, is_out_of_memory, system_reason
 from parallelvlm.eval import bench

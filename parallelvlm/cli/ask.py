@@ -3,8 +3,8 @@
 import argparse
 from contextlib import closing
 
-from parallelvlm.cli import arguments as shared
-from parallelvlm.cli.terminal import Bars, note, show
+from parallelvlm.console import arguments as shared
+from parallelvlm.console.terminal import Bars, note, show
 from parallelvlm.options import check_text
 
 QUESTION = "Describe this video in detail."

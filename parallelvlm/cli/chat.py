@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
-from parallelvlm.cli import arguments as shared
-from parallelvlm.cli.terminal import Bars, is_first_rank, note, show
+from parallelvlm.console import arguments as shared
+from parallelvlm.console.terminal import Bars, is_first_rank, note, show
 from parallelvlm.errors import OptionError, ParallelVLMError
 
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from parallelvlm.cli.terminal import note
+from parallelvlm.console.terminal import note
 from parallelvlm.errors import OptionError
 
 
@@ -17,8 +17,8 @@ def run(arguments: argparse.Namespace) -> int:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise OptionError(f"{out} is not an empty folder")
 
-    from parallelvlm.drafters.block.checkpoint import BUNDLED, REPAIR, BlockCheckpoint
-    from parallelvlm.drafters.block.config import is_block_config
+    from parallelvlm.drafting.block.checkpoint import BUNDLED, REPAIR, BlockCheckpoint
+    from parallelvlm.drafting.block.config import is_block_config
     from parallelvlm.locating.head import is_head_config
     from parallelvlm.models.loading import read_config
     from parallelvlm.storage import read_json

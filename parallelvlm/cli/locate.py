@@ -6,8 +6,8 @@ import warnings
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from parallelvlm.cli import arguments as shared
-from parallelvlm.cli.terminal import Bars, lossy, note
+from parallelvlm.console import arguments as shared
+from parallelvlm.console.terminal import Bars, lossy, note
 from parallelvlm.errors import OptionError
 from parallelvlm.locating.shapes import SHAPES, Location, ShapeOptions
 from parallelvlm.options import check_text

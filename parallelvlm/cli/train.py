@@ -5,8 +5,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from parallelvlm.cli import arguments as shared
-from parallelvlm.cli.terminal import note, quiet_loading
+from parallelvlm.console import arguments as shared
+from parallelvlm.console.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError
 from parallelvlm.training.folder import list_videos
 from parallelvlm.training.manifest import read_manifest
@@ -58,7 +58,7 @@ def _start(arguments: argparse.Namespace) -> tuple["Vlm", Any]:
         raise OptionError(f"{out} holds a {'block drafter' if arguments.shapes else 'shape head'}; give another --out")
     shared.make_folder(out)
     quiet_loading()
-    from parallelvlm.cli.processes import start_processes
+    from parallelvlm.console.processes import start_processes
 
     accelerator, device = start_processes(arguments.device)
     checkpoint = Checkpoint.open(arguments.model)

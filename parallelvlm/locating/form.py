@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from parallelvlm.drafters import Draft
+from parallelvlm.drafting import Draft
+from parallelvlm.engine.sampling import Sampler
 from parallelvlm.errors import ParallelVLMError
 from parallelvlm.locating.notation import Notation
 from parallelvlm.locating.shapes import BOX, Shape
 from parallelvlm.models.template import Template
 from parallelvlm.options import MAX_DRAFT_SIZE
-from parallelvlm.sampling import Sampler
 
 
 class Cursor(NamedTuple):
@@ -80,8 +80,8 @@ class Form:
         return tokens
 
 
-class Scribe:
-    """Fills in a form, as both the loop's sampler and its pilot. Its drafts are forced, so none is ever rejected."""
+class ConstrainedSampler:
+    """Fills in a form, as both the loop's sampler and its policy. Its drafts are forced, so none is ever rejected."""
 
     listener = None
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from parallelvlm.drafters.block.checkpoint import BlockCheckpoint
+from parallelvlm.drafting.block.checkpoint import BlockCheckpoint
 from parallelvlm.errors import OptionError
 from parallelvlm.locating.network import VALUES, ShapeNetwork
 from parallelvlm.locating.shapes import BOX, Shape

@@ -3,17 +3,17 @@
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 
-from parallelvlm.drafters import Brief
-from parallelvlm.engine import WHAT_TO_LOWER, Engine, Transcript
+from parallelvlm.drafting import DraftContext
+from parallelvlm.engine.core import WHAT_TO_LOWER, Engine, Transcript
+from parallelvlm.engine.speculate import speculate
 from parallelvlm.errors import Cancelled, OptionError, ParallelVLMError, memory_advice
-from parallelvlm.locating.form import Form, Scribe
+from parallelvlm.locating.form import ConstrainedSampler, Form
 from parallelvlm.locating.head import ShapeHead
 from parallelvlm.locating.notation import notation_of, question_for
 from parallelvlm.locating.shapes import Location, ShapeOptions
 from parallelvlm.options import GenerationOptions
-from parallelvlm.speculate import speculate
+from parallelvlm.session import VideoSession
 from parallelvlm.stats import Monitor
-from parallelvlm.subject import Subject
 from parallelvlm.video import Reindexed
 
 
@@ -27,7 +27,7 @@ def head_for(engine: Engine, options: ShapeOptions) -> ShapeHead | None:
     return head
 
 
-def locate(engine: Engine, subject: Subject, query: str, options: ShapeOptions, monitor: Monitor) -> Location:
+def locate(engine: Engine, subject: VideoSession, query: str, options: ShapeOptions, monitor: Monitor) -> Location:
     try:
         with engine.target.turns.turn, memory_advice("locating", WHAT_TO_LOWER):
             return _locate(engine, subject, query, options, monitor)
@@ -38,24 +38,24 @@ def locate(engine: Engine, subject: Subject, query: str, options: ShapeOptions, 
         subject.release()
 
 
-def _locate(engine: Engine, subject: Subject, query: str, options: ShapeOptions, monitor: Monitor) -> Location:
+def _locate(engine: Engine, subject: VideoSession, query: str, options: ShapeOptions, monitor: Monitor) -> Location:
     target, shape, head = engine.target, options.wanted, head_for(engine, options)
     question, (first, stop) = question_for(target, query, shape)
-    footage = subject.footage(question, monitor)
-    assert footage.grid
-    notation = notation_of(target.family, footage.grid)
+    layout = subject.layout(question, monitor)
+    assert layout.grid
+    notation = notation_of(target.family, layout.grid)
     form = Form(target.template, notation, shape)
-    ids = [*footage.ids.tolist(), *form.opening]
+    ids = [*layout.ids.tolist(), *form.opening]
     if (room := target.family.room_after(len(ids))) < form.longest:
         raise ParallelVLMError(f"{shape} takes {form.longest} tokens and the context has {room} left; use fewer frames")
     sampler = engine.sampler(ids, GenerationOptions(form.longest, do_sample=False))
 
-    scene = subject.scene(footage, ids)
+    scene = subject.scene(layout, ids)
     if head:
-        del scene.held[len(footage.ids) - first :]  # the query's states are not kept, so its rows run again
-    brief = Brief(ids, sampler, scene.footage, scene.keep, scene.cache, monitor)
-    logits, reused = engine.read(scene, brief)
-    transcript = Transcript(target, scene, brief)
+        del scene.held[len(layout.ids) - first :]  # the query's states are not kept, so its rows run again
+    context = DraftContext(ids, sampler, scene.layout, scene.keep, scene.cache, monitor)
+    logits, reused = engine.read(scene, context)
+    transcript = Transcript(target, scene, context)
     transcript.tick()
 
     sure: dict[int, float] = {}
@@ -63,15 +63,15 @@ def _locate(engine: Engine, subject: Subject, query: str, options: ShapeOptions,
         assert scene.sight
         with monitor.span("drafter", "draft"):
             asked = scene.sight.query(first + len(form.opening), stop + len(form.opening))
-            guess = target.ranks.agree(head.guess(scene.sight.visual, footage.grid, asked, shape))
+            guess = target.ranks.agree(head.guess(scene.sight.visual, layout.grid, asked, shape))
         sure = {index: value for index, (value, odds) in enumerate(zip(*guess, strict=True)) if odds >= options.guard}
         transcript.tick()
 
     coordinates, drafts = sure, engine.options.drafter != "none"
     if len(sure) < shape.coordinates:
         form.fill({index: notation.number(index % shape.dimensions, value) for index, value in sure.items()})
-        scribe = Scribe(form, sampler, drafts)
-        for verdict in speculate(target.stack, scene.cache, logits, footage.shift, scribe, scribe, monitor):
+        scribe = ConstrainedSampler(form, sampler, drafts)
+        for verdict in speculate(target.stack, scene.cache, logits, layout.shift, scribe, scribe, monitor):
             transcript.add(verdict)
             with suppress(Cancelled) if verdict.finish_reason else nullcontext():  # too late to cancel
                 monitor.report("decode", len(transcript.tokens), form.longest)
@@ -79,7 +79,7 @@ def _locate(engine: Engine, subject: Subject, query: str, options: ShapeOptions,
         coordinates = {index: number / notation.extents[index % shape.dimensions] for index, number in numbers} | sure
 
     drafter = "head" if head else "form" if drafts else "none"
-    stats = transcript.stats(drafter, "sequential", reused, footage.visual_tokens if head else 0)
+    stats = transcript.stats(drafter, "sequential", reused, layout.visual_tokens if head else 0)
     stats = replace(stats, lossy=(*stats.lossy, "one_pass")) if head else stats
     points = shape.grouped([coordinates[index] for index in range(shape.coordinates)])
     return Location(shape.kind, points, not head, shape.coordinates - len(sure) if head else 0, stats)

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from parallelvlm.drafters.block.config import BlockConfig
-from parallelvlm.drafters.block.network import BlockNetwork, PathSelector, RmsNorm
+from parallelvlm.drafting.block.config import BlockConfig
+from parallelvlm.drafting.block.network import BlockNetwork, PathSelector, RmsNorm
 from parallelvlm.locating.shapes import BOX, Shape
 
 DIGITS, VALUES = 3, 1000  # a coordinate is 0.000 to 0.999, whatever the target's own notation
@@ -21,7 +21,7 @@ def waves(places: Tensor) -> Tensor:
     return torch.cat([angles.sin(), angles.cos()], -1)
 
 
-class Evening(nn.Module):
+class Standardize(nn.Module):
     """A few of a language model's channels are thousands of times the others. This gives each the same spread."""
 
     mean: Tensor
@@ -46,7 +46,7 @@ class ShapeNetwork(BlockNetwork):
     def __init__(self, config: BlockConfig) -> None:
         super().__init__(config)
         width, channels = self.fc.out_features, self.fc.in_features
-        self.even_visual, self.even_query = Evening(channels), Evening(channels)
+        self.even_visual, self.even_query = Standardize(channels), Standardize(channels)
         self.query_fc, self.query_norm = nn.Linear(channels, width, bias=False), RmsNorm(width, 1e-6)
         self.place_fc, self.time_fc = (nn.Linear(axes * 2 * len(WAVES), width, bias=False) for axes in (2, 1))
         self.slot_codebook = nn.Parameter(torch.randn(ROLES, DIGITS, width) / 2)

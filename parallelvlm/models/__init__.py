@@ -1,6 +1,6 @@
 """Where the engine meets transformers."""
 
-from parallelvlm.models.footage import Footage
+from parallelvlm.models.layout import PromptLayout
 from parallelvlm.models.vlm import Vlm
 
-__all__ = ["Footage", "Vlm"]
+__all__ = ["PromptLayout", "Vlm"]

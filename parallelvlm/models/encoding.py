@@ -7,11 +7,11 @@ from contextlib import closing
 import torch
 from torch import Tensor
 
-from parallelvlm import ops
-from parallelvlm.lru import LruCache
 from parallelvlm.models.families import Inputs
-from parallelvlm.models.footage import Footage
-from parallelvlm.prompt import TEXT, Prompt
+from parallelvlm.models.layout import PromptLayout
+from parallelvlm.runtime import ops
+from parallelvlm.runtime.lru import LruCache
+from parallelvlm.runtime.prompt import TEXT, Prompt
 from parallelvlm.stats import Monitor
 from parallelvlm.vision.frame_cache import EncodedFrame, FrameCache
 from parallelvlm.vision.tower import Tower
@@ -23,7 +23,7 @@ Missing = tuple[list[int], Inputs]  # the frames of a batch that have to be enco
 
 def encode_frames(
     tower: Tower,
-    footage: Footage,
+    layout: PromptLayout,
     embeddings: Tensor,
     shown: list[int],
     shared: LruCache | None,
@@ -34,36 +34,36 @@ def encode_frames(
     """Writes the visual tokens of the frames that are `shown` into `embeddings`, which has the text's."""
     step = FRAMES_AT_ONCE["cpu" if embeddings.is_cpu else "other"]
     batches = [shown[first : first + step] for first in range(0, len(shown), step)]
-    cache, among_visual = FrameCache(footage.frame_key, shared, len(shown)), (footage.frames != TEXT).cumsum(0) - 1
+    cache, among_visual = FrameCache(layout.frame_key, shared, len(shown)), (layout.frames != TEXT).cumsum(0) - 1
     deepstack: list[Tensor] = []
 
-    on_frames(0, footage.pictures)
-    with closing(_read_ahead(footage, batches, cache, monitor)) as reads:
+    on_frames(0, layout.pictures)
+    with closing(_read_ahead(layout, batches, cache, monitor)) as reads:
         for batch in batches:
             with monitor.span(lane, "read"):
                 missing, pixels = next(reads)
             with monitor.span(lane, "vision"):
-                for frame, encoded in zip(missing, _run_tower(tower, footage, missing, pixels), strict=True):
+                for frame, encoded in zip(missing, _run_tower(tower, layout, missing, pixels), strict=True):
                     cache.put(frame, encoded)
-                    monitor.encoded_frames += len(footage.pictures_of(frame)) * (lane == "target")
+                    monitor.encoded_frames += len(layout.pictures_of(frame)) * (lane == "target")
                 for frame in batch:
                     rows, features = cache.get(frame)
-                    embeddings[footage.filled_rows([frame])] = rows
-                    deepstack = deepstack or [part.new_empty(footage.visual_tokens, part.shape[1]) for part in features]
+                    embeddings[layout.filled_rows([frame])] = rows
+                    deepstack = deepstack or [part.new_empty(layout.visual_tokens, part.shape[1]) for part in features]
                     for whole, part in zip(deepstack, features, strict=True):
-                        whole[among_visual[footage.frames == frame]] = part
+                        whole[among_visual[layout.frames == frame]] = part
                 ops.synchronize(embeddings.device)
-            on_frames(footage.pictures_of(batch[-1]).stop, footage.pictures)
-    return Prompt(footage.ids, embeddings, footage.positions, footage.frames, deepstack)
+            on_frames(layout.pictures_of(batch[-1]).stop, layout.pictures)
+    return Prompt(layout.ids, embeddings, layout.positions, layout.frames, deepstack)
 
 
-def _run_tower(tower: Tower, footage: Footage, frames: list[int], pixels: Inputs) -> list[EncodedFrame]:
+def _run_tower(tower: Tower, layout: PromptLayout, frames: list[int], pixels: Inputs) -> list[EncodedFrame]:
     if not frames:
         return []
-    rows, deepstack = tower(footage.ids[footage.filled_rows(frames)], pixels)
-    if not footage.grid:
+    rows, deepstack = tower(layout.ids[layout.filled_rows(frames)], pixels)
+    if not layout.grid:
         return [EncodedFrame(rows, deepstack)]
-    each = footage.grid[1] * footage.grid[2]
+    each = layout.grid[1] * layout.grid[2]
     closing_rows, spans = rows[each * len(frames) :], (slice(each * at, each * (at + 1)) for at in range(len(frames)))
     # Copies, so that a frame in the cache does not keep its whole batch alive.
     return [
@@ -72,14 +72,14 @@ def _run_tower(tower: Tower, footage: Footage, frames: list[int], pixels: Inputs
 
 
 def _read_ahead(
-    footage: Footage, batches: list[list[int]], cache: FrameCache, monitor: Monitor
+    layout: PromptLayout, batches: list[list[int]], cache: FrameCache, monitor: Monitor
 ) -> Generator[Missing, None, None]:
     """Reads and preprocesses each batch of frames while the one before it is encoded."""
 
     def read(batch: list[int]) -> Missing:
         with monitor.span("reader", "read"):
             missing = cache.missing(batch)
-            return missing, footage.pixels(missing) if missing else {}
+            return missing, layout.pixels(missing) if missing else {}
 
     with ThreadPoolExecutor(1, "parallelvlm-reader") as reader:
         upcoming = reader.submit(read, batches[0])

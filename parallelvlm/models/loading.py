@@ -23,12 +23,12 @@ from transformers import (
 from transformers.distributed.configuration_utils import DistributedConfig
 from transformers.utils.hub import cached_file
 
-from parallelvlm.backends import cpu_backend
 from parallelvlm.errors import OptionError, ParallelVLMError, first_line, is_disk_full, memory_advice
 from parallelvlm.models.families import FAMILIES, Family, family_of, unsupported
 from parallelvlm.models.generation_config import check_generation_config
 from parallelvlm.models.vlm import Vlm
 from parallelvlm.options import DTYPES, check_choice
+from parallelvlm.runtime.backends import cpu_backend
 from parallelvlm.storage import read_json
 
 DeviceMap = str | dict[str, int | str | torch.device] | None

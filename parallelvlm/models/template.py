@@ -11,7 +11,7 @@ from transformers.video_utils import VideoMetadata
 
 from parallelvlm.errors import ParallelVLMError, VideoError, first_line
 from parallelvlm.models.families import Family, Inputs
-from parallelvlm.prompt import shared_prefix
+from parallelvlm.runtime.prompt import shared_prefix
 from parallelvlm.video.frames import mean_gap
 from parallelvlm.video.limits import Size
 

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parallelvlm.backends import packer_for, text_stack
 from parallelvlm.errors import OptionError
-from parallelvlm.hooks import Hooks
-from parallelvlm.lru import LruCache
 from parallelvlm.models.encoding import encode_frames
 from parallelvlm.models.families import Inputs, family_of, unsupported
-from parallelvlm.models.footage import Footage, lay_out
 from parallelvlm.models.frame_source import FrameSource
+from parallelvlm.models.layout import PromptLayout, lay_out
 from parallelvlm.models.template import Template
 from parallelvlm.options import PRECISIONS, check_choice
-from parallelvlm.placement import Ranks, Turns, device_of
-from parallelvlm.prompt import TEXT, Prompt
+from parallelvlm.runtime.backends import packer_for, text_stack
+from parallelvlm.runtime.hooks import Hooks
+from parallelvlm.runtime.lru import LruCache
+from parallelvlm.runtime.placement import ModelLock, Ranks, device_of
+from parallelvlm.runtime.prompt import TEXT, Prompt
 from parallelvlm.stats import Monitor
 from parallelvlm.video import Video, VideoFile
 from parallelvlm.video.limits import Size
@@ -54,7 +54,7 @@ class Vlm:
         self.name = str(model.name_or_path)
         self.model, self.processor, self.tokenizer = model, processor, processor.tokenizer
         self.template, self.hooks = Template(processor, self.family), Hooks(model)
-        self.ranks, self.turns = Ranks(model.tp_size or 1), Turns(model)
+        self.ranks, self.turns = Ranks(model.tp_size or 1), ModelLock(model)
 
         embedding = model.get_input_embeddings()
         packer = packer_for(model, device_of(embedding), dtype or embedding.weight.dtype, ours, precision)
@@ -72,22 +72,24 @@ class Vlm:
         inputs = self.template.opening(video, "?", None)[1] if self.family.size_shapes_prompt else {}
         return FrameSource(video, self.family, self.processor, self.family.model_size(inputs))
 
-    def footage(
+    def layout(
         self, video: Video | VideoFile | FrameSource, question: str, system: str | None, size: Size | None = None
-    ) -> Footage:
+    ) -> PromptLayout:
         source = video if isinstance(video, FrameSource) else self.frame_source(video)
         ids, inputs = self.template.opening(source, question, system, size)
         return lay_out(self.family, self.tower.model, torch.tensor(ids), inputs, source)
 
-    def footage_of_some(self, source: FrameSource, frames: Sequence[int], question: str, system: str | None) -> Footage:
+    def layout_of_some(
+        self, source: FrameSource, frames: Sequence[int], question: str, system: str | None
+    ) -> PromptLayout:
         """Only these frames, which for Qwen are pairs of pictures, at their times and their size in the whole video."""
-        footage = self.footage(source.some(frames), question, system, source.model_size)
+        layout = self.layout(source.some(frames), question, system, source.model_size)
         if not self.family.times_are_positions:
-            return footage
-        whole = self.footage(source, question, system)  # its processor spaces frames evenly
-        return replace(footage, positions=whole.positions[:, torch.isin(whole.frames, torch.tensor([TEXT, *frames]))])
+            return layout
+        whole = self.layout(source, question, system)  # its processor spaces frames evenly
+        return replace(layout, positions=whole.positions[:, torch.isin(whole.frames, torch.tensor([TEXT, *frames]))])
 
-    def footage_from_inputs(self, given: Inputs) -> Footage:
+    def layout_from_inputs(self, given: Inputs) -> PromptLayout:
         if not hasattr(given, "keys") or not isinstance(given.get("input_ids"), Tensor):
             raise OptionError("inputs must be the processor's output with return_tensors='pt'")
         inputs = {name: value for name, value in given.items() if value is not None and name != "video_metadata"}
@@ -109,7 +111,7 @@ class Vlm:
 
     def encode(
         self,
-        footage: Footage,
+        layout: PromptLayout,
         monitor: Monitor,
         on_frames: Callable[[int, int], None],
         keep: Tensor | None = None,
@@ -118,10 +120,8 @@ class Vlm:
     ) -> Prompt:
         """The prompt with its frames encoded. With `keep` [rows], only those rows, and only their frames."""
         if keep is not None:
-            footage, keep = footage.unpruned_rows(keep)
-        visual = footage.frames != TEXT
-        shown = footage.frames[visual if keep is None else visual & keep].unique().tolist()
-        prompt = encode_frames(
-            self.tower, footage, self.stack.embed(footage.ids), shown, cache, monitor, lane, on_frames
-        )
+            layout, keep = layout.unpruned_rows(keep)
+        visual = layout.frames != TEXT
+        shown = layout.frames[visual if keep is None else visual & keep].unique().tolist()
+        prompt = encode_frames(self.tower, layout, self.stack.embed(layout.ids), shown, cache, monitor, lane, on_frames)
         return prompt if keep is None else prompt.select(keep)

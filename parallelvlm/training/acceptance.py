@@ -4,9 +4,9 @@ from collections.abc import Callable, Generator, Sequence
 
 from torch import Tensor
 
-from parallelvlm.drafters import Draft
-from parallelvlm.drafters.block.model import BRANCHES, BlockModel, rejection_of
-from parallelvlm.drafters.lookup import LookupDrafter
+from parallelvlm.drafting import Draft
+from parallelvlm.drafting.block.model import BRANCHES, BlockModel, rejection_of
+from parallelvlm.drafting.lookup import LookupDrafter
 from parallelvlm.training.shards import Example
 
 TREE_SIZE = 7

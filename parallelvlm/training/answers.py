@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from parallelvlm.cache import KVCache
-from parallelvlm.models import Footage
-from parallelvlm.prompt import TEXT
-from parallelvlm.sampling import Sampler
-from parallelvlm.stack import Recorder, TextStack
+from parallelvlm.engine.sampling import Sampler
+from parallelvlm.models import PromptLayout
+from parallelvlm.runtime.cache import KVCache
+from parallelvlm.runtime.prompt import TEXT
+from parallelvlm.runtime.stack import Recorder, TextStack
 
 TOP_TOKENS = 16
 ANSWERS_AT_ONCE = 32  # enough rows that a pass is bound by arithmetic and not by memory
@@ -31,13 +31,15 @@ class Reply:
         self.given = len(self.tokens)
 
 
-def answer_all(stack: TextStack, cache: KVCache, footage: Footage, taps: Sequence[int], replies: list[Reply]) -> None:
+def answer_all(
+    stack: TextStack, cache: KVCache, layout: PromptLayout, taps: Sequence[int], replies: list[Reply]
+) -> None:
     """`cache` holds the prompt up to the end of the video. All replies share those rows."""
-    cache.reserve(footage.end + sum(reply.given + reply.sampler.max_new_tokens for reply in replies))
+    cache.reserve(layout.end + sum(reply.given + reply.sampler.max_new_tokens for reply in replies))
     for blind in (False, True):
-        shared = [row for row in range(footage.end) if not blind or footage.frames[row] == TEXT]
+        shared = [row for row in range(layout.end) if not blind or layout.frames[row] == TEXT]
         waiting = deque(reply for reply in replies if reply.blind == blind)
-        _write(stack, cache, shared, footage.end + footage.shift, taps, waiting)
+        _write(stack, cache, shared, layout.end + layout.shift, taps, waiting)
 
 
 def _write(

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from parallelvlm.drafters.block.checkpoint import BlockCheckpoint, signature
-from parallelvlm.drafters.block.config import FORMAT_VERSION, OURS, BlockConfig
-from parallelvlm.drafters.block.model import Rejection, block_inputs
-from parallelvlm.drafters.block.network import BlockNetwork
+from parallelvlm.drafting.block.checkpoint import BlockCheckpoint, signature
+from parallelvlm.drafting.block.config import FORMAT_VERSION, OURS, BlockConfig
+from parallelvlm.drafting.block.model import Rejection, block_inputs
+from parallelvlm.drafting.block.network import BlockNetwork
 from parallelvlm.models import Vlm
 from parallelvlm.training.recipe import NetworkRecipe
 from parallelvlm.training.shards import Example

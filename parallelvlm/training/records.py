@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from parallelvlm.drafters.block.checkpoint import same_weights, signature
+from parallelvlm.drafting.block.checkpoint import same_weights, signature
 from parallelvlm.errors import ParallelVLMError
 from parallelvlm.models import Vlm
 from parallelvlm.storage import check_settings, read_record, reading, write_json

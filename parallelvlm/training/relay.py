@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from parallelvlm.drafters import Draft
-from parallelvlm.drafters.block.model import Rejection
+from parallelvlm.drafting import Draft
+from parallelvlm.drafting.block.model import Rejection
 from parallelvlm.models import Vlm
-from parallelvlm.prompt import TEXT, text_positions
-from parallelvlm.stack import Recorder
+from parallelvlm.runtime.prompt import TEXT, text_positions
+from parallelvlm.runtime.stack import Recorder
 from parallelvlm.training.learner import Learner
 from parallelvlm.training.scenes import prefill_video
 from parallelvlm.training.shards import Example
@@ -30,23 +30,23 @@ class LiveTarget:
         if self._example is example:
             return
         if self._example is None or self._example.scene != example.scene:
-            self._footage, self._cache, *_ = prefill_video(self._model, self._video_of(example.scene), self._taps)
-        footage, stack, count = self._footage, self._model.stack, len(example.tokens)
-        self._shared = (torch.eq(footage.frames[: footage.end], TEXT) | (not example.blind)).nonzero()[:, 0]
-        self._cache.length = footage.end
-        self._cache.reserve(footage.end + count)
-        view = self._cache.view(self._shared.to(stack.device), footage.end)
-        stack.forward(stack.embed(example.tokens), text_positions(footage.end + footage.shift, count), view)
+            self._layout, self._cache, *_ = prefill_video(self._model, self._video_of(example.scene), self._taps)
+        layout, stack, count = self._layout, self._model.stack, len(example.tokens)
+        self._shared = (torch.eq(layout.frames[: layout.end], TEXT) | (not example.blind)).nonzero()[:, 0]
+        self._cache.length = layout.end
+        self._cache.reserve(layout.end + count)
+        view = self._cache.view(self._shared.to(stack.device), layout.end)
+        stack.forward(stack.embed(example.tokens), text_positions(layout.end + layout.shift, count), view)
         self._cache.length, self._example = view.length, example
 
     def states(self, example: Example, anchors: Tensor, tokens: Tensor, depths: Tensor, related: Tensor) -> Tensor:
         """The taps at drafted `tokens`. Each sees the answer up to its anchor, and the drafted rows `related` to it."""
         self._hold(example)
-        footage, stack, cache, recorder = self._footage, self._model.stack, self._cache, Recorder(self._taps)
+        layout, stack, cache, recorder = self._layout, self._model.stack, self._cache, Recorder(self._taps)
         cache.reserve(cache.length + len(tokens))
-        seen = torch.cat([self._shared, torch.arange(footage.end, cache.length)])
+        seen = torch.cat([self._shared, torch.arange(layout.end, cache.length)])
         mask = torch.cat([torch.arange(len(example.tokens)) <= anchors[:, None], related], 1)
-        positions = footage.end + footage.shift + anchors + depths
+        positions = layout.end + layout.shift + anchors + depths
         with torch.autocast(stack.device.type, enabled=False):
             stack.forward(
                 stack.embed(tokens), positions[None], cache.view(seen.to(stack.device), cache.length), recorder, mask

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parallelvlm.drafters.block.checkpoint import BlockCheckpoint
+from parallelvlm.drafting.block.checkpoint import BlockCheckpoint
 from parallelvlm.models import Vlm
 from parallelvlm.storage import write_json
 from parallelvlm.training import folder

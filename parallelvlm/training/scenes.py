@@ -9,14 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from parallelvlm.cache import KVCache
-from parallelvlm.drafters.block.context import VISUAL_ROWS, video_context
-from parallelvlm.models import Footage, Vlm
+from parallelvlm.drafting.block.context import VISUAL_ROWS, video_context
+from parallelvlm.drafting.pruning import PruneScores, TokenScorer, prune
+from parallelvlm.engine.sampling import Sampler
+from parallelvlm.models import PromptLayout, Vlm
 from parallelvlm.options import FrameOptions, GenerationOptions
-from parallelvlm.prompt import TEXT
-from parallelvlm.pruning import Guide, Scout, prune
-from parallelvlm.sampling import Sampler
-from parallelvlm.stack import Recorder
+from parallelvlm.runtime.cache import KVCache
+from parallelvlm.runtime.prompt import TEXT
+from parallelvlm.runtime.stack import Recorder
 from parallelvlm.stats import Monitor
 from parallelvlm.training import prompts
 from parallelvlm.training.answers import Reply, answer_all
@@ -61,29 +61,29 @@ def read_take(folder: Path, take: Take, num_frames: int) -> Video:
     return file.load()
 
 
-def prefill_video(model: Vlm, video: Video, taps: Sequence[int]) -> tuple[Footage, KVCache, Guide, Tensor]:
+def prefill_video(model: Vlm, video: Video, taps: Sequence[int]) -> tuple[PromptLayout, KVCache, PruneScores, Tensor]:
     """The cache up to the end of the video, the pruning scores, and the taps at every row."""
-    footage = model.footage(video, prompts.DESCRIBE[0], None)
-    prompt, cache = model.encode(footage, Monitor(), lambda *_: None), model.stack.new_cache(len(footage.ids))
-    scout, recorder, guides = Scout(model.stack, prompt, cache, "uv"), Recorder(taps), []
+    layout = model.layout(video, prompts.DESCRIBE[0], None)
+    prompt, cache = model.encode(layout, Monitor(), lambda *_: None), model.stack.new_cache(len(layout.ids))
+    scorer, recorder, guides = TokenScorer(model.stack, prompt, cache, "uv"), Recorder(taps), []
 
     def tap(layer: int, hidden: Tensor) -> None:
         recorder(layer, hidden)
-        guides.append(scout(layer, hidden))
+        guides.append(scorer(layer, hidden))
 
     model.stack.prefill(prompt, cache, tap)
-    cache.length = footage.end
-    return footage, cache, next(filter(None, guides)), recorder.states()
+    cache.length = layout.end
+    return layout, cache, next(filter(None, guides)), recorder.states()
 
 
 def make_shard(
     model: Vlm, video: Video, take: Take, taps: Sequence[int], answers: int, length: int, path: Path
 ) -> None:
-    footage, cache, guide, states = prefill_video(model, video, taps)
-    keep = footage.frames == TEXT
+    layout, cache, guide, states = prefill_video(model, video, taps)
+    keep = layout.frames == TEXT
     # Longer videos will fill the cap, so the drafter has to have seen anything up to it.
-    keep[~keep] = prune(guide, min(1, random.Random(take.name).uniform(0.25, 1) * VISUAL_ROWS / footage.visual_tokens))
-    rows = video_context(footage, keep, VISUAL_ROWS)
+    keep[~keep] = prune(guide, min(1, random.Random(take.name).uniform(0.25, 1) * VISUAL_ROWS / layout.visual_tokens))
+    rows = video_context(layout, keep, VISUAL_ROWS)
 
     replies = []
     count = min(answers, HELD_OUT_ANSWERS) if take.held_out else answers
@@ -95,7 +95,7 @@ def make_shard(
         if request.temperature:
             options = GenerationOptions(length, None, True, request.temperature, top_k=50, top_p=1, seed=seed)
         sampler = Sampler(model.model.generation_config, options, ids, model.tokenizer, model.stack.vocabulary)
-        replies.append(Reply(ids[footage.end :], sampler, request.blind))
-    answer_all(model.stack, cache, footage, taps, replies)
+        replies.append(Reply(ids[layout.end :], sampler, request.blind))
+    answer_all(model.stack, cache, layout, taps, replies)
     about: dict[str, object] = {"video": take.video, "timestamps": video.timestamps, "taps": list(taps)}
-    write_shard(path, states[rows], torch.ne(footage.frames[rows], TEXT), replies, about)
+    write_shard(path, states[rows], torch.ne(layout.frames[rows], TEXT), replies, about)

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from parallelvlm.drafters.block.checkpoint import BlockCheckpoint, signature
-from parallelvlm.drafters.block.config import FORMAT_VERSION, OURS, BlockConfig
+from parallelvlm.drafting.block.checkpoint import BlockCheckpoint, signature
+from parallelvlm.drafting.block.config import FORMAT_VERSION, OURS, BlockConfig
 from parallelvlm.locating.head import ARCHITECTURE, ShapeHead
 from parallelvlm.locating.network import DIGITS, VALUES, ShapeNetwork
 from parallelvlm.locating.scores import distance, iou

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from parallelvlm.pruning import evenly
+from parallelvlm.drafting.pruning import evenly
 from parallelvlm.storage import read_tensors, reading, write_tensors
 from parallelvlm.training.answers import Reply
 

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from parallelvlm.drafters.block.context import tap_layers
+from parallelvlm.drafting.block.context import tap_layers
+from parallelvlm.engine.prefill import prefill
+from parallelvlm.engine.prefix import Prefix
 from parallelvlm.errors import ParallelVLMError, VideoError
+from parallelvlm.locating.features import HeadFeatures
 from parallelvlm.locating.notation import question_for
 from parallelvlm.locating.shapes import BOX
-from parallelvlm.locating.sight import Sight
 from parallelvlm.models import Vlm
-from parallelvlm.prefill import prefill
-from parallelvlm.scene import Scene
 from parallelvlm.stats import Monitor
 from parallelvlm.storage import read_tensors, reading, write_tensors
 from parallelvlm.training.manifest import Clip, Label
@@ -49,17 +49,17 @@ def see(target: Vlm, taps: list[int], video: Video, queries: Sequence[str]) -> S
     scene, states = None, {}
     for query in queries:
         question, (first, stop) = question_for(target, query, BOX)
-        footage = target.footage(video, question, None)
+        layout = target.layout(video, question, None)
         if scene is None:
-            scene = Scene(footage, target.stack.new_cache(0), keep_ratio=1)
-            scene.sight = Sight(taps, footage)
-        assert scene.sight and footage.grid
-        ids = footage.ids.tolist()
+            scene = Prefix(layout, target.stack.new_cache(0), keep_ratio=1)
+            scene.sight = HeadFeatures(taps, layout)
+        assert scene.sight and layout.grid
+        ids = layout.ids.tolist()
         target.family.room_after(len(ids))
         scene.cache.reserve(len(ids))
         del scene.held[len(ids) - first :]
         prefill(target, scene, ids, None, lambda _: None, Monitor())
-        states[query], seen = scene.sight.query(first, stop), (scene.sight.visual, footage.grid)
+        states[query], seen = scene.sight.query(first, stop), (scene.sight.visual, layout.grid)
     return Seen(*seen, states)
 
 

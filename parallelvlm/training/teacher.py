@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from parallelvlm.drafters.block.context import tap_layers
+from parallelvlm.drafting.block.context import tap_layers
 from parallelvlm.errors import ParallelVLMError, VideoError
 from parallelvlm.models import Vlm
 from parallelvlm.training import folder

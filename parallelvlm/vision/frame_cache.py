@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from parallelvlm.lru import LruCache
+from parallelvlm.runtime.lru import LruCache
 
 
 class EncodedFrame(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from parallelvlm.kernels.cpu.int8 import EncoderLayer, Norm
-from parallelvlm.packing import Packer, is_plain_linear
+from parallelvlm.runtime.packing import Packer, is_plain_linear
 
 
 class Parts(NamedTuple):

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from parallelvlm.packing import PackedLinear, Packer, is_plain, is_plain_linear
-from parallelvlm.placement import device_of
+from parallelvlm.runtime.packing import PackedLinear, Packer, is_plain, is_plain_linear
+from parallelvlm.runtime.placement import device_of
 from parallelvlm.vision.int8 import Int8Forward
 from parallelvlm.vision.windows import WindowedAttention
 

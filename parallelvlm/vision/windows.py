@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from parallelvlm import ops
+from parallelvlm.runtime import ops
 
 
 @functools.lru_cache(4)  # by the tensor's identity: the layers of one pass share two of them

@@ -1,0 +1,173 @@
+"""The options that the commands share. Each flag is the Python argument of the same name."""
+
+import argparse
+import sys
+import tempfile
+import warnings
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from parallelvlm import options
+from parallelvlm.console.terminal import note, quiet_loading
+from parallelvlm.errors import OptionError, printable
+from parallelvlm.options import DraftOptions, FrameOptions, GenerationOptions, RedundancyOptions
+
+if TYPE_CHECKING:
+    from parallelvlm import VideoSpecDecoder
+    from parallelvlm.models.loading import Checkpoint
+    from parallelvlm.video import Video, VideoFile
+    from parallelvlm.video.source import Source
+
+Keywords = dict[str, Any]
+DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {printable(message)}\n")
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument("--model", default=options.DEFAULT_MODEL, help="hub id or folder (default: %(default)s)")
+    group.add_argument("--device", default="auto", help="such as cpu or cuda:1 (default: auto)")
+    group.add_argument("--dtype", default="auto", choices=options.DTYPES, help="auto is float32 on a CPU")
+    group.add_argument(
+        "--precision",
+        default="exact",
+        choices=options.PRECISIONS,
+        help="fast runs the vision tower and the prefill in 8 bits on a CPU, and is lossy (default: exact)",
+    )
+
+
+def add_spread_options(parser: argparse.ArgumentParser, tensor_parallel: bool = True) -> None:
+    group = parser.add_argument_group("a model that is larger than one card")
+    group.add_argument("--device-map", choices=DEVICE_MAPS, help="spread its layers, through accelerate")
+    if tensor_parallel:
+        group.add_argument("--tensor-parallel", action="store_true", help="shard each layer; needs torchrun")
+
+
+def add_draft_options(parser: argparse.ArgumentParser, drafter: bool = True) -> None:
+    group = parser.add_argument_group("drafting, which changes the speed and never the answer")
+    if drafter:
+        group.add_argument("--drafter", default="auto", choices=options.DRAFTERS, help="(default: auto)")
+    group.add_argument("--draft-model", metavar="MODEL", help="the drafter's hub id or folder")
+    group.add_argument("--draft-device", metavar="DEVICE", help="where to run it (default: beside the model)")
+    group.add_argument("--keep-ratio", type=float, metavar="X", help="share of visual tokens it sees (default: 0.1)")
+    group.add_argument("--selector", choices=options.SELECTORS, help="how they are chosen (default: uv)")
+    group.add_argument("--draft-size", type=int, metavar="N", help="tokens in a draft (default: from measured costs)")
+    group.add_argument("--schedule", choices=options.SCHEDULES, help="whether drafting overlaps verifying")
+
+
+def add_frame_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("frames")
+    group.add_argument("--num-frames", type=int, metavar="N", help="(default: 8 on a CPU, 32 on a GPU)")
+    group.add_argument("--fps", type=float, metavar="X", help="frames a second, in place of --num-frames")
+    group.add_argument("--start", metavar="TIME", help="seconds, or a time such as 1:30")
+    group.add_argument("--end", metavar="TIME")
+    group.add_argument("--max-pixels", type=int, metavar="N", help="scale larger frames down to this many")
+    group.add_argument("--reader", choices=options.READERS, help="decord gives published benchmarks' frames")
+
+
+def add_redundancy_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("leaving out what the video repeats, which is lossy")
+    group.add_argument("--skip-static", action="store_true", help="skip a frame that is nearly the one before it")
+    group.add_argument("--video-pruning-rate", type=float, metavar="X", help="drop this share of the visual tokens")
+
+
+def add_generation_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("generation (defaults: the model's generation_config)")
+    group.add_argument("--system", metavar="TEXT", help="a system prompt")
+    group.add_argument("--max-new-tokens", type=int, metavar="N", help="(default: 256)")
+    group.add_argument("--min-new-tokens", type=int, metavar="N")
+    group.add_argument("--do-sample", action=argparse.BooleanOptionalAction, help="sample, or take the best token")
+    group.add_argument("--temperature", type=float, metavar="X")
+    group.add_argument("--top-k", type=int, metavar="N")
+    group.add_argument("--top-p", type=float, metavar="X")
+    group.add_argument("--repetition-penalty", type=float, metavar="X")
+    group.add_argument(
+        "--stop-strings", action="append", metavar="TEXT", help="end the answer on this; may be repeated"
+    )
+    group.add_argument("--seed", type=int, metavar="N", help="gives one sampled answer, whatever the drafter")
+
+
+def given(arguments: argparse.Namespace, kind: type[Any]) -> Keywords:
+    """The flags that were given for an options class, once it has checked them."""
+    values = {field.name: getattr(arguments, field.name, None) for field in fields(kind)}
+    values = {name: value for name, value in values.items() if value is not None}
+    kind(**values)
+    return values
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise OptionError(f"cannot make the folder {path}: {error.strerror}") from error
+
+
+def add_video(parser: argparse.ArgumentParser, stdin: bool) -> None:
+    kinds = "a video, a picture or a .npy array of frames" + "; - reads stdin" * stdin
+    parser.add_argument("video", nargs="?", help=f"{kinds} (default: a small rendered sample)")
+
+
+def _peek(source: "Source | VideoFile", frames: FrameOptions) -> "Video | VideoFile":
+    """Opens a file to check it. If it will be opened again for the real read, its warnings are left for then."""
+    from parallelvlm.video import VideoFile, open_video
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        video = open_video(source, replace(frames, reader="pyav"))
+    for warning in caught if isinstance(video, VideoFile) and frames.reader == "pyav" else ():
+        warnings.warn(warning.message, stacklevel=1)
+    return video
+
+
+def load_decoder(arguments: argparse.Namespace, model: "str | Checkpoint") -> "VideoSpecDecoder":
+    from parallelvlm import VideoSpecDecoder
+
+    names = ("draft_model", "draft_device", "device", "dtype", "device_map", "tensor_parallel", "precision")
+    loading = {name: value for name, value in vars(arguments).items() if name in names}
+    return VideoSpecDecoder.from_pretrained(model, **given(arguments, DraftOptions), **loading)
+
+
+def prepare(
+    arguments: argparse.Namespace, question: str, locating: bool = False
+) -> tuple["VideoSpecDecoder", Keywords, Keywords]:
+    """The decoder, and the video's and the generation's arguments. Each check comes before the slow work it can."""
+    frames, generation, _ = (given(arguments, kind) for kind in (FrameOptions, GenerationOptions, DraftOptions))
+    redundancy = given(arguments, RedundancyOptions)
+    from parallelvlm.video import VideoFile
+    from parallelvlm.video.render import sample_clip
+    from parallelvlm.video.source import Source
+
+    if arguments.video == "-" and (sys.stdin.isatty() or arguments.tensor_parallel):
+        raise OptionError("the video - is read from a pipe or a redirected file, by a single process")
+    source = Source(
+        sample_clip() if arguments.video is None else sys.stdin.buffer if arguments.video == "-" else arguments.video
+    )
+    peeked = _peek(source, FrameOptions(**frames))
+    opened = peeked if isinstance(peeked, VideoFile) else source  # so that a file is indexed once
+    quiet_loading()
+    from parallelvlm.draft_models import kind_of
+    from parallelvlm.models.loading import Checkpoint, choose_device
+    from parallelvlm.models.pairs import known_drafter
+    from parallelvlm.models.template import Template
+    from parallelvlm.session import default_frames
+
+    device, checkpoint = choose_device(arguments.device), Checkpoint.open(arguments.model)
+    file = _peek(opened, FrameOptions(**frames).with_default_count(default_frames(device)))
+    if not redundancy.get("skip_static"):  # else the prompt may have fewer frames
+        Template(checkpoint.processor, checkpoint.family).check_fit(file, question, arguments.system)
+    decoder = load_decoder(arguments, checkpoint)
+
+    if not locating and arguments.draft_model and kind_of(arguments.draft_model) == "head":
+        warnings.warn(f"{arguments.draft_model} is a shape head, which only `locate` uses", stacklevel=1)
+    # The default model has a better drafter bundled.
+    unaided = arguments.drafter == "auto" and not arguments.draft_model and arguments.model != options.DEFAULT_MODEL
+    if not locating and unaided and (small := known_drafter(arguments.model)):
+        note(f"hint: --draft-model {small} may speed up long answers")
+    video = source if arguments.reader == "decord" else opened
+    return decoder, frames | redundancy | {"video": video, "system": arguments.system}, generation

@@ -1,0 +1,133 @@
+"""Block drafters on disk: DFlash's and DFlash 2's formats, with our extras beside the standard tensors."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from parallelvlm.drafting.block.config import FORMAT_VERSION, OURS, BlockConfig
+from parallelvlm.drafting.block.graphed import block_model
+from parallelvlm.drafting.block.model import BlockModel
+from parallelvlm.drafting.block.network import BlockNetwork
+from parallelvlm.errors import ParallelVLMError, first_line
+from parallelvlm.models.loading import safetensors_files
+from parallelvlm.runtime.stack import TextStack
+from parallelvlm.storage import read_json, reading, replacing, write_tensors
+
+BUNDLED = Path(__file__).with_name("bundled")
+VOCABULARY = f"{OURS}.vocabulary"
+REPAIR = "copy or download it again, or repeat the `parallelvlm train` that wrote it"
+Network = TypeVar("Network", bound=BlockNetwork)
+
+
+def signature(stack: TextStack) -> list[float]:
+    """A few of the target's weights. They tell it from any other model, in whatever type it was loaded."""
+    ids = torch.linspace(0, stack.vocabulary // 2, 8).long()
+    sample = torch.cat([stack.embed(ids)[:, :2].float().cpu(), stack.head_rows(ids)[:, :2].float().cpu()])
+    return [float(f"{value:.4g}") for value in sample.flatten().tolist()]
+
+
+def same_weights(recorded: list[float], stack: TextStack) -> bool:
+    return torch.allclose(torch.tensor(recorded), torch.tensor(signature(stack)), rtol=0.02, atol=1e-5)
+
+
+def _read_weights(path: str) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise ParallelVLMError(f"cannot read the drafter's {path}: {first_line(error)}; {REPAIR}") from error
+
+
+@dataclass(frozen=True)
+class BlockCheckpoint:
+    config: BlockConfig
+    tensors: dict[str, Tensor]
+    source: str = ""  # the folder or hub id that it was read from
+
+    @classmethod
+    def of(cls, network: BlockNetwork, vocabulary: Tensor) -> "BlockCheckpoint":
+        weights = {name: weight.to("cpu", torch.bfloat16) for name, weight in network.state_dict().items()}
+        named = {f"{OURS}.{name}" if name.startswith("relay.") else name: weight for name, weight in weights.items()}
+        return cls(network.config, named | {VOCABULARY: vocabulary.to("cpu", torch.int32)})
+
+    @classmethod
+    def read(cls, source: str, settings: dict[str, Any]) -> "BlockCheckpoint":
+        """`source` is a folder or a hub id, and `settings` its config."""
+        config = BlockConfig(settings)
+        with reading(Path(source, "config.json"), REPAIR):
+            if (version := config.ours.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+                raise ParallelVLMError(f"{source} is a drafter of format {version}; upgrade parallelvlm to read it")
+        with reading(Path(source, "model.safetensors.index.json"), REPAIR):
+            try:
+                paths = safetensors_files(source)
+            except OSError as error:  # the hub's
+                raise ParallelVLMError(f"cannot read the drafter {source}: {first_line(error)}") from error
+        tensors = {name: tensor for path in paths for name, tensor in _read_weights(path).items()}
+        if not tensors:
+            raise ParallelVLMError(f"{source} has no model.safetensors; other weight files are not read")
+        return cls(config, tensors, source)
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> "BlockCheckpoint":
+        return cls.read(str(folder), read_json(folder / "config.json", REPAIR))
+
+    def save(self, folder: Path) -> None:
+        """Neither file is replaced until both are written, so a full disk leaves the old pair."""
+        with replacing(folder / "config.json") as config:
+            config.write_text(json.dumps(self.config.settings, indent=2) + "\n")
+            write_tensors(folder / "model.safetensors", self.tensors, {"format": "pt"})
+
+    def public(self) -> tuple["BlockCheckpoint", list[str]]:
+        """Only what the public format has, and what had to be left out."""
+        lost = ["the draft vocabulary: other engines will score every token"] * (VOCABULARY in self.tensors)
+        lost += ["the relay: the other weights work without it"] * bool(self.config.ours.get("relay_width"))
+        lost += ["the cap on visual rows: other engines show the drafter the whole prompt"] * bool(self.config.ours)
+        settings = {name: value for name, value in self.config.settings.items() if name != OURS}
+        tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(OURS)}
+        return BlockCheckpoint(BlockConfig(settings), tensors), lost
+
+    def mismatch(self, text_config: Any, stack: TextStack | None = None) -> str | None:
+        """What it "was made for", if not this target. A published drafter records only the target's shape."""
+        settings = self.config.settings | {"hidden_size": self.config.target_width}
+        target = self.config.ours.get("target", {})
+        made_for = f"was made for {target.get('name') or 'another model'}"
+        for ours, theirs in {"hidden_size": "hidden_size", "num_target_layers": "num_hidden_layers"}.items():
+            if settings.get(ours) != getattr(text_config, theirs):
+                return f"{made_for}: its {ours} is {settings.get(ours)}, not {getattr(text_config, theirs)}"
+        if settings.get("vocab_size") != text_config.vocab_size:
+            return f"{made_for}: its vocab_size is {settings.get('vocab_size')}, not {text_config.vocab_size}"
+        if stack and "signature" in target and not same_weights(target["signature"], stack):
+            return f"{made_for}, whose weights differ from this model's"
+        return None
+
+    def network(self, kind: type[Network]) -> Network:
+        weights = {name.removeprefix(f"{OURS}."): tensor for name, tensor in self.tensors.items()}
+        weights = {name.replace("_codebook.weight", "_codebook"): tensor for name, tensor in weights.items()}
+        for name in ("vocabulary", "d2t", "t2d", "lm_head.weight", "embed_tokens.weight"):
+            weights.pop(name, None)
+        try:
+            if not isinstance(self.config.value("mask_token_id"), int):
+                raise ValueError("it has no mask_token_id")
+            with torch.random.fork_rng([]):  # loading leaves the caller's random numbers alone
+                network = kind(self.config)
+            network.load_state_dict(weights)
+        except (RuntimeError, ValueError, KeyError, TypeError) as error:
+            problem = " ".join(str(error).split())[:200]
+            weights_file = Path(self.source, "model.safetensors")
+            raise ParallelVLMError(
+                f"the block drafter's tensors in {weights_file} do not fit its config: {problem}; {REPAIR}"
+            ) from error
+        return network
+
+    def model(self, stack: TextStack) -> BlockModel:
+        vocabulary, head = self.tensors.get(VOCABULARY), self.tensors.get("lm_head.weight")
+        if "d2t" in self.tensors:  # vLLM's reduced vocabulary: each draft id's distance to the target's
+            vocabulary = self.tensors["d2t"] + torch.arange(len(self.tensors["d2t"]))
+        elif vocabulary is None and head is not None:
+            vocabulary = torch.arange(len(head))
+        return block_model(self.network(BlockNetwork), stack, None if vocabulary is None else vocabulary.long(), head)

@@ -1,0 +1,87 @@
+"""A block drafter's shape, as DFlash's `config.json` gives it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import Qwen3Config
+
+from parallelvlm.drafting.block.context import VISUAL_ROWS, tap_layers
+
+FORMAT_VERSION = 1
+OURS = "parallelvlm"  # the config section, and the tensor prefix, of all that the public formats lack
+
+
+def is_block_config(settings: Mapping[str, Any]) -> bool:
+    return "dflash_config" in settings or any("DFlash" in name for name in settings.get("architectures") or ())
+
+
+@dataclass(frozen=True)
+class BlockConfig:
+    settings: dict[str, Any]  # config.json
+
+    @classmethod
+    def for_target(
+        cls,
+        text: Any,
+        layers: int,
+        mlp_width: int,
+        heads: int,
+        key_heads: int,
+        head_size: int,
+        sections: dict[str, Any],
+    ) -> "BlockConfig":
+        """`text` is the config of the target's language model, and `sections` holds `dflash_config` and ours."""
+        dflash = sections["dflash_config"]
+        second = "conv_kernel_size" in dflash or "selector_rank" in dflash
+        settings = {
+            "architectures": ["DFlash2DraftModel" if second else "DFlashDraftModel"],
+            "model_type": "qwen3",
+            "dtype": "bfloat16",
+            "vocab_size": text.vocab_size,
+            "hidden_size": text.hidden_size,
+            "intermediate_size": mlp_width,
+            "num_hidden_layers": layers,
+            "num_attention_heads": heads,
+            "num_key_value_heads": key_heads,
+            "head_dim": head_size,
+            "hidden_act": "silu",
+            "attention_bias": False,
+            "rms_norm_eps": 1e-6,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
+            "max_position_embeddings": text.max_position_embeddings,
+            "tie_word_embeddings": False,
+            "num_target_layers": text.num_hidden_layers,
+            "block_size": dflash["block_size"],
+        }
+        return cls(settings | sections)
+
+    @property
+    def qwen3(self) -> Any:
+        return Qwen3Config.from_dict({name: value for name, value in self.settings.items() if name != OURS})
+
+    @property
+    def ours(self) -> dict[str, Any]:
+        return dict(self.settings.get(OURS, {}))
+
+    def value(self, name: str, default: Any = None) -> Any:
+        """Published configs have these in `dflash_config` or at the top."""
+        return self.settings.get("dflash_config", {}).get(name, self.settings.get(name, default))
+
+    @property
+    def taps(self) -> list[int]:
+        default = tap_layers(self.settings["num_target_layers"], self.settings["num_hidden_layers"])
+        return list(self.value("target_layer_ids", default))
+
+    @property
+    def target_width(self) -> int:
+        """A DFlash drafter is as wide as its target. A shape head need not be."""
+        return int(self.settings.get("target_hidden_size") or self.settings.get("hidden_size", 0))
+
+    @property
+    def block_size(self) -> int:
+        return int(self.value("block_size", 16))
+
+    @property
+    def visual_rows(self) -> int:
+        return int(self.ours.get("visual_rows", VISUAL_ROWS))

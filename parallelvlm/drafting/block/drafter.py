@@ -1,0 +1,110 @@
+"""The `block` drafter: listens to the target's passes, and drafts a tree from one pass of its own."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from parallelvlm.drafting.block.context import video_context
+from parallelvlm.drafting.block.model import BlockModel, Noise, Rejection, rejection_of
+from parallelvlm.drafting.device import DeviceDraft
+from parallelvlm.drafting.protocol import Draft, DraftContext
+from parallelvlm.runtime import ops
+from parallelvlm.runtime.stack import Recorder
+
+
+class BlockDrafter:
+    """It lives as long as its video's prefill. Its context has a row for each of the target's after the video."""
+
+    name = "block"
+
+    def __init__(self, model: BlockModel) -> None:
+        self._model, self._taps = model, model.config.taps
+        self._recorder = Recorder(self._taps)
+        self._memory: list[Tensor] = []
+        self._skipped: int | None = None  # how many of the target's rows it lacks, once it has taken in the video
+        self._unread: list[Tensor] = []  # the target's states that are not in `_memory` yet
+        self._rejection: Rejection | None = None
+        self._context: DraftContext | None = None
+        self._answer: list[int] = []
+        self._reading: Future[None] | None = None
+        self._thread: ThreadPoolExecutor | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self._memory, *self._unread))
+
+    def rewind(self, rows: int) -> None:
+        if rows:
+            self._read()
+            self._memory = [layer[:, :, : rows - (self._skipped or 0)] for layer in self._memory]
+        else:
+            self._memory, self._skipped, self._unread = [], None, []
+        self._context, self._rejection = None, None
+
+    def tap(self, layer: int, hidden: Tensor) -> None:
+        self._recorder(layer, hidden)
+        if layer == max(self._taps):
+            self._join()
+            self._unread.append(self._recorder.states())
+            self._recorder = Recorder(self._taps)
+            self._read_video_early()
+
+    def start(self, context: DraftContext) -> None:
+        self._context, self._answer = context, []
+        self._read_video_early()
+
+    def verified(self, draft: Draft, rows: Sequence[int]) -> None:
+        states = self._unread.pop()
+        self._unread.append(states[ops.to_device(rows, states.device)])
+        self._rejection = rejection_of(draft, rows[-1], states) if self._model.network.relay else None
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        self._answer += tokens
+
+    def propose(self, size: int) -> Draft | DeviceDraft:
+        assert self._context
+        sampler, config, noise = self._context.sampler, self._model.config, None
+        if sampler.seed is not None:
+            keys = [sampler.noise_key(len(self._answer) + slot) for slot in range(config.block_size - 1)]
+            scale = sampler.temperature / config.ours.get("label_temperature", 1.0)
+            noise = Noise(torch.tensor(keys)[:, None, None], torch.tensor([scale]))
+        with self._context.monitor.span("drafter", "draft"):
+            self._join()
+            self._read()
+            return self._model.queue(self._memory, self._answer[-1], size, self._rejection, noise)
+
+    def close(self) -> None:
+        self._join()
+
+    def _read_video_early(self) -> None:
+        """Once the last tap and the pruning scores are both in, builds the context while the prefill goes on."""
+        if self._context and self._unread and self._skipped is None:
+            monitor, device = self._context.monitor, self._unread[0].device
+            stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+            def read() -> None:
+                with monitor.span("drafter", "prefill"), torch.cuda.stream(stream) if stream else nullcontext():
+                    self._read()
+
+            self._thread = ThreadPoolExecutor(1, "parallelvlm-drafter")
+            self._reading = self._thread.submit(read)
+
+    def _join(self) -> None:
+        if self._thread and self._reading:
+            self._thread.shutdown()
+            self._thread = None
+            self._reading.result()
+
+    def _read(self) -> None:
+        if not self._unread:
+            return
+        states, skipped = torch.cat(self._unread) if len(self._unread) > 1 else self._unread[0], self._skipped
+        if skipped is None:
+            assert self._context
+            layout = self._context.layout
+            video = video_context(layout, self._context.keep(), self._model.config.visual_rows)
+            states, skipped = torch.cat([states[video], states[layout.end :]]), layout.end - len(video)
+        self._memory, self._unread, self._skipped = self._model.remember(self._memory, states), [], skipped

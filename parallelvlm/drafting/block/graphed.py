@@ -1,0 +1,75 @@
+"""The block drafter's passes on fixed buffers, so that each is one CUDA graph."""
+
+import weakref
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from parallelvlm.drafting.block.model import BRANCHES, BlockModel, Noise, Rejection, odds_of
+from parallelvlm.drafting.block.network import BlockNetwork
+from parallelvlm.drafting.device import DeviceDraft, likeliest_paths
+from parallelvlm.options import MAX_DRAFT_SIZE
+from parallelvlm.runtime.graphs import ROW_COUNTS, Replay, can_capture, padded_rows
+from parallelvlm.runtime.stack import TextStack
+
+LEAST_CONTEXT = 256
+
+
+def _grown(tensor: Tensor, rows: int) -> Tensor:
+    return pad(tensor, (0, 0, 0, rows - tensor.shape[-2]))
+
+
+class GraphedBlockModel(BlockModel):
+    """The context is padded to a power of two. A block sees only what stands before its anchor."""
+
+    def __init__(
+        self, network: BlockNetwork, stack: TextStack, vocabulary: Tensor | None = None, head: Tensor | None = None
+    ) -> None:
+        super().__init__(network, stack, vocabulary, head)
+        capture = stack.is_whole and can_capture(stack.device)  # it calls the target's embedding and head
+        passes = (BlockModel._keys_and_values, GraphedBlockModel._score_flat, GraphedBlockModel._grow)
+        self._reading, self._scoring, self._growing = (
+            Replay(partial(run, weakref.proxy(self)), stack.device, capture) for run in passes
+        )
+
+    def _keys_and_values(self, states: Tensor, first: Tensor) -> list[Tensor]:
+        if len(states) > ROW_COUNTS[-1]:
+            return super()._keys_and_values(states, first)
+        return [layer[:, :, : len(states)] for layer in self._reading(_grown(states, padded_rows(len(states))), first)]
+
+    def _score_flat(self, anchor: Tensor, position: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        layers = len(self.network.layers)
+        rejection = Rejection(*rest[layers:]) if rest[layers:] else None
+        return BlockModel._score(self, list(rest[:layers]), anchor, position, rejection)
+
+    def _score(
+        self, memory: list[Tensor], anchor: Tensor, position: Tensor, rejection: Rejection | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        rows = max(LEAST_CONTEXT, 1 << (memory[0].shape[2] - 1).bit_length())
+        inputs = [anchor, position, *(_grown(layer, rows) for layer in memory)]
+        if rejection:
+            slots = self.config.block_size - 1
+            valid = torch.arange(slots)[None] < rejection.valid.sum()
+            inputs += [rejection.token, _grown(rejection.states, slots), valid]
+        ids, scores, covered = self._scoring(*inputs)
+        return ids, scores, covered
+
+    def _grow(self, ids: Tensor, *rest: Tensor) -> Sequence[Tensor]:
+        """A tree's first nodes are the best smaller tree, so one graph serves every size."""
+        return likeliest_paths(ids, odds_of(ids, *rest), MAX_DRAFT_SIZE, BRANCHES)
+
+    def queue(
+        self, memory: list[Tensor], anchor: int, size: int, rejection: Rejection | None, noise: Noise | None
+    ) -> DeviceDraft:
+        scored = self._score(memory, self._one(anchor), self._one(memory[0].shape[2]), rejection)
+        return DeviceDraft(*(part[:size] for part in self._growing(*scored, *(noise or ()))))
+
+
+def block_model(
+    network: BlockNetwork, stack: TextStack, vocabulary: Tensor | None = None, head: Tensor | None = None
+) -> BlockModel:
+    """On fixed buffers if the target is."""
+    return (GraphedBlockModel if stack.queues else BlockModel)(network, stack, vocabulary, head)

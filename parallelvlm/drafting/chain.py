@@ -1,0 +1,154 @@
+"""Drafting a token at a time, in turn with the target or alongside it.
+
+Both schedules keep one list, `guess`: what the drafter thinks follows the committed tokens. A
+commit that agrees with it shortens it, and any other empties it. That is the whole rollback.
+
+    sequential   write the guess up to the draft size, then have it verified
+    overlapped   have the guess verified as it stands, and meanwhile write a window beyond it
+
+With an empty guess the overlapped target takes a plain step, which judges the window's first token.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from parallelvlm.drafting.device import DeviceDraft
+from parallelvlm.drafting.protocol import Draft, DraftContext
+from parallelvlm.errors import Cancelled
+from parallelvlm.runtime import ops
+from parallelvlm.runtime.prompt import shared_prefix
+
+# Enough that the target's prefill keeps most of a shared CPU, and not so much that a busy machine starves the drafter.
+NICENESS = 5
+
+
+class Writer(Protocol):
+    """A model that continues an answer. It lives as long as its video's prefill, and serves one thread at a time."""
+
+    name: str
+    device: torch.device
+    reads_target_cache: bool  # then it cannot write before the target's prefill ends
+
+    def prepare(self, context: DraftContext, checkpoint: Callable[[], None]) -> None:
+        """Gets ready for an answer. `checkpoint` raises if the work is no longer wanted."""
+
+    def write(self, answer: list[int], committed: int) -> Iterator[int | Tensor]:
+        """The tokens after `answer`, of which the target has emitted the first `committed`. A tensor is unread."""
+
+
+class ChainDrafter:
+    def __init__(self, writer: Writer, first_window: int = 1) -> None:
+        self.name, self._writer, self._first_window = writer.name, writer, first_window
+        self.overlapped = False  # the schedule of the next round
+        self.judged = (0, False)  # at the last commit: how many guesses were right, and whether one was wrong
+        self.step_seconds: float | None = None  # per token, in the last window
+        self._answer: list[int] = []
+        self._guess: list[int] = []
+        self._unread: DeviceDraft | None = None  # the guess, while its end is still on the device
+        self._news: Sequence[int] = ()  # tokens emitted while the thread is still writing
+        self._closed = False
+        self._thread: ThreadPoolExecutor | None = None
+        self._job: Future[None] | None = None
+        self._stream = ops.side_stream(writer.device) if writer.device.type == "cuda" else None
+
+    def start(self, context: DraftContext) -> None:
+        self._context = context
+        if self._writer.reads_target_cache:
+            self._writer.prepare(context, self._checkpoint)
+        else:
+            self._in_background(self._prefill)
+
+    def _prefill(self) -> None:
+        if self._writer.device.type == "cpu" and sys.platform == "linux":
+            os.nice(NICENESS)  # on Linux this is the thread's alone
+        with self._context.monitor.span("drafter", "prefill"):
+            self._writer.prepare(self._context, self._checkpoint)
+        self._write(self._first_window + 1)  # the first of them is the target's first token
+
+    def propose(self, size: int) -> Draft | DeviceDraft:
+        if not self.overlapped:
+            self._write(size)
+            return self._unread or Draft.chain(self._guess[:size])
+        pending = self._guess[:size]
+        self._in_background(lambda: self._write(len(pending) + size))
+        return Draft.chain(pending)
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        self._news = tokens
+        if self._job:
+            job, self._job = self._job, None
+            job.result()  # an error on the drafter's thread is raised here
+            if not self._answer:
+                self._end_thread()  # the prefill's, whose priority cannot be raised again
+        self._read()
+        right = shared_prefix(self._guess, tokens)
+        self.judged = (right, self._refuted())
+        self._guess = self._guess[right:] if right == len(tokens) else []
+        self._answer += tokens
+        self._news = ()
+
+    def close(self) -> None:
+        """Stops the work in flight, and returns once its thread has ended."""
+        self._closed = True
+        self._end_thread()
+
+    def _write(self, goal: int) -> None:
+        """Extends the guess to `goal` tokens, or to the end of the answer, or until it is known to be wrong.
+
+        Tokens that stay on the device show neither, so there a window is written whole.
+        """
+        monitor, sampler = self._context.monitor, self._context.sampler
+        answer = self._answer + self._guess
+        tokens, began = self._writer.write(list(answer), len(self._answer)), monitor.now()
+        room, written, unread = min(goal, sampler.max_new_tokens - len(self._answer)) - len(self._guess), 0, []
+        with monitor.span("drafter", "draft"):
+            while written < room and not self._refuted() and not (answer and sampler.finish_reason(answer)):
+                self._checkpoint()
+                if isinstance(token := next(tokens), Tensor):
+                    unread.append(token)
+                else:
+                    answer.append(token)
+                    self._guess.append(token)
+                written += 1
+        if unread:
+            known = ops.to_device(torch.tensor(self._guess, dtype=torch.long), unread[0].device)
+            self._unread = DeviceDraft.chain(torch.cat([known, *unread]))
+        self.step_seconds = (monitor.now() - began) / written if written and self._answer else None
+
+    def _read(self) -> None:
+        if unread := self._unread:
+            if self.step_seconds is not None:  # so far, only the time to queue a step
+                self.step_seconds += unread.host_copy.lag() / (len(unread) - len(self._guess))
+            self._guess, self._unread = list(unread.read().tokens), None
+
+    def _refuted(self) -> bool:
+        return shared_prefix(self._guess, self._news) < min(len(self._guess), len(self._news))
+
+    def _checkpoint(self) -> None:
+        if self._closed:
+            raise Cancelled("the answer has ended")
+
+    def _in_background(self, work: Callable[[], None]) -> None:
+        def on_own_stream() -> None:
+            try:
+                with torch.cuda.stream(self._stream):
+                    work()
+            finally:  # also when it is cancelled: what it has queued writes to a cache that may be freed next
+                if self._stream:
+                    self._stream.synchronize()
+
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream(self._writer.device))
+        self._thread = self._thread or ThreadPoolExecutor(1, "parallelvlm-drafter")
+        self._job = self._thread.submit(on_own_stream if self._stream else work)
+
+    def _end_thread(self) -> None:
+        if self._thread:
+            self._thread.shutdown()
+            self._thread = None

@@ -1,0 +1,100 @@
+"""What passes cost on this machine and how often drafters are right, learnt as answers are decoded."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from statistics import median
+
+import numpy as np
+
+from parallelvlm.options import MAX_DRAFT_SIZE
+from parallelvlm.runtime import ops
+from parallelvlm.runtime.cache import KVCache
+from parallelvlm.runtime.graphs import ROW_COUNTS
+from parallelvlm.runtime.prompt import text_positions
+from parallelvlm.runtime.stack import TextStack
+
+TIMED_ROWS = {"cpu": (1, 2, 4, 8, 16), "other": ROW_COUNTS}
+FRESH_PASSES = 8  # a plain step this recent is a fair yardstick for another pass
+
+
+class Recent:
+    """The median of the last few readings: one stall of the machine changes nothing."""
+
+    def __init__(self, prior: float, summary: Callable[[list[float]], float] = median) -> None:
+        self.value, self._readings, self._summary = prior, deque([prior], maxlen=5), summary
+
+    def add(self, reading: float) -> None:
+        self._readings.append(reading)
+        self.value = self._summary(list(self._readings))
+
+
+class Tally:
+    """A ratio of running sums that starts at `prior`, follows recent rounds, and drifts back when left idle."""
+
+    PRIOR_WEIGHT, MEMORY, IDLE_MEMORY = 4.0, 0.98, 0.997
+
+    def __init__(self, prior: float) -> None:
+        self._prior, self._hits, self.trials = prior, 0.0, 0.0
+
+    @property
+    def value(self) -> float:
+        return (self._hits + self._prior * self.PRIOR_WEIGHT) / (self.trials + self.PRIOR_WEIGHT)
+
+    def add(self, hits: float, trials: float) -> None:
+        memory = self.MEMORY**trials if trials else self.IDLE_MEMORY
+        self._hits, self.trials = self._hits * memory + hits, self.trials * memory + trials
+
+
+class PassCosts:
+    """The time of a plain step, and the cost of a pass of more rows in such steps."""
+
+    def __init__(self, seconds: dict[int, float]) -> None:
+        rows = sorted(seconds)
+        costs = np.maximum.accumulate([seconds[count] / seconds[1] for count in rows])
+        # Past the last count that was timed, suppose the worst: no gain from sharing the weights.
+        curve = np.interp(range(MAX_DRAFT_SIZE + 2), [*rows, 64 * rows[-1]], [*costs, 64 * costs[-1]])
+        self._costs = [Recent(float(cost)) for cost in curve]
+        self._step = Recent(seconds[1])
+        self._since_plain = FRESH_PASSES
+
+    @property
+    def step_seconds(self) -> float:
+        return self._step.value
+
+    def curve(self) -> list[float]:
+        """By number of rows. A count that once read high is no dearer than a larger one, so it gets another try."""
+        costs = np.array([cost.value for cost in self._costs])
+        return [float(cost) for cost in np.minimum.accumulate(costs[::-1])[::-1].clip(min=1)]
+
+    def record(self, rows: int, seconds: float) -> None:
+        self._since_plain = 0 if rows == 1 else self._since_plain + 1
+        step, cost = self.step_seconds, self._costs[rows].value
+        if rows > 1:
+            self._costs[rows].add(seconds / step)
+        if not 0 < self._since_plain <= FRESH_PASSES:  # with no plain step to go by, passes measure one another
+            self._step.add(seconds / cost)
+
+
+def time_passes(stack: TextStack, counts: tuple[int, ...] = ()) -> dict[int, float]:
+    """Seconds for a pass of each row count over an empty cache."""
+    on_cpu = stack.device.type == "cpu"
+    counts = counts or TIMED_ROWS["cpu" if on_cpu else "other"]
+    cache = stack.new_cache(max(counts))
+    return {rows: (_by_layer if on_cpu and not stack.queues else _second_pass)(stack, cache, rows) for rows in counts}
+
+
+def _by_layer(stack: TextStack, cache: KVCache, rows: int) -> float:
+    """One pass, since each adds to the time to load. Its median layer stands for all, so a stall does not count."""
+    cache.length, ends = 0, [time.perf_counter()]
+    stack.step(range(rows), text_positions(0, rows), cache, lambda *_: ends.append(time.perf_counter()))
+    layers, head = np.diff(ends), time.perf_counter() - ends[-1]
+    return float(np.median(layers) * len(layers)) + head
+
+
+def _second_pass(stack: TextStack, cache: KVCache, rows: int) -> float:
+    """The first compiles the kernels and captures a graph."""
+    for _ in range(2):
+        cache.length, began = 0, time.perf_counter()
+        ops.synchronize(stack.step(range(rows), text_positions(0, rows), cache).device)
+    return time.perf_counter() - began

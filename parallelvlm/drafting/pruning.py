@@ -1,0 +1,125 @@
+"""Which visual rows a drafter sees: scores from the verifier, then frames, then tokens within them."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from parallelvlm.runtime.cache import KVCache
+from parallelvlm.runtime.prompt import Prompt
+from parallelvlm.runtime.stack import TextStack
+
+SCORING_ROWS = 64  # the attention selector looks from at most this many text rows
+NOVELTY_FLOOR = 0.01  # among exact duplicates, the scores still decide
+
+
+@dataclass(frozen=True)
+class PruneScores:
+    """What the target hands to a drafter during prefill. All on the CPU."""
+
+    frames: Tensor  # [visual rows]: the frame of each
+    scores: Tensor | None  # [visual rows]; None for evenly spaced rows
+    likeness: Tensor  # [frames, frames]: 1 for duplicates
+
+
+def guide_layer(layers: int) -> int:
+    """The index of the layer whose output is scored: the 20th, or as deep in a model of fewer than 28."""
+    return max(1, min(20, round(layers * 20 / 28))) - 1
+
+
+def question_rows(prompt: Prompt) -> Tensor:
+    """The text after the video: the only text that has seen all of it. Failing that, the last row."""
+    rows = len(prompt.ids)
+    return torch.arange(min(int(prompt.visual.nonzero().max()) + 1, rows - 1), rows)
+
+
+def uv_scores(stack: TextStack, prompt: Prompt, hidden: Tensor, text: Tensor) -> Tensor:
+    """UV-Prune: how much closer each visual row has come to the text rows since the embeddings."""
+    before, after = prompt.embeddings, hidden.to(stack.device)
+    # A sum of cosines is one product with the sum of the unit vectors.
+    directions = normalize(torch.stack([before[text], after[text]]).float(), dim=-1).sum(1)
+    return stack.uv_scores(before, after, prompt.visual.nonzero()[:, 0].to(stack.device), directions)
+
+
+def attention_scores(stack: TextStack, layer: int, prompt: Prompt, inputs: Tensor, cache: KVCache) -> Tensor:
+    """The baseline: the question's attention to each visual row in a layer that has just run on `inputs`."""
+    text, count = question_rows(prompt)[-SCORING_ROWS:], len(prompt.ids)
+    keys = cache.layers[layer][0, :, :count]
+    arguments = (inputs[text], *stack.rotation(prompt.positions[:, text]))
+    queries = stack.layers[layer].queries(*(tensor.to(keys.device) for tensor in arguments))
+    future = (torch.arange(count) > text[:, None]).to(keys.device)
+    total = keys.new_zeros(count, dtype=torch.float32)
+    for group, head in zip(queries.chunk(len(keys)), keys, strict=True):
+        logits = (group @ head.T).float() * stack.layers[layer].scale
+        total += logits.masked_fill(future, -math.inf).softmax(-1).sum((0, 1))
+    return total[prompt.visual]
+
+
+def frame_likeness(prompt: Prompt) -> Tensor:
+    """The mean cosine between the same patches of two frames, less what all patches have in common."""
+    patches = prompt.embeddings[prompt.visual].float()
+    count = int(prompt.frames.max()) + 1
+    frames = normalize(patches - patches.mean(0), dim=-1).view(count, -1)
+    return frames @ frames.T / (len(patches) // count)
+
+
+class TokenScorer:
+    """A tap on the target's prefill that has a `guide` once the guide layer has run."""
+
+    def __init__(self, stack: TextStack, prompt: Prompt, cache: KVCache, selector: str) -> None:
+        self._stack, self._prompt, self._cache, self._selector = stack, prompt, cache, selector
+        self._layer = guide_layer(len(stack.layers))
+        self._inputs = prompt.embeddings
+
+    def __call__(self, layer: int, hidden: Tensor) -> PruneScores | None:
+        prompt, scores = self._prompt, None
+        if layer == self._layer - 1 and self._selector == "attention":
+            self._inputs = hidden.clone()
+        if layer != self._layer:
+            return None
+        if self._selector == "uv":
+            scores = uv_scores(self._stack, prompt, hidden, question_rows(prompt)).cpu()
+        elif self._selector == "attention":
+            scores = attention_scores(self._stack, layer, prompt, self._inputs, self._cache).cpu()
+        return PruneScores(prompt.frames[prompt.visual], scores, frame_likeness(prompt).cpu())
+
+
+def evenly(count: int, total: int) -> Tensor:
+    return (2 * torch.arange(count) + 1) * total // (2 * max(count, 1))
+
+
+def choose_frames(guide: PruneScores, count: int, tokens_each: int) -> Tensor:
+    """Greedily, the frames whose best tokens rank highest, each discounted by its likeness to those chosen."""
+    total = len(guide.likeness)
+    if guide.scores is None:
+        return evenly(count, total)
+    ranks = (guide.scores.argsort().argsort() + 1) / len(guide.scores)  # in (0, 1], whatever the selector's scale
+    worth = ranks.view(total, -1).topk(tokens_each).values.mean(1)
+    novelty, chosen = torch.ones(total), []
+    for _ in range(count):
+        frame = int((worth * novelty.nan_to_num().clamp(min=NOVELTY_FLOOR)).argmax())
+        chosen.append(frame)
+        worth[frame] = -1
+        novelty = torch.minimum(novelty, 1 - guide.likeness[frame])
+    return torch.tensor(chosen)
+
+
+def frames_to_keep(frames: int, keep_ratio: float) -> int:
+    """Half of the pruning, on a log scale, falls on frames: a tenth of the tokens come from a third of them."""
+    return math.ceil(frames * math.sqrt(keep_ratio))
+
+
+def prune(guide: PruneScores, keep_ratio: float, frame_count: int | None = None) -> Tensor:
+    """[visual rows]: True for those kept."""
+    keep = torch.zeros(len(guide.frames), dtype=torch.bool)
+    if keep_ratio == 0:
+        return keep
+    budget = max(1, round(len(keep) * keep_ratio))
+    frame_count = frame_count or frames_to_keep(len(guide.likeness), keep_ratio)
+    frames = choose_frames(guide, frame_count, math.ceil(budget / frame_count))
+    candidates = torch.isin(guide.frames, frames).nonzero()[:, 0]
+    best = evenly(budget, len(candidates)) if guide.scores is None else guide.scores[candidates].topk(budget).indices
+    keep[candidates[best]] = True
+    return keep

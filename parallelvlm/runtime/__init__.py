@@ -1,0 +1,1 @@
+"""The language model's layers, its KV cache, and the back ends that they run on."""

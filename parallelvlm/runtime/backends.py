@@ -1,0 +1,114 @@
+"""Picks what a language model runs on: the CPU kernels, the Triton kernels, or the PyTorch reference."""
+
+import functools
+import os
+import warnings
+from typing import Any
+
+import torch
+
+from parallelvlm.cores import usable_cores
+from parallelvlm.errors import first_line
+from parallelvlm.kernels.cpu import CpuBackend
+from parallelvlm.kernels.cpu.int8 import Int8Backend
+from parallelvlm.options import check_choice
+from parallelvlm.runtime.int8_check import check as check_int8
+from parallelvlm.runtime.layers import PackedLayer
+from parallelvlm.runtime.packing import Packer, is_plain_linear
+from parallelvlm.runtime.placement import Ranks
+from parallelvlm.runtime.stack import TextStack
+
+
+def _choice() -> str:
+    choice = os.environ.get("PARALLELVLM_KERNELS") or "auto"
+    check_choice("PARALLELVLM_KERNELS", choice, ("auto", "pytorch", "triton", "avx2", "avx512", "neon"))
+    return choice
+
+
+@functools.cache
+def _warn_once(kernels: str, reason: str) -> None:
+    message = f"the {kernels} kernels are not available ({reason}); using PyTorch, which is several times slower"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+@functools.cache
+def keep_threads_within_quota() -> None:
+    """PyTorch starts a thread for each of the host's cores. Past a quota, all would be stopped most of the time."""
+    if not os.environ.get("OMP_NUM_THREADS") and torch.get_num_threads() > usable_cores():
+        torch.set_num_threads(usable_cores())
+
+
+def cpu_backend(device: torch.device, dtype: torch.dtype) -> CpuBackend | None:
+    """The CPU kernels for one model, or None where they do not serve."""
+    choice = _choice()
+    if device.type != "cpu" or dtype != torch.float32 or choice in ("pytorch", "triton"):
+        return None
+    try:
+        return CpuBackend(None if choice == "auto" else choice)
+    except OSError as error:
+        _warn_once("CPU", str(error))
+        return None
+
+
+@functools.cache
+def _warn_exact(reason: str) -> None:
+    warnings.warn(f'precision="fast" changes nothing here: {reason}', stacklevel=2)
+
+
+def _int8_backend(model: Any, device: torch.device) -> Int8Backend | None:
+    if device.type != "cpu":
+        _warn_exact(f"its kernels are for CPUs, and the model is on {device.type}")
+        return None
+    if not (exact := cpu_backend(device, torch.float32)):
+        _warn_exact("it needs the CPU kernels, which are not in use")
+        return None
+    if model.dtype == torch.float64:
+        _warn_exact("the model is in float64")
+        return None
+    linears = (part for part in model.modules() if hasattr(part, "in_features"))
+    if not (
+        all(map(is_plain_linear, linears))
+        and all(PackedLayer.fits(layer, exact) for layer in model.get_decoder().layers)
+    ):
+        _warn_exact("some of the model's layers are quantised, adapted, hooked, offloaded or of an unusual shape")
+        return None
+    try:
+        backend = Int8Backend(exact)
+        check_int8(exact.instruction_set, backend.build)
+    except (OSError, ArithmeticError) as error:
+        _warn_exact(f"the 8-bit kernels are not available ({error})")
+        return None
+    return backend
+
+
+def packer_for(model: Any, device: torch.device, dtype: torch.dtype, ours: bool, precision: str) -> Packer | None:
+    """None where the CPU kernels do not serve. With the 8-bit ones they serve a 16-bit model too, in float32."""
+    keep_threads_within_quota()
+    int8 = _int8_backend(model, device) if precision == "fast" else None
+    backend = int8.exact if int8 else cpu_backend(device, dtype)
+    return Packer(backend, model, ours, int8) if backend else None
+
+
+def _triton_works(decoder: Any, stack: TextStack) -> bool:
+    try:
+        from parallelvlm.runtime.triton_check import Shape, check
+        from parallelvlm.runtime.triton_stack import TritonLayer
+
+        if not all(map(TritonLayer.fits, decoder.layers)):
+            raise ValueError("some layers are offloaded, hooked or of an unusual shape")
+        for device in {layer.device for layer in stack.layers}:
+            check(Shape.of(decoder, stack.layers[0].key_heads), device, stack.dtype)
+    except Exception as error:  # Triton, its compiler and the driver each have errors of their own
+        _warn_once("Triton", first_line(error))
+        return False
+    return True
+
+
+def text_stack(decoder: Any, head: Any, axes: int, packer: Packer | None, ranks: Ranks | None = None) -> TextStack:
+    stack, choice = TextStack(decoder, head, axes, packer), _choice()
+    wanted = choice == "triton" or (choice != "pytorch" and all(layer.device.type == "cuda" for layer in stack.layers))
+    if not (wanted and (ranks or Ranks()).all(_triton_works(decoder, stack))):  # it pads rows, so all ranks or none
+        return stack
+    from parallelvlm.runtime.triton_stack import TritonStack
+
+    return TritonStack(decoder, head, axes)

@@ -1,0 +1,154 @@
+"""The PyTorch reference for each kernel, and crossings between the host and a device."""
+
+import time
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, scaled_dot_product_attention, silu
+
+MASKED_ROWS = 256  # rows that share one explicit mask, which keeps memory linear in the prompt
+
+
+def synchronize(device: torch.device) -> None:
+    """Waits for this thread's queued work, so that a clock reading means something."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+    elif device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def to_device(values: Sequence[int] | Tensor, device: torch.device) -> Tensor:
+    """On CUDA, without waiting for the work that is queued."""
+    return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
+
+
+def to_host(*tensors: Tensor) -> list[Tensor]:
+    """Tensors of one device, with one wait for them all."""
+    copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
+    synchronize(tensors[0].device)
+    return copies
+
+
+@cache
+def _idle_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch hands out a pool's streams in turn, so this passes over the one that has to stay idle."""
+    stream = torch.cuda.Stream(device)
+    return torch.cuda.Stream(device) if stream == _idle_stream(device) else stream
+
+
+class AsyncHostCopy:
+    """Tensors of one device, sent to the host behind the work that is queued. Sending waits for nothing."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self._tensors, self._events, device = list(tensors), list[torch.cuda.Event](), tensors[0].device
+        self._sent = time.perf_counter()
+        if device.type == "cuda":
+            self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+            streams = (_idle_stream(device), torch.cuda.current_stream(device))  # mark now, and the arrival
+            self._events = [stream.record_event(torch.cuda.Event(enable_timing=True)) for stream in streams]
+
+    def open(self) -> list[Tensor]:
+        """It waits only if nothing that was queued later has been waited for."""
+        for event in self._events:
+            event.synchronize()
+        return [tensor.cpu() for tensor in self._tensors]
+
+    def lag(self, since: float | None = None) -> float:
+        """The seconds from sending it, or from a later reading of `perf_counter`, until it arrived."""
+        self.open()
+        arrival = self._sent + (self._events[0].elapsed_time(self._events[1]) / 1000 if self._events else 0.0)
+        return max(0.0, arrival - (since or self._sent))
+
+
+def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    wide = x.float()
+    return gain * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).to(x.dtype)
+
+
+def add_rms_norm(hidden: Tensor, update: Tensor | None, gain: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    summed = hidden if update is None else hidden + update
+    return summed, rms_norm(summed, gain, epsilon)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return silu(gate) * up
+
+
+def linear(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor] | None = None, residual: Tensor | None = None
+) -> Tensor:
+    out = torch.nn.functional.linear(x, torch.cat([*weights]), torch.cat([*biases]) if biases else None)
+    return out if residual is None else residual + out
+
+
+def gated_linear(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    return swiglu(linear(x, [gate]), linear(x, [up]))
+
+
+def keep_path(cache: Tensor, start: int, rows: Tensor) -> None:
+    """In one layer's cache, moves slot `start + rows[i]` to `start + i`."""
+    cache[:, :, start : start + len(rows)] = cache.index_select(2, start + rows)
+
+
+def uv_scores(before: Tensor, after: Tensor, visual: Tensor, directions: Tensor) -> Tensor:
+    """How much better the `visual` rows line up with the second direction after, than with the first before."""
+    early, late = (normalize(states[visual].float(), dim=-1) for states in (before, after))
+    return late @ directions[1] - early @ directions[0]
+
+
+def rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """heads [heads, rows, size]; cos and sin [rows, size]."""
+    low, high = heads.chunk(2, -1)
+    return heads * cos + torch.cat([-high, low], -1) * sin
+
+
+def rope_and_cache(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    start: int,
+    cache: Tensor,
+    gains: tuple[Tensor, Tensor] | None = None,
+    epsilon: float = 0.0,
+) -> Tensor:
+    """Heads are [rows, heads, size]. Writes the keys and values from slot `start` on, and returns the queries."""
+    if gains:
+        queries, keys = rms_norm(queries, gains[0], epsilon), rms_norm(keys, gains[1], epsilon)
+    cos, sin = cos[:, None], sin[:, None]
+    cache[:, :, start : start + len(keys)] = torch.stack([rope(keys, cos, sin), values]).transpose(1, 2)
+    return rope(queries, cos, sin)
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor | None = None) -> Tensor:
+    """Causal attention of queries [heads, rows, size] to keys [key heads, keys, size] that end with their own.
+
+    `mask` [rows, tail] says instead which of the last `tail` keys each row sees.
+    """
+    (heads, rows, size), (key_heads, count, _) = queries.shape, keys.shape
+    group = heads // key_heads
+    if mask is None and rows == count:
+        keys, values = (tensor.repeat_interleave(group, 0)[None] for tensor in (keys, values))
+        return scaled_dot_product_attention(queries[None], keys, values, is_causal=True, scale=scale)[0]
+
+    out = []
+    for first in range(0, rows, MASKED_ROWS):
+        part = queries[:, first : first + MASKED_ROWS]
+        seen = None
+        if mask is not None or rows > 1:
+            seen = queries.new_ones(part.shape[1], count, dtype=torch.bool).tril(count - rows + first)
+            if mask is not None:
+                seen[:, -mask.shape[1] :] &= mask[first : first + MASKED_ROWS].to(seen.device)
+            seen = seen.repeat(group, 1)
+        # The heads of a group become rows of one head, so that the cache is read once and never copied.
+        folded = part.reshape(1, key_heads, -1, size)
+        mixed = scaled_dot_product_attention(folded, keys[None], values[None], seen, scale=scale)
+        out.append(mixed.reshape(heads, -1, size))
+    return torch.cat(out, 1)

@@ -1,0 +1,142 @@
+"""The language model's layer loop. It keeps no state: the caller owns the cache."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parallelvlm.kernels.cpu import PackedMatrix
+from parallelvlm.runtime import ops
+from parallelvlm.runtime.cache import KVCache
+from parallelvlm.runtime.layers import ModuleLayer, PackedLayer, Rows
+from parallelvlm.runtime.packing import Packer, is_plain_linear
+from parallelvlm.runtime.placement import device_of, is_resident, whole_weight
+from parallelvlm.runtime.prompt import Prompt, text_positions
+
+# Called with a layer's index and its output [rows, width]. The next layer may overwrite that: copy what you keep.
+Tap = Callable[[int, Tensor], None]
+Ids = Sequence[int] | Tensor
+EXACT_OPENING_ROWS = 16  # every later row attends heavily to a prompt's first few, so those are never rounded
+
+
+class Recorder:
+    """A tap that keeps the outputs of some layers."""
+
+    def __init__(self, layers: Sequence[int]) -> None:
+        self._layers = layers
+        self._outputs: dict[int, Tensor] = {}
+
+    def __call__(self, layer: int, hidden: Tensor) -> None:
+        if layer in self._layers:
+            self._outputs[layer] = hidden.clone()
+
+    def states(self) -> Tensor:
+        """[rows, layers * width], from the last pass."""
+        device = self._outputs[self._layers[0]].device
+        return torch.cat([self._outputs[layer].to(device) for layer in self._layers], 1)
+
+
+class TextStack:
+    queues = False  # whether a decode pass is best launched on tokens that the host has not read
+
+    def __init__(self, decoder: Any, head: Any, axes: int, packer: Packer | None = None) -> None:
+        self._embedding, self._rotary, self._norm = decoder.get_input_embeddings(), decoder.rotary_emb, decoder.norm
+        self._axes = axes
+        self.device = device_of(self._embedding)
+        weights = (*decoder.parameters(), *head.parameters())
+        self.is_whole = all(is_resident(weight) and weight.device == self.device for weight in weights)
+        self.vocabulary: int = head.out_features
+        self.layers = [
+            PackedLayer(layer, packer) if packer and PackedLayer.fits(layer, packer.backend) else ModuleLayer(layer)
+            for layer in decoder.layers
+        ]
+        self.head = packer.pack_head(head, self._embedding) if packer and is_plain_linear(head) else head
+        packed = any(isinstance(layer, PackedLayer) for layer in self.layers)
+        self.dtype: torch.dtype = torch.float32 if packer else self._embedding.weight.dtype  # of the activations
+        self.backend = packer.backend.instruction_set if packer and packed else "pytorch"
+
+    @cached_property
+    def nbytes(self) -> int:
+        """Of the weights that every step reads."""
+        head = [self.head] if isinstance(self.head, PackedMatrix) else self.head.parameters()
+        return sum(part.nbytes for part in (*self.layers, *head))
+
+    @torch.inference_mode(False)
+    def new_cache(self, capacity: int) -> KVCache:
+        shapes = [((2, layer.key_heads, capacity, layer.head_size), layer.device) for layer in self.layers]
+        return KVCache([torch.empty(shape, dtype=self.dtype, device=device) for shape, device in shapes])
+
+    @torch.no_grad()
+    def embed(self, ids: Ids) -> Tensor:
+        # A larger model of the family may emit a padding id that this one has no row for.
+        rows = ops.to_device(ids, self.device).clamp(max=self._embedding.num_embeddings - 1)
+        return self._embedding(rows[None])[0].to(self.dtype)  # type: ignore[no-any-return]
+
+    @torch.no_grad()
+    def rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """cos and sin, [rows, head size] each, for positions [axes or 1, rows]."""
+        positions = ops.to_device(positions, self.device)
+        batched = positions.expand(3, -1)[:, None] if self._axes == 3 else positions
+        cos, sin = self._rotary(positions.new_empty(0, dtype=self.dtype), batched)  # it takes their type from this
+        return cos[0].to(self.device).contiguous(), sin[0].to(self.device).contiguous()
+
+    @torch.no_grad()
+    def forward(
+        self,
+        embeddings: Tensor,
+        positions: Tensor,
+        cache: KVCache,
+        tap: Tap | None = None,
+        mask: Tensor | None = None,
+        rounded: range = range(0),
+    ) -> Tensor:
+        """Appends the rows to `cache`, and returns the last layer's output. `mask` and `rounded` are as in `Rows`."""
+        rows = Rows(*self.rotation(positions), cache.length, cache.slots(len(embeddings)), mask, rounded)
+        hidden = embeddings.clone()
+        for index, (layer, layer_cache) in enumerate(zip(self.layers, cache.layers, strict=True)):
+            if layer.device != hidden.device:
+                hidden, rows = hidden.to(layer.device), rows.to(layer.device)
+            hidden = layer(hidden, rows, layer_cache)
+            if tap:
+                tap(index, hidden)
+        cache.length += len(embeddings)
+        return hidden
+
+    @torch.no_grad()
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(self._norm(hidden[None]))[0]  # a hook expects a batch
+
+    def head_rows(self, ids: Tensor) -> Tensor:
+        """The head's weights for some tokens, [ids, width]."""
+        return self.head.rows(ids) if isinstance(self.head, PackedMatrix) else whole_weight(self.head)[ids]
+
+    def prefill(self, prompt: Prompt, cache: KVCache, tap: Tap | None = None) -> Tensor:
+        """The logits after the prompt, [1, vocabulary]."""
+
+        def after_layer(index: int, hidden: Tensor) -> None:
+            if index < len(prompt.deepstack):
+                hidden[prompt.visual] += prompt.deepstack[index].to(hidden.device)
+            if tap:
+                tap(index, hidden)
+
+        # The text after the video runs exactly, as it does for a later question, so reuse changes no token.
+        rounded = range(EXACT_OPENING_ROWS, max(prompt.visual.nonzero()[-1:, 0].tolist(), default=0) + 1)
+        return self.logits(self.forward(prompt.embeddings, prompt.positions, cache, after_layer, None, rounded)[-1:])
+
+    def step(
+        self, ids: Ids, positions: Tensor, cache: KVCache, tap: Tap | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        """A decode pass: the logits after each of these tokens. It does not wait for the device."""
+        return self.logits(self.forward(self.embed(ids), positions, cache, tap, mask))
+
+    def keep_path(self, cache: KVCache, start: int, rows: Sequence[int]) -> None:
+        cache.keep_path(start, rows)
+
+    def extend(self, ids: Ids, position: int, cache: KVCache, tap: Tap | None = None) -> Tensor:
+        """The logits after more text, [1, vocabulary]."""
+        return self.logits(self.forward(self.embed(ids), text_positions(position, len(ids)), cache, tap)[-1:])
+
+    def uv_scores(self, before: Tensor, after: Tensor, visual: Tensor, directions: Tensor) -> Tensor:
+        return ops.uv_scores(before, after, visual, directions)

@@ -1,0 +1,100 @@
+"""Checks the Triton kernels against their references, on the card and at the shapes that they are about to serve."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from parallelvlm.kernels import gpu
+from parallelvlm.kernels.plan import describe_cache, describe_pass
+from parallelvlm.runtime import ops
+
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # of the largest value
+EPSILON = 1e-6
+
+
+class Shape(NamedTuple):
+    heads: int
+    key_heads: int
+    head_size: int
+    width: int
+    head_norms: bool
+
+    @classmethod
+    def of(cls, decoder: Any, key_heads: int) -> "Shape":
+        """`key_heads` is this process's share of them."""
+        attention = decoder.layers[0].self_attn
+        heads = key_heads * attention.num_key_value_groups
+        return cls(heads, key_heads, attention.head_dim, decoder.config.hidden_size, hasattr(attention, "q_norm"))
+
+
+def results(
+    shape: Shape, device: torch.device, dtype: torch.dtype, rows: int, context: int
+) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Each kernel's name, what it gives on random inputs, and what its reference gives."""
+    chance = torch.Generator().manual_seed(0)
+
+    def random(*size: int) -> Tensor:
+        return torch.randn(size, generator=chance).to(device, dtype)
+
+    hidden, update, gain = random(rows, shape.width), random(rows, shape.width), random(shape.width)
+    for addend in (None, update):
+        ours, theirs = (torch.stack(side.add_rms_norm(hidden, addend, gain, EPSILON)) for side in (gpu, ops))
+        yield "add_rms_norm", ours, theirs
+    yield "swiglu", gpu.swiglu(hidden, update), ops.swiglu(hidden, update)
+    scored = (hidden, update, torch.arange(0, rows, 2, device=device), random(2, shape.width).float())
+    yield "uv_scores", gpu.uv_scores(*scored), ops.uv_scores(*scored)
+
+    if dtype.itemsize == 2:
+        x, counts = hidden[: gpu.MAX_LINEAR_ROWS], (shape.head_size, 24, 40)
+        weights = [random(count, shape.width) * shape.width**-0.5 for count in (*counts, counts[0])]
+        for stacked in (
+            (weights[:3], [random(count) for count in counts]),
+            (weights[:1], None, random(len(x), counts[0])),
+        ):
+            yield "linear", gpu.linear(x, *stacked), ops.linear(x, *stacked)
+        yield "gated_linear", gpu.gated_linear(x, *weights[::3]), ops.gated_linear(x, *weights[::3])
+
+    size, end = shape.head_size, context + rows
+    heads = [random(rows, count, size) for count in (shape.heads, shape.key_heads, shape.key_heads)]
+    angles = random(rows, size // 2).repeat(1, 2)
+    gains = (random(size), random(size)) if shape.head_norms else None
+    cache = random(2, shape.key_heads, end + 3, size)
+    wanted, where = cache.clone(), ops.to_device(describe_cache(cache, end), device)
+    turned = (heads[0], heads[1], heads[2], angles.cos(), angles.sin())
+    queries = gpu.rope_and_cache(*turned, ops.to_device(describe_pass(context, rows), device), where, gains, EPSILON)
+    yield "rope_and_cache", queries, ops.rope_and_cache(*turned, context, wanted, gains, EPSILON)
+    yield "rope_and_cache", cache, wanted
+
+    tree = (torch.rand(rows, rows, generator=chance) < 0.5).tril() | torch.eye(rows, dtype=torch.bool)
+    kept = torch.cat([torch.arange(0, context, 3), torch.arange(context, end)]).to(device)
+    for name, slots, mask in (("attention", None, None), ("attention", None, tree), ("pruned attention", kept, tree)):
+        plan = ops.to_device(describe_pass(context, rows, slots, mask), device)
+        keys, values = cache[:, :, :end] if slots is None else cache[:, :, slots]
+        ours = gpu.attention(queries, plan, where, shape.key_heads, size**-0.5, slots is not None)
+        yield name, ours, ops.attention(queries.transpose(0, 1), keys, values, size**-0.5, mask).transpose(0, 1)
+
+    path, wanted = torch.arange(rows, device=device)[torch.arange(rows) % 3 != 1], cache.clone()
+    gpu.keep_path(where[None], context, path, cache)
+    ops.keep_path(wanted, context, path)
+    yield "keep_path", cache, wanted
+
+
+def errors(shape: Shape, device: torch.device, dtype: torch.dtype, rows: int, context: int) -> dict[str, float]:
+    """Each kernel's largest error, as a share of the largest value. Raises ArithmeticError if one is too large."""
+    found: dict[str, float] = {}
+    with torch.no_grad(), torch.cuda.device(device if device.type == "cuda" else -1):
+        for name, ours, theirs in results(shape, device, dtype, rows, context):
+            error = float((ours.float() - theirs.float()).abs().max() / theirs.float().abs().max())
+            if not error <= TOLERANCE[dtype]:
+                raise ArithmeticError(f"{name} is off by {error:.2g} of its largest value")
+            found[name] = max(error, found.get(name, 0))
+    return found
+
+
+@functools.cache
+def check(shape: Shape, device: torch.device, dtype: torch.dtype) -> dict[str, float]:
+    """On a card, the context is long enough that each split takes several chunks. The interpreter has no races."""
+    return errors(shape, device, dtype, *((11, 9000) if device.type == "cuda" else (3, 70)))
