@@ -20,12 +20,6 @@ from parallelvlm.options import PRECISIONS, DraftOptions
 from parallelvlm.runtime.backends import cpu_backend
 
 
-def _precision_in_effect(decoder: VideoSpecDecoder) -> str:
-    """A decoder that was asked to be fast stays exact where the 8-bit kernels do not serve. Its answers say which."""
-    inputs = decoder.processor.tokenizer("Ready", return_tensors="pt", return_token_type_ids=False)
-    return "fast" if "precision" in decoder.generate_from_inputs(inputs, max_new_tokens=1).stats.lossy else "exact"
-
-
 def _can_be_fast(checkpoint: Checkpoint, device: torch.device) -> bool:
     """As far as can be told without loading the model again."""
     kernels = cpu_backend(device, torch.float32)
@@ -52,7 +46,7 @@ class Decoders:
         first = self._load(arguments.precision)
         self.tokenizer = first.processor.tokenizer
         self.info = describe(self._checkpoint, first, arguments.drafter, arguments.draft_model)
-        self.first_precision = _precision_in_effect(first)
+        self.first_precision = first.precision
         switchable = self.first_precision == arguments.precision and _can_be_fast(self._checkpoint, self.device)
         self.precisions = PRECISIONS if switchable else (self.first_precision,)
         self._loaded = {self.first_precision: first}
@@ -88,7 +82,7 @@ class Decoders:
         if precision not in self._loaded:
             report(f"Loading the model for {precision.title()}. This happens only once.")
             decoder = self._load(precision)
-            if _precision_in_effect(decoder) != precision:
+            if decoder.precision != precision:
                 self.precisions = ("exact",)
                 raise ParallelVLMError("Fast changes nothing for this model on this machine. Switch back to Exact.")
             self._loaded[precision] = decoder

@@ -7,9 +7,9 @@ from typing import Any
 
 from parallelvlm import Answer
 from parallelvlm.demos.race import NamedRun
+from parallelvlm.engine.detokenizer import Detokenizer
 from parallelvlm.eval.methods import Run
 from parallelvlm.eval.report import first_difference
-from parallelvlm.stream import Detokenizer
 
 LEGEND = '<p class="legend"><span class="drafted">drafted, then verified</span> <span>written by the model</span></p>'
 WELCOME = '<p class="hint">Add a video and ask about it. Follow-up questions start at once.</p>'

@@ -3,17 +3,15 @@
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import product
 from typing import Any, NamedTuple
 
-from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder
+from parallelvlm import Chat, ParallelVLMError, Video, VideoSpecDecoder
 from parallelvlm.errors import first_line
 from parallelvlm.eval.methods import Lineup, Run, run_of
 from parallelvlm.eval.sets.sample import Sample
-from parallelvlm.options import FrameOptions, GenerationOptions, RedundancyOptions
-from parallelvlm.stats import Monitor
-from parallelvlm.stream import Stream, drain
+from parallelvlm.options import FrameOptions, RedundancyOptions
 from parallelvlm.video.load import read_video
 
 WARM_UP_TOKENS = 4
@@ -43,11 +41,19 @@ def contenders(methods: Sequence[str], ratios: Sequence[float], sizes: Sequence[
 
 
 def _ours(decoder: VideoSpecDecoder, video: Video, redundancy: RedundancyOptions) -> Ask:
-    """The prefill lasts as long as the function does, whatever its size, and no other video's is kept."""
-    subject = decoder._subject(video, FrameOptions(), None, redundancy)
-    return lambda prompt, tokens: run_of(
-        drain(Stream(subject.ask(prompt, GenerationOptions(tokens, do_sample=False), Monitor())))
-    )
+    """The first question goes to a chat. That holds the video's prefix, whatever its size, for the later ones."""
+    chats: list[Chat] = []
+
+    def ask(prompt: str, tokens: int) -> Run:
+        options: dict[str, Any] = {"max_new_tokens": tokens, "do_sample": False}
+        if chats:
+            return run_of(decoder.generate(video, prompt, **options, **asdict(redundancy)))
+        began, chat = time.perf_counter(), decoder.chat(video, **asdict(redundancy))
+        preparing, run = time.perf_counter() - began, run_of(chat.ask(prompt, **options))
+        chats.append(chat)
+        return replace(run, first_token_seconds=run.first_token_seconds + preparing)
+
+    return ask
 
 
 class Evaluator:

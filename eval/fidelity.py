@@ -7,7 +7,7 @@ compared with the exact model's.
 """
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from statistics import mean
 from typing import Any, NamedTuple
@@ -16,17 +16,29 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForImageTextToText
 
-from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder, load_video
+from parallelvlm import ParallelVLMError, Video, load_video
 from parallelvlm.cli.ask import QUESTION
 from parallelvlm.console.terminal import note, quiet_loading
+from parallelvlm.engine.call import Call, run
+from parallelvlm.engine.core import Engine
+from parallelvlm.engine.sampling import Sampler
 from parallelvlm.errors import OptionError
 from parallelvlm.eval import machine
 from parallelvlm.eval.methods import stock_inputs
 from parallelvlm.eval.tables import machine_line, table
-from parallelvlm.options import DEFAULT_MODEL, FrameOptions, GenerationOptions, RedundancyOptions
-from parallelvlm.runtime.prompt import text_positions
+from parallelvlm.messages import Conversation
+from parallelvlm.models.loading import Checkpoint
+from parallelvlm.models.template import first_turn
+from parallelvlm.options import (
+    DEFAULT_MODEL,
+    DraftOptions,
+    FrameOptions,
+    GenerationOptions,
+    MemoryOptions,
+    RedundancyOptions,
+)
+from parallelvlm.session import VideoSession
 from parallelvlm.stats import Monitor
-from parallelvlm.stream import Stream, drain
 
 CPU = torch.device("cpu")
 
@@ -56,22 +68,33 @@ def variant_named(name: str) -> Variant:
     return Variant("fast" if "fast" in parts else "exact", RedundancyOptions("skip-static" in parts, rate))
 
 
-def ours(
-    decoder: VideoSpecDecoder, video: Video, redundancy: RedundancyOptions, answer: list[int] | int
-) -> tuple[list[int], Forced]:
-    """Forces `answer`, or if that is a number, writes so many tokens greedily and forces those."""
-    subject, monitor = decoder._subject(video, FrameOptions(), None, redundancy), Monitor()
-    length = answer if isinstance(answer, int) else 1
-    written = drain(Stream(subject.ask(QUESTION, GenerationOptions(length, length, do_sample=False), monitor)))
-    answer = written.token_ids if isinstance(answer, int) else answer
+class Forcing:
+    """A picker that keeps the logits. It writes `answer`, or with none, what the sampler picks."""
 
-    layout = subject.layout(QUESTION, monitor)
-    scene, stats = subject.scene(layout, layout.ids.tolist()), written.stats
-    scene.cache.length = stats.prompt_tokens - 1
-    scene.cache.reserve(stats.prompt_tokens + len(answer))
-    positions = text_positions(scene.cache.length + scene.layout.shift, len(answer))
-    logits = decoder._engine.target.stack.step([int(layout.ids[-1]), *answer[:-1]], positions, scene.cache)
-    return answer, Forced(logits, stats.first_token_seconds, stats.visual_tokens)
+    def __init__(self, sampler: Sampler, answer: Sequence[int]) -> None:
+        self._sampler, self._answer, self.logits = sampler, answer, list[Tensor]()
+        self.max_new_tokens = sampler.max_new_tokens
+
+    def pick(self, logits: Tensor, answer: Sequence[int]) -> tuple[int, float]:
+        self.logits.append(logits)
+        return (self._answer[len(answer)], 0.0) if self._answer else self._sampler.pick(logits, answer)
+
+    def finish_reason(self, answer: Sequence[int]) -> str | None:
+        return "length" if len(answer) == self.max_new_tokens else None
+
+
+def ours(
+    engine: Engine, video: Video, redundancy: RedundancyOptions, answer: list[int] | int
+) -> tuple[list[int], Forced]:
+    """Forces `answer`, or if that is a number, writes so many tokens greedily."""
+    monitor, (given, length) = Monitor(), ([], answer) if isinstance(answer, int) else (answer, len(answer))
+    session = VideoSession(engine, Conversation.about(video, None, FrameOptions()), redundancy)
+    options = GenerationOptions(length, length, do_sample=False)
+    request = session.request(*session.lay_out(first_turn(QUESTION, None), monitor), options, monitor)
+    request.picker = forcing = Forcing(request.sampler, given)
+    (written,) = run(Call(engine, request))
+    stats = written.stats
+    return written.token_ids, Forced(torch.stack(forcing.logits), stats.first_token_seconds, stats.visual_tokens)
 
 
 @torch.no_grad()
@@ -95,24 +118,25 @@ def measure(
     variants = {name: variant_named(name) for name in names if name != "stock-bf16"}
 
     @cache
-    def decoder(precision: str) -> VideoSpecDecoder:
-        loaded = VideoSpecDecoder.from_pretrained(model, "none", device=CPU, prefill_cache_mb=0, precision=precision)
-        if loaded._engine.target.precision != precision:
+    def engine(precision: str) -> Engine:
+        target = Checkpoint.open(model).load(CPU, torch.float32, precision=precision)
+        if target.precision != precision:
             raise ParallelVLMError(f'precision="{precision}" is not available here, so it cannot be measured')
-        loaded.generate(Video(videos[0].frames[:1]), QUESTION, max_new_tokens=1)  # warms up
+        loaded = Engine(target, DraftOptions("none"), MemoryOptions(0))
+        ours(loaded, Video(videos[0].frames[:1]), RedundancyOptions(), 1)  # warms up
         return loaded
 
     halved = cache(lambda: AutoModelForImageTextToText.from_pretrained(model, dtype=torch.bfloat16))
     results: dict[str, list[tuple[Tensor, Tensor, Forced]]] = {name: [] for name in ("exact", *names)}
     for number, video in enumerate(videos, 1):
-        answer, exact = ours(decoder("exact"), video, RedundancyOptions(), tokens)
+        answer, exact = ours(engine("exact"), video, RedundancyOptions(), tokens)
         for name in results:
             say(f"video {number} of {len(videos)}: {name}")
             forced = exact
             if name == "stock-bf16":
-                forced = stock(halved(), decoder("exact").processor, video, answer)
+                forced = stock(halved(), engine("exact").target.processor, video, answer)
             elif variant := variants.get(name):
-                forced = ours(decoder(variant.precision), video, variant.redundancy, answer)[1]
+                forced = ours(engine(variant.precision), video, variant.redundancy, answer)[1]
             results[name].append((*divergence(exact.logits, forced.logits), forced._replace(logits=torch.empty(0))))
     return [_row(name, own) for name, own in results.items()]
 

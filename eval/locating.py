@@ -15,11 +15,14 @@ import numpy as np
 from tqdm import tqdm
 
 from parallelvlm import Location, VideoSpecDecoder
+from parallelvlm.drafting.block.config import BlockConfig
 from parallelvlm.eval import machine
 from parallelvlm.eval.sets import movers
 from parallelvlm.eval.tables import machine_line, table
+from parallelvlm.locating.head import is_head_config
 from parallelvlm.locating.scores import distance, iou
 from parallelvlm.locating.shapes import SHAPES, Point
+from parallelvlm.models.loading import read_config
 from parallelvlm.options import DEFAULT_MODEL
 from parallelvlm.video.render import Mover, shapes_clip
 
@@ -127,11 +130,11 @@ def main() -> None:
     if arguments.command == "render":
         movers.render(range(arguments.scenes), arguments.manifest)
         return
-    decoder = VideoSpecDecoder.from_pretrained(arguments.model, draft_model=arguments.head)
-    if not (head := decoder._engine.models.head):
+    if not is_head_config(settings := read_config(arguments.head)):
         parser.error(f"{arguments.head} is not a shape head")
-    print(report(run(decoder, arguments.scenes, head.num_frames)))
-    print(machine_line(machine.describe(decoder._engine.target.stack.device)))
+    decoder = VideoSpecDecoder.from_pretrained(arguments.model, draft_model=arguments.head)
+    print(report(run(decoder, arguments.scenes, BlockConfig(settings).ours["num_frames"])))
+    print(machine_line(machine.describe(decoder.device)))
 
 
 if __name__ == "__main__":

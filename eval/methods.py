@@ -138,7 +138,7 @@ class Lineup:
     @property
     def weight_bytes(self) -> int:
         """What a step of ours reads, which is the same at either precision."""
-        return self.decoder(next(iter(self._decoders), self.precision))._engine.target.stack.nbytes
+        return self.decoder(next(iter(self._decoders), self.precision)).weight_bytes
 
     def inputs(self, video: Video, question: str) -> Inputs:
         return stock_inputs(self.checkpoint.processor, video, question)

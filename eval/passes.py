@@ -31,7 +31,7 @@ def our_pass(stack: TextStack, context: list[int]) -> Pass:
 
     def run(tokens: list[int]) -> Tensor:
         cache.length = len(context)
-        return stack.step(tokens, text_positions(len(context), len(tokens)), cache)
+        return stack.step(tokens, text_positions(len(context), len(tokens)), [cache.segment(len(tokens))])
 
     return run
 

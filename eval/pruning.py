@@ -12,14 +12,16 @@ from statistics import mean
 import torch
 from torch import Tensor
 
-from parallelvlm import VideoSpecDecoder, load_video
+from parallelvlm import load_video
 from parallelvlm.cli.ask import QUESTION
+from parallelvlm.draft_models import DraftModels, open_draft_models
 from parallelvlm.drafting.pruning import PruneScores, TokenScorer, guide_layer, prune, uv_scores
 from parallelvlm.eval.tables import table
 from parallelvlm.models import Vlm
+from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype
 from parallelvlm.options import DEFAULT_MODEL, SELECTORS
 from parallelvlm.runtime.prompt import Prompt, text_positions
-from parallelvlm.runtime.stack import Recorder
+from parallelvlm.runtime.stack import Recorder, run_to_end
 from parallelvlm.stats import Monitor
 
 RATIOS = (0.05, 0.1, 0.25, 0.5)
@@ -29,14 +31,14 @@ QUARTERS = 4
 def guides_of(target: Vlm, prompt: Prompt) -> dict[str, PruneScores]:
     """One for each selector, and one for UV-Prune scored against all the text."""
     cache, guides = target.stack.new_cache(len(prompt.ids)), {}
-    scouts = {selector: TokenScorer(target.stack, prompt, cache, selector) for selector in SELECTORS}
+    scorers = {selector: TokenScorer(target.stack, prompt, cache, selector) for selector in SELECTORS}
     recorder = Recorder([guide_layer(len(target.stack.layers))])
 
     def tap(layer: int, hidden: Tensor) -> None:
         recorder(layer, hidden)
-        guides.update({selector: guide for selector, scorer in scouts.items() if (guide := scorer(layer, hidden))})
+        guides.update({selector: guide for selector, scorer in scorers.items() if (guide := scorer(layer, hidden))})
 
-    target.stack.prefill(prompt, cache, tap)
+    run_to_end(target.stack.prefill(prompt, cache, tap))
     scores = uv_scores(target.stack, prompt, recorder.states(), (~prompt.visual).nonzero()[:, 0]).cpu()
     return guides | {"all text": replace(guides["uv"], scores=scores)}
 
@@ -48,9 +50,11 @@ def agreement(small: Vlm, prompt: Prompt, kept: Tensor, answer: list[int], renum
     pruned, stack = prompt.select(keep), small.stack
     pruned = replace(pruned, positions=text_positions(0, len(pruned.ids))) if renumber else pruned
     cache = stack.new_cache(len(pruned.ids) + len(answer))
-    first = stack.prefill(pruned, cache)
-    rest = stack.forward(stack.embed(answer), text_positions(int(pruned.positions.max()) + 1, len(answer)), cache)
-    return int((torch.cat([first, stack.logits(rest)])[:-1].argmax(-1).cpu() == torch.tensor(answer)).sum())
+    first = run_to_end(stack.prefill(pruned, cache))
+    rest = stack.step(
+        answer, text_positions(int(pruned.positions.max()) + 1, len(answer)), [cache.segment(len(answer))]
+    )
+    return int((torch.cat([first, rest])[:-1].argmax(-1).cpu() == torch.tensor(answer)).sum())
 
 
 def variants(guides: dict[str, PruneScores], choices: bool) -> Iterator[tuple[str, float, Tensor, bool]]:
@@ -77,8 +81,10 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--choices", action="store_true", help="compare variants of UV-Prune, not selectors")
     arguments = parser.parse_args()
-    decoder = VideoSpecDecoder.from_pretrained(arguments.model, "small", arguments.draft_model)
-    target, small = decoder._engine.target, decoder._engine.models.small
+    checkpoint, device = Checkpoint.open(arguments.model), choose_device("auto")
+    load_drafter = open_draft_models(checkpoint, "small", arguments.draft_model, None, DraftModels())
+    target = checkpoint.load(device, choose_dtype("auto", device, checkpoint.family.config))
+    small = load_drafter(target).small
     assert small
 
     hits: dict[str, dict[float, int]] = defaultdict(lambda: defaultdict(int))
@@ -86,9 +92,9 @@ def main() -> None:
     tokens = 0
     for path in arguments.videos:
         layout = target.layout(load_video(path, arguments.num_frames), QUESTION, None)
-        seen, prompt = (model.encode(layout, Monitor(), lambda *_: None) for model in (target, small))
+        seen, prompt = (run_to_end(model.encode(layout, Monitor())) for model in (target, small))
         guides, cache = guides_of(target, seen), target.stack.new_cache(len(seen.ids) + arguments.max_new_tokens)
-        answer = [int(target.stack.prefill(seen, cache).argmax())]
+        answer = [int(run_to_end(target.stack.prefill(seen, cache)).argmax())]
         while len(answer) < arguments.max_new_tokens and answer[-1] != target.tokenizer.eos_token_id:
             answer.append(int(target.stack.extend(answer[-1:], cache.length + layout.shift, cache).argmax()))
         tokens += len(answer)

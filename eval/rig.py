@@ -15,14 +15,16 @@ from parallelvlm.drafting.block.context import VISUAL_ROWS, tap_layers
 from parallelvlm.drafting.block.graphed import block_model
 from parallelvlm.drafting.block.network import BlockNetwork
 from parallelvlm.drafting.device import continuation
-from parallelvlm.drafting.itself import SCRATCH_ROWS
+from parallelvlm.drafting.itself import SelfDrafter
 from parallelvlm.drafting.lookup import LookupDrafter
 from parallelvlm.drafting.pruning import evenly
+from parallelvlm.engine.accept import accept
+from parallelvlm.engine.batch import draft_rows
+from parallelvlm.engine.device_sampling import device_sampler
 from parallelvlm.engine.sampling import Sampler
-from parallelvlm.engine.speculate import Pass, accept, device_sampler, fetch, verify
 from parallelvlm.eval.random_models import random_model, random_processor
 from parallelvlm.eval.shapes import Pair
-from parallelvlm.kernels.plan import describe_cache, describe_pass
+from parallelvlm.kernels.plan import Span, describe_cache, describe_pass
 from parallelvlm.models.families import family_of
 from parallelvlm.options import GenerationOptions
 from parallelvlm.runtime import ops
@@ -56,7 +58,7 @@ class Rig:
     def __init__(self, pair: Pair, device: torch.device, dtype: torch.dtype, keep_ratio: float) -> None:
         self.model, self.shape = random_model(pair.target, device, dtype), pair.target
         self.decoder = VideoSpecDecoder(self.model, random_processor(pair.target), "none", keep_ratio=keep_ratio)
-        self.stack, self._keep_ratio = self.decoder._engine.target.stack, keep_ratio
+        self.stack, self._keep_ratio = stack_of(self.model), keep_ratio
         self._small = stack_of(random_model(pair.small, device, dtype))
         self._heads, target = pair.target.text.heads, pair.target.text
         dflash = {"mask_token_id": 0, "block_size": BLOCK_SIZE}
@@ -76,7 +78,7 @@ class Rig:
         ).tolist()
         kept = evenly(round(visual_tokens * self._keep_ratio), visual_tokens)
         self._kept = torch.cat([kept, torch.arange(visual_tokens, len(self.ids))]).to(self.stack.device)
-        self.cache = self.stack.new_cache(len(self.ids) + ROW_COUNTS[-1] + SCRATCH_ROWS)
+        self.cache = self.stack.new_cache(len(self.ids) + ROW_COUNTS[-1] + SelfDrafter.scratch_rows)
         self.stack.extend(self.ids, 0, self.cache)
 
     @property
@@ -87,15 +89,19 @@ class Rig:
     def tree(self, rows: int) -> Draft:
         return Draft(self.ids[: rows - 1], [node // 2 for node in range(rows - 1)])
 
-    def verify(self, stack: TextStack, draft: Draft) -> Pass:
+    def verify(self, stack: TextStack, draft: Draft) -> Tensor:
         self.cache.length = len(self.ids)
-        return verify(stack, self.cache, self.ids[-1], len(self.ids), draft, None)
+        ids, positions, mask = draft_rows(draft, self.ids[-1], len(self.ids), stack.device)
+        return stack.step(ids, positions, [self.cache.segment(len(ids), mask)])
 
     def _round(self, draft: Draft) -> None:
-        """As in the loop, and with a path to keep that is not the first rows, as a tree's seldom is."""
-        answer = self.ids[-1:]
-        logits, picks = fetch(self.verify(self.stack, draft), answer, self._picker)
-        accept(draft, logits, answer, self._sampler, picks)
+        """As in the engine, and with a path to keep that is not the first rows, as a tree's seldom is."""
+        answer, logits = self.ids[-1:], self.verify(self.stack, draft)
+        if picker := self._picker:
+            queued = picker.queue(logits, torch.tensor([*answer, *draft.tokens]), draft.mask(), answer)
+            accept(draft, logits, answer, self._sampler, picker.read(*ops.to_host(*queued)))
+        else:
+            accept(draft, ops.to_host(logits)[0], answer, self._sampler)
         self.stack.keep_path(self.cache, len(self.ids), [0, 2] if draft else [0])
 
     def _write(self, stack: TextStack, cache: KVCache, length: int) -> None:
@@ -108,7 +114,7 @@ class Rig:
 
     def passes(self) -> dict[str, Work]:
         """Each includes the host's part of it."""
-        view = self.cache.view(self._kept, self.cache.capacity - SCRATCH_ROWS)
+        view = self.cache.view(self._kept, self.cache.capacity - SelfDrafter.scratch_rows)
         small_cache = self._small.new_cache(len(self._kept) + WINDOW)
         self._small.extend(self.ids[: len(self._kept)], 0, small_cache)
         states = torch.randn(VISUAL_ROWS + TEXT_TOKENS, self._tapped_width, device=self.stack.device)
@@ -144,7 +150,7 @@ class Rig:
         work: dict[str, Work] = {}
         for name, rows, pruned in (("1 row", 1, False), ("16 rows", 16, False), ("1 row, pruned", 1, True)):
             queries = torch.randn(rows, self._heads, layer.head_size, dtype=self.stack.dtype, device=device)
-            plan = ops.to_device(describe_pass(end - rows, rows, self._kept if pruned else None), device)
+            plan = ops.to_device(describe_pass([Span(rows, end - rows, 0, self._kept if pruned else None)]), device)
             for side, function in (("Triton", partial(ours, plan, pruned)), ("PyTorch", partial(theirs, pruned))):
                 replay = Replay(function, device, can_capture(device))
                 work[f"attention, {name}: {side}"] = Work(partial(replay, queries), rounds)

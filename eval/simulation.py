@@ -1,4 +1,4 @@
-"""Both schedules under ParallelVLM's own costs: the real loop and threads, with sleeps in place of models.
+"""Both schedules under ParallelVLM's own costs: the engine's rounds and threads, with sleeps in place of models.
 
 python -m parallelvlm.eval.simulation
 """
@@ -9,21 +9,26 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
 from parallelvlm.drafting import DraftContext
+from parallelvlm.drafting.chain import ChainCosts, ChainDrafter, PrefillTimes
 from parallelvlm.drafting.costs import PassCosts, Tally
-from parallelvlm.drafting.policy import Chain, DraftPolicy
-from parallelvlm.drafting.registry import AGREEMENT
+from parallelvlm.drafting.policy import DraftPolicy
+from parallelvlm.drafting.small import SmallDrafter
+from parallelvlm.engine.batch import conclude, propose, verify
+from parallelvlm.engine.request import Request
 from parallelvlm.engine.sampling import Sampler
-from parallelvlm.engine.speculate import speculate
 from parallelvlm.eval.tables import table
+from parallelvlm.models import PromptLayout
 from parallelvlm.options import DraftOptions, GenerationOptions
 from parallelvlm.runtime.cache import KVCache
+from parallelvlm.runtime.placement import Ranks
+from parallelvlm.runtime.prompt import text_positions
 from parallelvlm.stats import Monitor
 
 PASS_SECONDS, STEP_SECONDS, PAPER_AGREEMENT = 0.420, 0.047, 0.87  # LLaVA-OneVision 72B and 7B
@@ -39,6 +44,7 @@ class SleepingTarget:
     seconds: Callable[[int], float]  # for a pass, by rows
     sleep: Callable[[float], None] = time.sleep
     queues = False
+    device = torch.device("cpu")
 
     def keep_path(self, cache: KVCache, start: int, rows: Sequence[int]) -> None:
         cache.keep_path(start, rows)
@@ -49,53 +55,69 @@ class SleepingTarget:
 
 
 @dataclass
-class SleepingWriter:
+class SleepingModel:
     """Right or wrong at each place of the answer by a seeded draw, the same under every schedule."""
 
     seconds: float
     agreement: float
     sleep: Callable[[float], None] = time.sleep
-    name: str = "small"
-    reads_target_cache: bool = True
-    device = torch.device("cpu")
+    crowding: float = 1  # which puts it on a device of its own
+    startup: float = 0
 
-    def prepare(self, context: DraftContext, checkpoint: Callable[[], None]) -> None:
-        chance = random.Random(0)
-        self._tokens = [int(chance.random() >= self.agreement) for _ in range(context.sampler.max_new_tokens)]
+
+class SleepingDrafter(ChainDrafter):
+    name, agreement = SmallDrafter.name, SmallDrafter.agreement
+
+    def __init__(self, model: SleepingModel, context: DraftContext) -> None:
+        super().__init__(torch.device("cpu"), context)
+        self._model, chance = model, random.Random(0)
+        self._tokens = [int(chance.random() >= model.agreement) for _ in range(context.sampler.max_new_tokens)]
+
+    def estimate(self, times: PrefillTimes, step_seconds: float) -> ChainCosts:
+        return ChainCosts(self._model.seconds / step_seconds, self._model.crowding, self._model.startup)
 
     def write(self, answer: list[int], committed: int) -> Iterator[int]:
         for token in self._tokens[len(answer) :]:
-            self.sleep(self.seconds)
+            self._model.sleep(self._model.seconds)
             yield token
 
 
+def prefilled(tokens: int, monitor: Monitor) -> tuple[Request, DraftContext]:
+    """A request that has its first token, and `tokens` in all."""
+    sampler = Sampler(GenerationConfig(), GenerationOptions(tokens), [0], None, 2)
+    layout = PromptLayout.of(torch.tensor([0]), text_positions(0, 1), [])
+    request = Request(layout, [0], sampler, sampler, monitor)
+    request.cache, request.tokens, request.uncommitted = KVCache([]), [0], ([0], 0, 0.0)
+    return request, DraftContext([0], sampler, monitor, layout, request.cache, 1, layout.ids.bool, {}, {}, 0)
+
+
 def simulate(
-    target: SleepingTarget,
-    writer: SleepingWriter,
-    options: DraftOptions,
-    tokens: int,
-    monitor: Monitor,
-    crowding: float = 1,
+    target: SleepingTarget, model: SleepingModel, options: DraftOptions, tokens: int, monitor: Monitor
 ) -> tuple[float, DraftPolicy]:
-    """The speed as a multiple of plain decoding's. A `crowding` of 1 puts the drafter on a device of its own."""
-    sampler, cache = Sampler(GenerationConfig(), GenerationOptions(tokens), [0], None, 2), KVCache([])
-    costs, step = PassCosts({rows: target.seconds(rows) for rows in (1, 2, 4, 8, 16)}), target.seconds(1)
-    with closing(DraftPolicy(options, costs)) as policy:
-        context = DraftContext([0], sampler, cast(Any, None), cast(Any, None), cache, monitor)
-        policy.start(context, {}, [Chain(writer, Tally(AGREEMENT["small"]), writer.seconds / step, crowding)])
-        began = monitor.now()
-        for _ in speculate(cast(Any, target), cache, LOGITS, 0, sampler, policy, monitor):
-            pass
-        return (tokens - 1) * step / (monitor.now() - began), policy
+    """The speed as a multiple of plain decoding's."""
+    stack: Any = target
+    costs = PassCosts({rows: target.seconds(rows) for rows in (1, 2, 4, 8, 16)})
+    request, context = prefilled(tokens, monitor)
+    chains: dict[ChainDrafter, Tally] = {SleepingDrafter(model, context): Tally(SleepingDrafter.agreement)}
+    with closing(DraftPolicy(options, costs, context, {}, chains, Ranks())) as policy:
+        policy.start(PrefillTimes())
+        request.proposer, began = policy, monitor.now()
+        while len(request.tokens) < tokens:
+            propose(request, costs.budget(1), 0)
+            proposed = monitor.now()
+            verdict = conclude(stack, request, *verify(stack, [request]))
+            request.tokens += verdict.tokens
+            request.uncommitted = (verdict.tokens, verdict.drafted + 1, monitor.now() - proposed)
+        return (tokens - 1) * target.seconds(1) / (monitor.now() - began), policy
 
 
 def main() -> None:
     def speed(options: DraftOptions) -> tuple[float, DraftPolicy]:
-        target, writer = (
+        target, model = (
             SleepingTarget(lambda _: PASS_SECONDS * PACE),
-            SleepingWriter(STEP_SECONDS * PACE, PAPER_AGREEMENT),
+            SleepingModel(STEP_SECONDS * PACE, PAPER_AGREEMENT),
         )
-        return simulate(target, writer, options, TOKENS, Monitor())
+        return simulate(target, model, options, TOKENS, Monitor())
 
     sizes, schedules = range(5, 13), ("sequential", "overlapped")
     settings = [DraftOptions("small", draft_size=size, schedule=schedule) for schedule in schedules for size in sizes]

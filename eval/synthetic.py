@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from parallelvlm import VideoSpecDecoder
-from parallelvlm.drafting.policy import LONGEST_CHAIN, sequential_rate
+from parallelvlm.drafting.policy import LONGEST_CHAIN
+from parallelvlm.drafting.rates import sequential_rate
 from parallelvlm.errors import OptionError, memory_advice
 from parallelvlm.eval import machine
 from parallelvlm.eval.methods import Run, run_of, run_stock, stock_inputs
@@ -52,7 +53,7 @@ def _logit_error(rig: Rig) -> float:
     errors = []
     for rows in (1, 3, *VERIFIED_ROWS):
         rig.verify(rig.stack, rig.tree(padded_rows(rows)))
-        ours, theirs = (rig.verify(stack, rig.tree(rows)).logits.float() for stack in (rig.stack, reference))
+        ours, theirs = (rig.verify(stack, rig.tree(rows)).float() for stack in (rig.stack, reference))
         errors.append((ours - theirs).norm() / theirs.norm())
     return float(torch.stack(errors).max())
 

@@ -1,36 +1,73 @@
-"""Where a pass stands, as int64s that the Triton kernels read from device memory.
+"""Where the rows of a pass stand, as int64s that the kernels read.
 
-Nothing that changes from pass to pass is a launch argument, not even the cache's address. So one
-CUDA graph serves every length, every mask and every video.
+A pass has a span of rows for each request. Nothing that changes from pass to pass is a launch argument of a Triton
+kernel, not even a cache's address. So one CUDA graph serves every length, every mask and every video.
 """
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 MAX_ROWS = 64  # a row's mask is one word
-START, ROWS, CONTEXT, SLOTS, MASKS = range(5)
+FIRST, ROWS, START, SHARED, CONTEXT, SLOTS, MASKS = range(7)
 PLAN_SIZE = MASKS + MAX_ROWS
-ADDRESS, CAPACITY = range(2)
+ADDRESS, CAPACITY, PREFIX_ADDRESS, PREFIX_CAPACITY, CACHE_SIZE = range(5)
 
 _CAUSAL = (1 << torch.arange(MAX_ROWS)).cumsum(0)
 
 
-def describe_pass(start: int, rows: int, slots: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
-    """`rows` rows are written from slot `start` on; rows of the tensors beyond those are padding.
+class Span(NamedTuple):
+    """One request's rows in a pass."""
 
-    They attend to `slots` (int64, on the device, ending with their own), or to all slots up to theirs.
-    `mask` [rows, rows] says which of their own each sees; it is causal by default. The plan is where the mask is.
-    """
-    words = _CAUSAL
-    if mask is not None:
-        words = pad((mask.long() << torch.arange(rows, device=mask.device)).sum(1), (0, MAX_ROWS - rows))
-    place = torch.tensor([start, rows, *((start, 0) if slots is None else (len(slots) - rows, slots.data_ptr()))])
-    return torch.cat([place.to(words.device, non_blocking=words.is_cuda), words])
+    rows: int
+    start: int  # the cache slot of the first
+    shared: int = 0  # slots below this are in the prefix's buffer; the request's own buffer begins with this one
+    slots: Tensor | None = None  # int64, ascending: those attended to, the rows' own last; None for all up to these
+    mask: Tensor | None = None  # [rows, tail]: which of the last slots each row sees; None for causal
+
+    @property
+    def tail(self) -> int:
+        """How many slots the mask covers. For the Triton kernels, these must be just the rows' own."""
+        return self.rows if self.mask is None else self.mask.shape[1]
+
+    @property
+    def context(self) -> int:
+        """How many slots come before those. Every row sees them."""
+        return (self.start + self.rows if self.slots is None else len(self.slots)) - self.tail
+
+    @property
+    def own_end(self) -> int:
+        """How many rows the request's own buffer must hold."""
+        return self.start + self.rows - self.shared
 
 
-def describe_cache(cache: Tensor, end: int) -> list[int]:
-    """One layer's [2, key heads, capacity, head size], which a pass will write up to slot `end`."""
-    if end > cache.shape[2] or not cache.is_contiguous() or cache.data_ptr() % 16:  # the kernels trust the address
-        raise ValueError(f"rows up to slot {end} do not fit a cache of {tuple(cache.shape)}")
-    return [cache.data_ptr(), cache.shape[2]]
+def _mask_words(span: Span) -> Tensor:
+    if span.mask is None:
+        return _CAUSAL
+    bits = span.mask.long() << torch.arange(span.rows, device=span.mask.device)
+    return pad(bits.sum(1), (0, MAX_ROWS - span.rows))
+
+
+def describe_pass(spans: Sequence[Span]) -> Tensor:
+    """[spans, PLAN_SIZE] for the Triton kernels, on the masks' device. Rows after the last span's are padding."""
+    places, first = [], 0
+    for span in spans:
+        slots = 0 if span.slots is None else span.slots.data_ptr()
+        places.append([first, span.rows, span.start, span.shared, span.context, slots])
+        first += span.rows
+    words = [_mask_words(span) for span in spans]
+    device = next((each.device for each in words if not each.is_cpu), words[0].device)
+    place, *words = (part.to(device, non_blocking=device.type == "cuda") for part in (torch.tensor(places), *words))
+    return torch.cat([place, torch.stack(words)], 1)
+
+
+def describe_cache(own: Tensor, end: int, prefix: Tensor | None = None) -> list[int]:
+    """One layer's buffers, [2, key heads, capacity, head size] each. A pass will write `own` up to row `end`."""
+    prefix = own if prefix is None else prefix
+    addresses, capacity = (own.data_ptr(), prefix.data_ptr()), own.shape[2]
+    if end > capacity or not (own.is_contiguous() and prefix.is_contiguous()) or (addresses[0] | addresses[1]) % 16:
+        raise ValueError(f"rows up to slot {end} do not fit a cache of {tuple(own.shape)}")  # the kernels trust these
+    return [addresses[0], capacity, addresses[1], prefix.shape[2]]

@@ -1,32 +1,45 @@
 """A conversation about one video."""
 
+import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, overload
 
-from parallelvlm.errors import OptionError, ParallelVLMError
-from parallelvlm.models.template import Template
+from parallelvlm.engine.call import Call, run
+from parallelvlm.engine.prefix import Tail
+from parallelvlm.engine.request import Request
+from parallelvlm.errors import ParallelVLMError
+from parallelvlm.history import Turn, as_record
+from parallelvlm.models.template import first_turn
 from parallelvlm.options import GenerationOptions, check_text
 from parallelvlm.session import VideoSession
 from parallelvlm.stats import Answer, Monitor, OnProgress
-from parallelvlm.stream import Deliver, Pieces, Stream, drain
-
-Turn = tuple[str, Answer | str]
-History = Iterable[Turn] | Iterable[Mapping[str, str]]
+from parallelvlm.storage import write_json
+from parallelvlm.stream import Stream
 
 
 class Chat:
     """Made by `VideoSpecDecoder.chat`. The video is encoded for the first question; later ones extend its cache."""
 
-    def __init__(self, subject: VideoSession, template: Template, turns: list[Turn]) -> None:
-        self._subject, self._template, self._turns = subject, template, turns
+    def __init__(self, session: VideoSession, system: str | None, turns: list[Turn]) -> None:
+        self._session, self._system, self._turns = session, system, turns
+        self._tail: Tail | None = None  # the rows of its turns, held here so that the cache's bound cannot drop them
         self._answering = threading.Lock()  # held while an answer is being written
         self._asking = threading.Lock()  # makes `ask` from several threads take turns
+        session.hold_prefix()
 
     @property
     def history(self) -> list[Turn]:
         """Each question with its answer. A turn that failed or was cancelled is not among them."""
         return list(self._turns)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The history in plain values, for JSON. `VideoSpecDecoder.chat` takes it as `history`."""
+        return as_record(self._turns)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes `to_dict` as JSON. `VideoSpecDecoder.chat` takes the path as `history`."""
+        write_json(Path(path).expanduser(), self.to_dict())
 
     @overload
     def ask(self, question: str, **options: Any) -> Answer: ...
@@ -37,53 +50,35 @@ class Chat:
         """Takes the options of `stream`. A list of questions is asked one after another."""
         with self._asking:
             if not isinstance(question, list | tuple):
-                return drain(self.stream(question, **options))
+                return run(self._call(question, **options))[0]
             for each in question:
                 check_text("question", each)
-            return [drain(self.stream(each, **options)) for each in question]
+            return [run(self._call(each, **options))[0] for each in question]
 
     def stream(self, question: str, *, on_progress: OnProgress | None = None, **options: Any) -> Stream:
+        return Stream(self._call(question, on_progress, **options))
+
+    def _call(self, question: str, /, on_progress: OnProgress | None = None, **options: Any) -> Call:
         check_text("question", question)
-        checked, turns = GenerationOptions.named(options), self.history
+        checked, turns, template = GenerationOptions.named(options), self.history, self._session.engine.target.template
         questions = [*(asked for asked, _ in turns), question]
         later: list[int] = []
         for (_, answer), following in zip(turns, questions[1:], strict=True):
-            later += self._template.follow_up(answer.token_ids if isinstance(answer, Answer) else answer, following)
-        work = self._subject.ask(questions[0], checked, Monitor(on_progress), later)
+            later += template.follow_up(getattr(answer, "token_ids", str(answer)), following)
+        call = self._session.call(first_turn(questions[0], self._system), checked, Monitor(), on_progress, later)
 
-        def write(deliver: Deliver) -> Pieces:
-            def record(answer: Answer) -> None:
-                if answer.finish_reason != "cancelled":
-                    self._turns.append((question, answer))
-                deliver(answer)
-
+        def begin() -> None:
             if not self._answering.acquire(blocking=False):
                 raise ParallelVLMError("this chat is still answering; finish or close its other stream first")
-            try:
-                if len(self._turns) != len(turns):
-                    raise ParallelVLMError("this chat has moved on since the stream was made; ask again")
-                yield from work(record)
-            finally:
+            if len(self._turns) != len(turns):
                 self._answering.release()
+                raise ParallelVLMError("this chat has moved on since the stream was made; ask again")
 
-        return Stream(write)
+        def end(request: Request, answer: Answer | None) -> None:
+            if answer and answer.finish_reason != "cancelled":
+                self._turns.append((question, answer))
+                self._tail = request.tail
+            self._answering.release()
 
-
-def read_history(history: History) -> list[Turn]:
-    """Takes (question, answer) pairs, or messages with the roles user and assistant in turn."""
-    problem = OptionError("history must be (question, answer) pairs, or user and assistant messages in turn")
-    if isinstance(history, str) or not isinstance(history, Iterable):
-        raise problem
-    items: list[Any] = list(history)
-    if all(isinstance(item, Mapping) for item in items):
-        if [item.get("role") for item in items] != ["user", "assistant"] * (len(items) // 2):
-            raise problem
-        texts = [item.get("content") for item in items]
-        items = list(zip(texts[::2], texts[1::2], strict=True))
-    for item in items:
-        if isinstance(item, str) or not (isinstance(item, Sequence) and len(item) == 2):
-            raise problem
-        check_text("a question in history", item[0])
-        if not isinstance(item[1], Answer) and item[1] != "":
-            check_text("an answer in history", item[1])
-    return [(question, answer) for question, answer in items]
+        call.on_start, call.on_end = begin, end
+        return call

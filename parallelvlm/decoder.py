@@ -2,45 +2,51 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
-from functools import partial
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 import torch
 
-from parallelvlm.chat import Chat, History, read_history
+from parallelvlm.chat import Chat
 from parallelvlm.draft_models import DraftModels, open_draft_models
+from parallelvlm.engine.call import Call, run, run_together
 from parallelvlm.engine.core import Engine
-from parallelvlm.errors import OptionError
+from parallelvlm.engine.request import Request
+from parallelvlm.errors import OptionError, ParallelVLMError
+from parallelvlm.history import History, read_history
 from parallelvlm.locating.locator import head_for, locate
 from parallelvlm.locating.shapes import Location, ShapeOptions
+from parallelvlm.messages import Conversation
 from parallelvlm.models import Vlm
 from parallelvlm.models.loading import Checkpoint, DeviceMap, choose_device, choose_dtype
+from parallelvlm.models.template import first_turn
 from parallelvlm.options import (
     DEFAULT_MODEL,
     PRECISIONS,
+    PREFILL_CACHE_MB,
     DraftOptions,
     FrameOptions,
     GenerationOptions,
+    MemoryOptions,
     RedundancyOptions,
     check_choice,
-    check_number,
     check_text,
 )
 from parallelvlm.session import VideoSession
 from parallelvlm.stats import Answer, Monitor, OnProgress
-from parallelvlm.stream import Deliver, Pieces, Stream, drain
-from parallelvlm.video import Video, VideoSource
+from parallelvlm.stream import Stream
+from parallelvlm.video import Reindexed
+from parallelvlm.video.load import AnyVideo
 
-PREFILL_CACHE_MB = 2048
+Messages = Sequence[Mapping[str, Any]]
 Device = str | torch.device
 
 
 class VideoSpecDecoder:
     """Answers questions about videos as the model's own `generate` would, only faster. docs/api.md is the reference.
 
-    It can be used from several threads. A model that is passed in is left as it is.
+    Calls from several threads run as one batch. A model that is passed in is left as it is.
     """
 
     def __init__(
@@ -57,11 +63,16 @@ class VideoSpecDecoder:
         draft_device: Device | None = None,
         prefill_cache_mb: float = PREFILL_CACHE_MB,
         precision: str = "exact",
+        batch_memory_mb: float | None = None,
     ) -> None:
         options = DraftOptions(drafter, keep_ratio, selector, draft_size, schedule)
-        cache_bytes, target = _cache_bytes(prefill_cache_mb), Vlm(model, processor, precision=precision)
+        memory, target = MemoryOptions(prefill_cache_mb, batch_memory_mb), Vlm(model, processor, precision=precision)
         load = open_draft_models(Checkpoint.of(target), drafter, draft_model, draft_device, DraftModels())
-        self._engine = Engine(target, load(target), options, cache_bytes)
+        self._start(target, load(target), options, memory)
+
+    def _start(self, target: Vlm, models: DraftModels, options: DraftOptions, memory: MemoryOptions) -> None:
+        self._models = models
+        self._engine = Engine(target, options, memory, models._asdict(), models.head.taps if models.head else ())
 
     @classmethod
     def from_pretrained(
@@ -81,6 +92,7 @@ class VideoSpecDecoder:
         device_map: DeviceMap = None,
         tensor_parallel: bool = False,
         precision: str = "exact",
+        batch_memory_mb: float | None = None,
     ) -> "VideoSpecDecoder":
         """Loads `model`, a hub id or a folder."""
         if (device != "auto") + (device_map is not None) + bool(tensor_parallel) > 1:
@@ -88,13 +100,13 @@ class VideoSpecDecoder:
         options = DraftOptions(drafter, keep_ratio, selector, draft_size, schedule)
         decoder = cls.__new__(cls)
         check_choice("precision", precision, PRECISIONS)
-        cache_bytes, place = _cache_bytes(prefill_cache_mb), choose_device(device)
+        memory, place = MemoryOptions(prefill_cache_mb, batch_memory_mb), choose_device(device)
         checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
         load = open_draft_models(checkpoint, drafter, draft_model, draft_device, DraftModels())
         target = checkpoint.load(
             place, choose_dtype(dtype, place, checkpoint.family.config), device_map, tensor_parallel, precision
         )
-        decoder._engine = Engine(target, load(target), options, cache_bytes)
+        decoder._start(target, load(target), options, memory)
         return decoder
 
     def with_drafter(
@@ -106,50 +118,78 @@ class VideoSpecDecoder:
             changed = replace(engine.options, drafter=drafter, **options)
         except TypeError as error:
             raise OptionError(f"with_drafter does not take {' and '.join(options)}") from error
-        load = open_draft_models(Checkpoint.of(engine.target), drafter, draft_model, draft_device, engine.models)
+        load = open_draft_models(Checkpoint.of(engine.target), drafter, draft_model, draft_device, self._models)
         other = copy.copy(self)
-        other._engine = Engine(engine.target, load(engine.target), changed, engine.cache.limit)
+        other._start(engine.target, load(engine.target), changed, engine.memory)
         return other
 
     @property
     def processor(self) -> Any:
         return self._engine.target.processor
 
+    @property
+    def device(self) -> torch.device:
+        return self._engine.target.stack.device
+
+    @property
+    def precision(self) -> str:
+        """The one in effect: `"fast"` stays `"exact"` where the 8-bit kernels do not serve."""
+        return self._engine.target.precision
+
+    @property
+    def weight_bytes(self) -> int:
+        """How much of the weights a decode step reads, which is what bounds its speed."""
+        return self._engine.target.stack.nbytes
+
     @overload
-    def generate(self, video: VideoSource | Video, question: str, **options: Any) -> Answer: ...
+    def generate(self, video: AnyVideo | None = None, question: str | None = None, **options: Any) -> Answer: ...
     @overload
-    def generate(
-        self, video: VideoSource | Video, question: list[str] | tuple[str, ...], **options: Any
-    ) -> list[Answer]: ...
+    def generate(self, video: AnyVideo, question: list[str] | tuple[str, ...], **options: Any) -> list[Answer]: ...
 
     def generate(
-        self, video: VideoSource | Video, question: str | list[str] | tuple[str, ...], **options: Any
+        self, video: AnyVideo | None = None, question: str | list[str] | tuple[str, ...] | None = None, **options: Any
     ) -> Answer | list[Answer]:
-        """Takes the options of `stream`. A list of questions gets a list of independent answers from one prefill."""
-        if not isinstance(question, list | tuple):
-            return drain(self.stream(video, question, **options))
-        for each in question:
-            check_text("question", each)
-        on_progress = options.pop("on_progress", None)
-        system, frames, redundancy = (
-            options.pop("system", None),
-            _pop(options, FrameOptions),
-            _pop(options, RedundancyOptions),
-        )
-        checked, subject = GenerationOptions.named(options), self._subject(video, frames, system, redundancy)
-        subject.load()
-        for each in question:  # one that is too long is refused before any is answered
-            subject.ask(each, checked, Monitor())
-        try:
-            return [drain(Stream(subject.ask(each, checked, Monitor(on_progress)))) for each in question]
-        finally:
-            subject.release()
+        """Takes the arguments of `stream`. A list of questions gets independent answers, as one batch on one prefix."""
+        answers = run(*self._calls(video, question, **options))
+        return answers if isinstance(question, list | tuple) else answers[0]
+
+    @overload
+    def generate_batch(
+        self, requests: Iterable[Mapping[str, Any]], *, return_exceptions: Literal[False] = False, **options: Any
+    ) -> list[Answer]: ...
+    @overload
+    def generate_batch(
+        self, requests: Iterable[Mapping[str, Any]], *, return_exceptions: bool, **options: Any
+    ) -> list[Answer | Exception]: ...
+
+    def generate_batch(
+        self, requests: Iterable[Mapping[str, Any]], *, return_exceptions: bool = False, **options: Any
+    ) -> Sequence[Answer | Exception]:
+        """Answers in the order of `requests`. Each has the arguments of `stream`, and `options` are their defaults.
+
+        With `return_exceptions`, a request that fails has its error in the place of its answer.
+        """
+        if isinstance(requests, str | Mapping) or not isinstance(requests, Iterable):
+            raise OptionError("requests must be a list of dicts, such as [dict(video=..., question=...)]")
+        made: list[Call | Exception] = []
+        for index, request in enumerate(requests):
+            try:
+                if not isinstance(request, Mapping):
+                    raise OptionError(f"it must be a dict of arguments, not {type(request).__name__}")
+                made.append(self._call(**{**options, **request}))
+            except ParallelVLMError as error:
+                if not return_exceptions:
+                    raise type(error)(f"request {index}: {error}") from error
+                made.append(error)
+        answers = iter(run_together([call for call in made if isinstance(call, Call)], return_exceptions))
+        return [next(answers) if isinstance(call, Call) else call for call in made]
 
     def stream(
         self,
-        video: VideoSource | Video,
-        question: str,
+        video: AnyVideo | None = None,
+        question: str | None = None,
         *,
+        messages: Messages | None = None,
         num_frames: int | None = None,
         fps: float | None = None,
         start: float | str | None = None,
@@ -162,25 +202,56 @@ class VideoSpecDecoder:
         on_progress: OnProgress | None = None,
         **options: Any,
     ) -> Stream:
-        """The answer in pieces. `options` are transformers' generation options, and `seed`."""
-        check_text("question", question)
-        checked, monitor = GenerationOptions.named(options), Monitor(on_progress)
-        frames = FrameOptions(num_frames, fps, start, end, max_pixels, reader)
+        """The answer to a question about a video, or to `messages`, in pieces.
+
+        `options` are transformers' generation options, and `seed`.
+        """
+        options |= {"num_frames": num_frames, "fps": fps, "start": start, "end": end, "max_pixels": max_pixels}
+        options |= {"reader": reader, "skip_static": skip_static, "video_pruning_rate": video_pruning_rate}
+        return Stream(self._call(video, question, messages=messages, system=system, on_progress=on_progress, **options))
+
+    def _call(self, video: AnyVideo | None = None, question: str | None = None, **options: Any) -> Call:
+        if isinstance(question, list | tuple):
+            check_text("question", question)
+        return self._calls(video, question, **options)[0]
+
+    def _calls(
+        self,
+        video: AnyVideo | None,
+        question: Any,
+        /,
+        messages: Messages | None = None,
+        system: str | None = None,
+        on_progress: OnProgress | None = None,
+        **options: Any,
+    ) -> list[Call]:
+        """One for each question, all checked and none started."""
+        frames, redundancy = _pop(options, FrameOptions), _pop(options, RedundancyOptions)
+        checked, monitor = GenerationOptions.named(options), Monitor()
+        if messages is not None:
+            if not (video is None and question is None and system is None):
+                raise OptionError("give either messages, or a video, a question and a system prompt")
+            conversation = Conversation.of(messages, frames)
+            prompts = [conversation.messages]
+        else:
+            if video is None and question is None:
+                raise OptionError("give a video and a question, or messages")
+            questions = question if isinstance(question, list | tuple) else [question]
+            for each in questions:
+                check_text("question", each)
+            conversation = Conversation.about(video, system, frames)
+            prompts = [first_turn(each, system) for each in questions]
         with monitor.span("target", "read"):
-            subject = self._subject(video, frames, system, RedundancyOptions(skip_static, video_pruning_rate))
-        work = subject.ask(question, checked, monitor)
-
-        def write(deliver: Deliver) -> Pieces:
-            try:
-                yield from work(deliver)
-            finally:
-                subject.release()
-
-        return Stream(write)
+            session = VideoSession(self._engine, conversation, redundancy)
+            if len(prompts) > 1:
+                session.load()
+        return [
+            session.call(each, checked, Monitor() if at else monitor, on_progress) for at, each in enumerate(prompts)
+        ]
 
     def chat(
         self,
-        video: VideoSource | Video,
+        video: AnyVideo,
         *,
         num_frames: int | None = None,
         fps: float | None = None,
@@ -194,15 +265,15 @@ class VideoSpecDecoder:
         history: History | None = None,
     ) -> Chat:
         """Starts a conversation, or resumes the one in `history`."""
-        turns = read_history(history or ())
-        frames = FrameOptions(num_frames, fps, start, end, max_pixels, reader)
-        subject = self._subject(video, frames, system, RedundancyOptions(skip_static, video_pruning_rate))
-        subject.load()
-        return Chat(subject, self._engine.target.template, turns)
+        turns = read_history(history or (), self._engine.target)
+        conversation = Conversation.about(video, system, FrameOptions(num_frames, fps, start, end, max_pixels, reader))
+        session = VideoSession(self._engine, conversation, RedundancyOptions(skip_static, video_pruning_rate))
+        session.load()
+        return Chat(session, system, turns)
 
     def locate(
         self,
-        video: VideoSource | Video,
+        video: AnyVideo,
         query: str,
         shape: str = "box",
         *,
@@ -221,11 +292,20 @@ class VideoSpecDecoder:
     ) -> Location:
         """The box or the path of what `query` names. `one_pass` is lossy; docs/locating.md is the reference."""
         check_text("query", query)
-        options, monitor = ShapeOptions(shape, points, dimensions, one_pass, guard), Monitor(on_progress)
-        frames, head = FrameOptions(num_frames, fps, start, end, max_pixels, reader), head_for(self._engine, options)
+        options, monitor = ShapeOptions(shape, points, dimensions, one_pass, guard), Monitor()
+        frames, head = (
+            FrameOptions(num_frames, fps, start, end, max_pixels, reader),
+            head_for(self._models.head, options),
+        )
+        conversation = Conversation.about(video, system, frames.with_default_count(head.num_frames) if head else frames)
         with monitor.span("target", "read"):
-            subject = self._subject(video, frames.with_default_count(head.num_frames) if head else frames, system)
-        return locate(self._engine, subject, query, options, monitor)
+            session = VideoSession(self._engine, conversation, RedundancyOptions())
+        session.hold_prefix()
+        try:
+            return locate(session, system, query, options, head, monitor, on_progress)
+        except Reindexed:  # a damaged file had other frames than it promised
+            session.start_over()
+            return locate(session, system, query, options, head, monitor, on_progress)
 
     def generate_from_inputs(
         self,
@@ -236,26 +316,30 @@ class VideoSpecDecoder:
         **options: Any,
     ) -> Answer:
         """Stands in for `model.generate(**inputs)` on one prompt. Nothing is reused from other calls."""
-        engine, checked, monitor = self._engine, GenerationOptions.named(options), Monitor(on_progress)
-        layout = engine.target.layout_from_inputs(inputs)
-        ids, scene = layout.ids.tolist(), engine.scene(layout, RedundancyOptions(False, video_pruning_rate))
-        return drain(Stream(partial(engine.answer, scene, ids, engine.sampler(ids, checked), monitor)))
+        return run(self._call_from_inputs(inputs, video_pruning_rate, on_progress, options))[0]
 
-    def _subject(
+    def stream_from_inputs(
         self,
-        video: VideoSource | Video,
-        frames: FrameOptions,
-        system: str | None,
-        redundancy: RedundancyOptions | None = None,
-    ) -> VideoSession:
-        return VideoSession(self._engine, video, frames, redundancy or RedundancyOptions(), system)
+        inputs: Mapping[str, Any],
+        *,
+        video_pruning_rate: float | None = None,
+        on_progress: OnProgress | None = None,
+        **options: Any,
+    ) -> Stream:
+        """`generate_from_inputs`, in pieces."""
+        return Stream(self._call_from_inputs(inputs, video_pruning_rate, on_progress, options))
+
+    def _call_from_inputs(
+        self, inputs: Mapping[str, Any], rate: float | None, on_progress: OnProgress | None, options: Mapping[str, Any]
+    ) -> Call:
+        checked, redundancy, monitor = GenerationOptions.named(options), RedundancyOptions(False, rate), Monitor()
+        ids, layout = self._engine.target.lay_out_inputs(inputs)
+        if redundancy.video_pruning_rate and not layout.grid:
+            raise OptionError("video_pruning_rate needs a prompt with exactly one video, and no image")
+        sampler = self._engine.sampler(ids, checked)
+        return Call(self._engine, Request(layout, ids, sampler, sampler, monitor, None, redundancy), on_progress)
 
 
 def _pop(options: dict[str, Any], kind: type[Any]) -> Any:
     """Takes an options class's fields out of `options`."""
     return kind(**{field.name: options.pop(field.name) for field in fields(kind) if field.name in options})
-
-
-def _cache_bytes(megabytes: float) -> float:
-    check_number("prefill_cache_mb", megabytes, zero=True)
-    return megabytes * 2**20

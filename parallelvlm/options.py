@@ -12,7 +12,15 @@ from typing import Any
 from parallelvlm.errors import OptionError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
-DRAFTERS = ("auto", "none", "lookup", "small", "self", "block")
+# The registry of drafters: each one's class in `parallelvlm.drafting`, which is imported only when it is needed.
+DRAFTER_CLASSES = {
+    "block": "block.drafter:BlockDrafter",
+    "lookup": "lookup:LookupDrafter",
+    "self": "itself:SelfDrafter",
+    "small": "small:SmallDrafter",
+}
+DRAFTERS = ("auto", "none", *DRAFTER_CLASSES)
+PREFILL_CACHE_MB = 2048
 SELECTORS = ("uv", "attention", "even")
 SCHEDULES = ("auto", "sequential", "overlapped")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -187,3 +195,14 @@ class DraftOptions:
         check_choice("schedule", self.schedule, SCHEDULES)
         if self.draft_size is not None:
             check_integer("draft_size", self.draft_size, 1, MAX_DRAFT_SIZE)
+
+
+@dataclass(frozen=True)
+class MemoryOptions:
+    prefill_cache_mb: float = PREFILL_CACHE_MB  # for what later requests may reuse
+    batch_memory_mb: float | None = None  # for the KV caches of the running requests
+
+    def __post_init__(self) -> None:
+        check_number("prefill_cache_mb", self.prefill_cache_mb, zero=True)
+        if self.batch_memory_mb is not None:
+            check_number("batch_memory_mb", self.batch_memory_mb)

@@ -1,22 +1,28 @@
-"""A video that is being asked about: finds its prefill in the engine's cache, or makes one."""
+"""The videos and images that are being asked about, and requests about them."""
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+import weakref
+from collections.abc import Hashable, Sequence
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 
+from parallelvlm.engine.call import Call
 from parallelvlm.engine.core import Engine
-from parallelvlm.engine.prefix import Prefix
+from parallelvlm.engine.request import Request
+from parallelvlm.errors import OptionError
+from parallelvlm.messages import Conversation
 from parallelvlm.models import PromptLayout
 from parallelvlm.models.frame_source import FrameSource
-from parallelvlm.models.template import VideoShape
-from parallelvlm.options import FrameOptions, GenerationOptions, RedundancyOptions, check_text
-from parallelvlm.stats import Monitor
-from parallelvlm.stream import Deliver, Pieces
-from parallelvlm.video import Reindexed, Video, VideoFile, VideoSource, open_video
-from parallelvlm.video.frames import fingerprint, subsample
-from parallelvlm.video.load import reading_frames
+from parallelvlm.models.template import Message
+from parallelvlm.options import FrameOptions, GenerationOptions, RedundancyOptions
+from parallelvlm.stats import Monitor, OnProgress
+from parallelvlm.video import Reindexed, Video, VideoFile, open_video
+from parallelvlm.video.frames import fingerprint
+from parallelvlm.video.load import read_picture, read_video, reading_frames
+from parallelvlm.video.sequence import is_sequence
 from parallelvlm.video.source import Source
+from parallelvlm.vision.frame_cache import frame_key
 from parallelvlm.vision.redundancy import changing_frames
 
 
@@ -24,102 +30,115 @@ def default_frames(device: torch.device) -> int:
     return 8 if device.type == "cpu" else 32
 
 
-class VideoSession:
-    def __init__(
-        self,
-        engine: Engine,
-        source: VideoSource | Video,
-        frames: FrameOptions,
-        redundancy: RedundancyOptions,
-        system: str | None,
-    ) -> None:
-        if system is not None and system != "":
-            check_text("system", system)
-        self._engine, self._redundancy, self._system = engine, redundancy, system
-        self._scene: Prefix | None = None
-        with reading_frames():
-            video, identity = self._open(source, frames)
-            self._key = (identity, redundancy, system)
-            known: Prefix | None = engine.cache.get(self._key)
-        self._file = video if isinstance(video, VideoFile) else None
-        self._frames = (known and known.frames) or engine.target.frame_source(video)
-        if not self._file or self._file.source.is_array:  # a caller may well write the next frames to the same place
-            self.load()
+class OpenVideo:
+    """The chosen frames of one video. Those of a file on disk are read only when they are needed."""
 
-    def _open(self, source: VideoSource | Video, frames: FrameOptions) -> tuple[Video | VideoFile, Hashable]:
-        """The chosen frames, and what tells them from any others."""
-        if isinstance(source, Video):
-            video = subsample(source, frames)
+    def __init__(self, engine: Engine, source: Any, options: FrameOptions, must_fit: bool) -> None:
+        """With `must_fit`, frames that the context has no room for are refused before they are read."""
+        self._engine, self._must_fit = engine, must_fit
+        with reading_frames():
+            video, self.identity = self._open(source, options)
+        self._file = video if isinstance(video, VideoFile) else None
+        known = engine.prefixes.frame_sources.get(self.identity)
+        self.frames = known if known and known.is_loaded else engine.target.frame_source(video)
+        if not (self.identity and self._file) or self._file.source.is_array:
+            self.load()  # a caller may well write the next frames to the same place
+        if not self.identity:
+            frames = self.frames
+            self.identity = (frame_key(frames.pictures, frames.size), tuple(frames.timestamps), frames.duration)
+        engine.prefixes.frame_sources.setdefault(self.identity, self.frames)
+
+    def _open(self, source: Any, options: FrameOptions) -> tuple[Video | VideoFile, Hashable]:
+        """The chosen frames, and what tells them from any others. For a file object, only reading them can."""
+        if not isinstance(source, Video | list | tuple):
+            options = options.with_default_count(default_frames(self._engine.target.stack.device))
+        if isinstance(source, Video) or is_sequence(source):
+            video = read_video(source, options)
             return video, fingerprint(video)
         file = source if isinstance(source, Source | VideoFile) else Source(source)
-        frames = frames.with_default_count(default_frames(self._engine.target.stack.device))
-        opened, identity = open_video(file, frames), (file.source if isinstance(file, VideoFile) else file).identity
-        if identity:
-            return opened, (identity, frames)
-        if isinstance(opened, VideoFile):
-            self._check_fit(opened)
-            opened = opened.load()
-        return opened, fingerprint(opened)
-
-    def _check_fit(self, video: VideoShape) -> None:
-        if not self._redundancy.skip_static:  # else there is no telling yet how many frames the prompt will have
-            self._engine.target.template.check_fit(video, "?", self._system)
+        opened, identity = open_video(file, options), (file.source if isinstance(file, VideoFile) else file).identity
+        return opened, (identity, options) if identity else None
 
     def load(self) -> FrameSource:
         """Reads the frames now, after which their file or array may change or go away."""
-        if not self._frames.is_loaded:
-            self._check_fit(self._frames)
+        if self._must_fit and not self.frames.is_loaded:
+            self._engine.target.template.check_fit(self.frames, "?", None)
         try:
-            self._frames.load()
+            self.frames.load()
         except Reindexed:
-            self._start_over()
-        return self._frames
+            self.start_over()
+        return self.frames
 
-    def _start_over(self) -> None:
+    def start_over(self) -> None:
         """A damaged file had other frames than it promised."""
-        assert self._file
-        self._frames = self._engine.target.frame_source(self._file)
-        self.load()
+        if self._file and not self.frames.is_loaded:
+            self.frames = self._engine.target.frame_source(self._file)
+            self.load()
+            if self.identity:
+                self._engine.prefixes.frame_sources[self.identity] = self.frames
+
+
+class VideoSession:
+    """The media of a conversation. Requests that it makes share a prefix with any others on the same media."""
+
+    def __init__(self, engine: Engine, conversation: Conversation, redundancy: RedundancyOptions) -> None:
+        if redundancy.lossy and (len(conversation.videos) != 1 or conversation.images):
+            raise OptionError(f"{redundancy.lossy[0]} needs a prompt with exactly one video, and no image")
+        self.engine, self._redundancy, self._holds_prefix = engine, redundancy, False
+        must_fit = not redundancy.skip_static  # else there is no telling yet how many frames the prompt will have
+        self._videos = [OpenVideo(engine, *video, must_fit) for video in conversation.videos]
+        self._images = [read_picture(source, options.max_pixels) for source, options in conversation.images]
+        own = object() if engine.target.hooks else None  # a hook may do something else for the next session
+        self._identity = (own, redundancy, *(video.identity for video in self._videos), frame_key(self._images, (0, 0)))
+
+    def load(self) -> list[FrameSource]:
+        return [video.load() for video in self._videos]
+
+    def hold_prefix(self) -> None:
+        """From its next request on, the prefix stays for as long as this session does, whatever the cache's bound."""
+        self._holds_prefix = True
 
     @cached_property
     def _changing_frames(self) -> list[int]:
-        return changing_frames(self.load().pictures, self._engine.target.family.pictures_per_frame)
+        return changing_frames(self.load()[0].pictures, self.engine.target.family.pictures_per_frame)
 
-    def layout(self, question: str, monitor: Monitor) -> PromptLayout:
+    def lay_out(self, messages: Sequence[Message], monitor: Monitor) -> tuple[list[int], PromptLayout]:
         with monitor.span("target", "read"):
             if self._redundancy.skip_static:
-                return self._engine.target.layout_of_some(self.load(), self._changing_frames, question, self._system)
-            return self._engine.target.layout(self._frames, question, self._system)
+                return self.engine.target.lay_out_some(messages, self.load()[0], self._changing_frames)
+            return self.engine.target.lay_out(messages, [video.frames for video in self._videos], self._images)
 
-    def scene(self, layout: PromptLayout, ids: list[int]) -> Prefix:
-        """The video's prefill if there is one, else an empty scene. It is held until `release`."""
-        scene: Prefix | None = self._scene or self._engine.cache.take(self._key)
-        if not (scene and scene.holds_video_of(ids)):
-            scene = self._engine.scene(layout, self._redundancy)
-            scene.frames = self._frames
-        self._scene = scene
-        return scene
+    def request(self, ids: list[int], layout: PromptLayout, options: GenerationOptions, monitor: Monitor) -> Request:
+        """Checks the options against the prompt. `ids` are those of `lay_out`, with any text after them."""
+        sampler, key = self.engine.sampler(ids, options), (self._identity, layout.ids[: layout.end].numpy().tobytes())
+        if self._holds_prefix:
+            weakref.finalize(self, self.engine.prefixes.release, self.engine.prefixes.acquire(key))
+            self._holds_prefix = False
+        return Request(layout, ids, sampler, sampler, monitor, key, self._redundancy)
 
-    def ask(
-        self, question: str, options: GenerationOptions, monitor: Monitor, later_turns: Sequence[int] = ()
-    ) -> Callable[[Deliver], Pieces]:
-        """Checks the request now, and returns the work. `question` is the first of the conversation."""
-        engine = self._engine
-        layout = self.layout(question, monitor)
-        ids = [*layout.ids.tolist(), *later_turns]
-        sampler = engine.sampler(ids, options)
+    def call(
+        self,
+        messages: Sequence[Message],
+        options: GenerationOptions,
+        monitor: Monitor,
+        on_progress: OnProgress | None = None,
+        later_ids: Sequence[int] = (),
+    ) -> Call:
+        """An answer to `messages`, or to `later_ids` after them."""
+        make = partial(self._request_for, messages, later_ids, options, monitor)
 
-        def write(deliver: Deliver) -> Pieces:
-            try:
-                yield from engine.answer(self.scene(layout, ids), ids, sampler, monitor, deliver)
-            except Reindexed:  # no text has been given out yet
-                self._start_over()
-                yield from self.ask(question, options, monitor, later_turns)(deliver)
+        def remake() -> Request:
+            self.start_over()
+            return make()
 
-        return write
+        return Call(self.engine, make(), on_progress, remake)
 
-    def release(self) -> None:
-        """Leaves the prefill in the engine's cache for the next question about this video."""
-        scene, self._scene = self._scene, None
-        if scene and scene.prefilled:
-            self._engine.cache.put(self._key, scene)
+    def _request_for(
+        self, messages: Sequence[Message], later_ids: Sequence[int], options: GenerationOptions, monitor: Monitor
+    ) -> Request:
+        ids, layout = self.lay_out(messages, monitor)
+        return self.request([*ids, *later_ids], layout, options, monitor)
+
+    def start_over(self) -> None:
+        for video in self._videos:
+            video.start_over()

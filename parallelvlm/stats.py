@@ -1,12 +1,13 @@
 """What comes back: the answer, its figures, and reports on the way."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from parallelvlm.errors import Cancelled, OptionError
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -85,12 +86,10 @@ OnProgress = Callable[[Progress], object]
 
 
 class Monitor:
-    """Times one call, and reports its progress."""
+    """Times one call."""
 
-    def __init__(self, on_progress: OnProgress | None = None, clock: Callable[[], float] = time.perf_counter) -> None:
-        if not (on_progress is None or callable(on_progress)):
-            raise OptionError(f"on_progress must be a function; got {on_progress!r}")
-        self._on_progress, self._clock, self._origin = on_progress, clock, clock()
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._clock, self._origin = clock, clock()
         self.timeline: list[Span] = []
         self.encoded_frames = 0  # by the target's tower
 
@@ -105,10 +104,18 @@ class Monitor:
         finally:
             self.timeline.append(Span(lane, name, start, self.now()))
 
+    def timed(self, lane: str, name: str, work: Generator[Item, None, Result]) -> Generator[Item, None, Result]:
+        """Work that is done in chunks. Each gets a span, and the time between them is someone else's."""
+        with closing(work):
+            while True:
+                with self.span(lane, name):
+                    try:
+                        item = next(work)
+                    except StopIteration as end:
+                        result: Result = end.value
+                        return result
+                yield item
+
     def seconds(self, name: str) -> float:
         """How long the target spent on this."""
         return sum((span.end - span.start for span in self.timeline if span[:2] == ("target", name)), 0.0)
-
-    def report(self, stage: str, done: int, total: int) -> None:
-        if self._on_progress and self._on_progress(Progress(stage, done, total)) is False:
-            raise Cancelled(f"cancelled during {stage}")

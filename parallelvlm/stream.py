@@ -1,65 +1,81 @@
 """An answer as it is written."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
-from types import TracebackType
-from typing import Any
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
+from parallelvlm.engine.call import Call
 from parallelvlm.errors import ParallelVLMError
 from parallelvlm.stats import Answer
 
-Pieces = Generator[str, None, None]
-Deliver = Callable[[Answer], None]
 
+class Stream(Iterator[str], AsyncIterator[str]):
+    """Pieces of text, in whole characters, that join to `answer.text`. Work begins when the first is asked for."""
 
-class Stream(Iterator[str]):
-    """Pieces of text, in whole characters, that join to `answer.text`. The work is done as they are asked for."""
-
-    def __init__(self, write: Callable[[Deliver], Pieces]) -> None:
-        self._answers: list[Answer] = []
-        self._pieces = write(self._answers.append)
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._reading = threading.RLock()  # `close` may come from another thread, or from `on_progress`
+        self._is_closing = False
+        self._thread: ThreadPoolExecutor | None = None  # for `async for`
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        call = self._call
+        with self._reading:
+            try:
+                call.start()
+                while call.request and not self._is_closing:
+                    call.engine.wait(lambda: self._is_closing or call.has_news(streaming=True))
+                    if not self._is_closing and (piece := call.take()):
+                        return piece
+            except BaseException:
+                call.close()
+                raise
+        raise StopIteration
 
     def close(self) -> None:
-        """Cancels the work. What has been written so far becomes the `answer`."""
-        self._pieces.close()
+        """Cancels the work. What has been read so far becomes the `answer`."""
+        self._is_closing = True
+        with self._reading:
+            self._call.close()
 
     @property
     def answer(self) -> Answer:
-        if not self._answers:
+        if not self._call.answer:
             raise ParallelVLMError("this stream has no answer: it is still running, or ended before its first token")
-        return self._answers[0]
+        return self._call.answer
 
     def __enter__(self) -> "Stream":
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __del__(self) -> None:
+        self._call.close(wait=False)
 
-def drain(stream: Stream) -> Answer:
-    for _ in stream:
-        pass
-    return stream.answer
+    async def __anext__(self) -> str:
+        """It waits on a thread of its own: in the loop's pool, a few long prefills would hold up every other stream."""
+        self._thread = self._thread or ThreadPoolExecutor(1, "parallelvlm-stream")
+        try:
+            piece = await asyncio.wrap_future(self._thread.submit(next, self, None))
+        except BaseException:  # the task was cancelled, or the request failed
+            await self.aclose()
+            raise
+        if piece is None:
+            await self.aclose()
+            raise StopAsyncIteration
+        return str(piece)
 
+    async def aclose(self) -> None:
+        """`close`, without blocking the loop."""
+        self._is_closing = True
+        thread, self._thread = self._thread or ThreadPoolExecutor(1, "parallelvlm-stream"), None
+        await asyncio.shield(asyncio.wrap_future(thread.submit(self.close)))
+        thread.shutdown()
 
-class Detokenizer:
-    """Holds back the bytes of a character until it is whole."""
+    async def __aenter__(self) -> "Stream":
+        return self
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self.text = ""  # given out so far
-        self._context = self._done = 0  # tokens from `_context` to `_done` are decoded again, for their spacing
-
-    def _decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
-
-    def piece(self, ids: Sequence[int], final: bool) -> str:
-        """The new text in `ids`, which is the whole answer so far."""
-        piece = self._decode(ids[self._context :])[len(self._decode(ids[self._context : self._done])) :]
-        if not piece or (piece.endswith("\ufffd") and not final):
-            return ""
-        self._context, self._done = self._done, len(ids)
-        self.text += piece
-        return piece
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()

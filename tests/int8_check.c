@@ -62,8 +62,10 @@ static void check_prefill(void) {
         gain, gain, gain, gain, HEADS, 1, SIZE, 1e-6, 0.12,
     };
     float *cache = random_floats(2 * CAPACITY * SIZE, 0, 1), *got = copy_of(x, ROWS * WIDTH), *wanted = copy_of(x, ROWS * WIDTH);
-    pvlm_prefill_layer(&layer, &(Rows){got, cos, sin, ROWS, EARLIER, EARLIER, ROWS}, cache, CAPACITY, 1);
-    decoder_layer(&layer, &(Rows){wanted, cos, sin, ROWS, EARLIER, EARLIER, ROWS}, cache, CAPACITY, 1);
+    Span span = {ROWS, EARLIER, 0, EARLIER, ROWS};
+    Cache buffers = {cache, CAPACITY, cache, CAPACITY};
+    pvlm_prefill_layer(&layer, &(Rows){got, cos, sin, ROWS, 1, &span, &buffers}, 1);
+    decoder_layer(&layer, &(Rows){wanted, cos, sin, ROWS, 1, &span, &buffers}, 1);
     expect("the prefill's layer", got, wanted, x, ROWS * WIDTH, 0.04);
 }
 

@@ -8,14 +8,14 @@ import time
 from pathlib import Path
 
 from parallelvlm import VideoSpecDecoder
-from parallelvlm.drafting import registry as roster
+from parallelvlm.drafting import registry
 from parallelvlm.stats import Monitor
 
 out, clip, *folders = sys.argv[1:]
 rank, answers, chance = os.environ["RANK"], {}, random.Random(0)
 if rank == "1":  # left to itself, this rank would plan differently in every round
     Monitor.now = lambda self: time.perf_counter() + chance.random()
-    roster.time_passes = lambda stack, *counts, timed=roster.time_passes: dict.fromkeys(timed(stack, *counts), 1.0)
+    registry.time_passes = lambda stack, *counts, timed=registry.time_passes: dict.fromkeys(timed(stack, *counts), 1.0)
 
 for folder, block in zip(folders[::2], folders[1::2], strict=True):
     plain = VideoSpecDecoder.from_pretrained(folder, "none", tensor_parallel=True, keep_ratio=0.75)

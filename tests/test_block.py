@@ -66,7 +66,8 @@ def test_its_context_is_the_targets_states_for_text_and_kept_rows(stock, video, 
     """After trees, a cancelled turn and a follow-up, it is what one stock pass over the conversation gives."""
     decoder = VideoSpecDecoder(stock.model, stock.processor, "none")
     random_checkpoint(decoder).save(tmp_path)
-    chat = decoder.with_drafter("block", tmp_path, keep_ratio=0.25, draft_size=60).chat(video)
+    drafting = decoder.with_drafter("block", tmp_path, keep_ratio=0.25, draft_size=60)
+    chat = drafting.chat(video)
     plain, propose = decoder.chat(video), BlockDrafter.propose
 
     def half_right(self, size):
@@ -82,22 +83,22 @@ def test_its_context_is_the_targets_states_for_text_and_kept_rows(stock, video, 
                 next(stream), next(stream)
         assert chat.ask(question, **LONG).stats.accepted_tokens > 12
 
-    scene = chat._subject._scene
-    layout, inputs = scene.layout, stock.inputs(video, "Why?")
+    (prefix,) = chat._session.engine.prefixes._in_use.values()
+    layout, inputs = prefix.layout, stock.inputs(video, "Why?")
+    held = [*layout.ids[: layout.end].tolist(), *chat._tail.ids]
     with torch.no_grad():
         layers, outputs = stock.model.get_decoder().layers, {}
         hooks = [
             layers[i + 1].register_forward_pre_hook(lambda _, x, i=i: outputs.update({i: x[0][0]})) for i in (0, 2)
         ]
-        stock.model(**tiny.continued(inputs, scene.held[len(layout.ids) :]))
+        stock.model(**tiny.continued(inputs, held[len(layout.ids) :]))
         for hook in hooks:
             hook.remove()
-    rows = torch.ones(len(scene.held), dtype=torch.bool)
+    rows = torch.ones(len(held), dtype=torch.bool)
     opening = int(layout.placeholders[0])
-    rows[opening : layout.end] = (scene.keep() & (layout.frames >= 0))[opening : layout.end]
-    scene.block._read()
-    wanted = scene.block._model.remember([], torch.cat([outputs[0], outputs[2]], 1)[rows])
-    torch.testing.assert_close(scene.block._memory, wanted, atol=2e-3, rtol=1e-3)
+    rows[opening : layout.end] = (prefix.keep() & (layout.frames >= 0))[opening : layout.end]
+    wanted = drafting._models.block.remember([], torch.cat([outputs[0], outputs[2]], 1)[rows])
+    torch.testing.assert_close(chat._tail.drafters["block"].layers, wanted, atol=2e-3, rtol=1e-3)
 
 
 def test_its_context_does_not_grow_with_the_video(plain, folder, video):
@@ -105,9 +106,8 @@ def test_its_context_does_not_grow_with_the_video(plain, folder, video):
     for repeats in (1, 2):
         chat = decoder.chat(Video(video.frames.repeat(repeats, 0)))
         chat.ask("Why?", max_new_tokens=1)
-        scene = chat._subject._scene
-        text = int(scene.layout.placeholders[0]) + len(scene.held) - scene.layout.end
-        rows.append(scene.block._memory[0].shape[2] - text)
+        opening = int(decoder._engine.target.layout(video, "Why?", None).placeholders[0])
+        rows.append(chat._tail.drafters["block"].layers[0].shape[2] - opening - len(chat._tail.ids))
     assert rows == [64, 64]
 
 
@@ -176,9 +176,7 @@ def test_a_drafter_for_another_target_is_refused(checkpoint, folder):
             VideoSpecDecoder.from_pretrained(checkpoint("smolvlm", **other), "auto", folder)
     with pytest.raises(ParallelVLMError, match=r"made for HuggingFaceTB.*parallelvlm train"):
         VideoSpecDecoder.from_pretrained(checkpoint("smolvlm"), "block")
-    assert VideoSpecDecoder.from_pretrained(
-        checkpoint("smolvlm"), "block", folder, dtype="float16"
-    )._engine.models.block
+    assert VideoSpecDecoder.from_pretrained(checkpoint("smolvlm"), "block", folder, dtype="float16")._models.block
 
 
 def test_a_damaged_newer_or_pickled_checkpoint_is_refused(plain, folder):
@@ -274,7 +272,7 @@ def test_the_authors_package_gives_the_same_outputs_from_our_export(plain, tmp_p
     for folder in folders:
         theirs = load_file(folder / "theirs")
         for source in (folder, folder / "saved"):  # ours, and the one that their package wrote
-            model = plain.with_drafter("block", source)._engine.models.block
+            model = plain.with_drafter("block", source)._models.block
             memory = model.remember([], states)
             torch.testing.assert_close(model.slots(memory, 7)[0], theirs["hidden"], atol=1e-4, rtol=1e-4)
             assert model.draft(memory, 7, 6, branches=1).tokens == theirs["tokens"].tolist()

@@ -174,11 +174,11 @@ def test_anything_that_changes_the_prompt_is_not_reused(smol, clip, other_clip, 
 
 
 def test_the_prefill_cache_keeps_to_its_bound(smol, video):
-    decoder = VideoSpecDecoder.from_pretrained(smol, prefill_cache_mb=1.2)
+    decoder = VideoSpecDecoder.from_pretrained(smol, prefill_cache_mb=0.8)
     videos = [Video(video.frames + shift, video.timestamps) for shift in range(4)]
     for each in videos:
         decoder.generate(each, "Why?", max_new_tokens=2)
-        assert 0 < sum(value.nbytes for value, _ in decoder._engine.cache._entries.values()) <= 1.2 * 2**20
+        assert 0 < sum(value.nbytes for value, _ in decoder._engine.prefixes.recent._entries.values()) <= 0.8 * 2**20
     assert [decoder.generate(videos[i], "Why?", max_new_tokens=2).stats.reused_tokens > 0 for i in (3, 2, 0)] == [
         1,
         1,

@@ -9,8 +9,8 @@ import tiny
 
 from parallelvlm import VideoSpecDecoder, load_video
 from parallelvlm.cli import main
+from parallelvlm.engine.detokenizer import Detokenizer
 from parallelvlm.eval import real_sizes
-from parallelvlm.stream import Detokenizer
 from parallelvlm.video import track
 
 STATS = """drafter prompt_tokens visual_tokens kept_visual_tokens new_tokens target_passes drafted_tokens

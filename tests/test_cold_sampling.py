@@ -5,10 +5,10 @@ import tiny
 import torch
 from scipy import stats
 from test_block import random_checkpoint
+from test_device_sampling import picks_of
 from test_sampling import sampler
 
 from parallelvlm import VideoSpecDecoder
-from parallelvlm.engine.device_sampling import DeviceSampler
 
 LOGITS = torch.tensor([3.0, 20.0, 19.9, 20.0])
 
@@ -22,7 +22,7 @@ def in_a_drafter(drawn):
 
 
 def on_the_device(drawn):
-    [(token, _)] = DeviceSampler(drawn, LOGITS.device).picks(LOGITS[None], torch.tensor([1]), None, [])
+    [(token, _)] = picks_of(drawn, LOGITS[None], torch.tensor([1]), None, [])
     return token
 
 

@@ -1,17 +1,20 @@
 """What `auto` chooses. The clock is simulated, so nothing here depends on the machine."""
 
-from types import SimpleNamespace
+from functools import partial
 
 import pytest
 
 from parallelvlm import VideoSpecDecoder
-from parallelvlm.drafting import Draft
-from parallelvlm.drafting import registry as roster
+from parallelvlm.drafting import Draft, Drafter, registry
+from parallelvlm.drafting.chain import PrefillTimes
 from parallelvlm.drafting.costs import PassCosts, Tally
-from parallelvlm.drafting.policy import Chain, DraftPolicy, TreeRecord, overlapped_rate, sequential_rate
-from parallelvlm.eval.simulation import SleepingTarget, SleepingWriter, simulate
+from parallelvlm.drafting.policy import DraftPolicy
+from parallelvlm.drafting.rates import overlapped_rate, sequential_rate
+from parallelvlm.drafting.trees import TreeRecord
+from parallelvlm.eval.simulation import SleepingDrafter, SleepingModel, SleepingTarget, prefilled, simulate
 from parallelvlm.models.pairs import known_drafter
 from parallelvlm.options import DraftOptions
+from parallelvlm.runtime.placement import Ranks
 from parallelvlm.stats import Monitor
 
 GPU, CPU, STOCK_CPU = (lambda rows: 1.0), (lambda rows: 0.9 + 0.1 * rows), (lambda rows: 0.2 + 0.8 * rows)
@@ -29,7 +32,7 @@ class Clock:
 
 def speed(passes, step, agreement, tokens=128, drafter="auto", size=None):
     clock = Clock()
-    target, writer = SleepingTarget(passes, clock.sleep), SleepingWriter(step, agreement, clock.sleep)
+    target, writer = SleepingTarget(passes, clock.sleep), SleepingModel(step, agreement, clock.sleep)
     options = DraftOptions(drafter, draft_size=size, schedule="sequential")
     return simulate(target, writer, options, tokens, Monitor(clock=clock))[0]
 
@@ -61,17 +64,21 @@ def test_the_rates_are_the_ideal_schedules():
     assert best == pytest.approx([2.90, 3.43], abs=0.015)
 
 
-def policy_for(passes, trees=None, chains=(), clock=None, tokens=256):
-    policy = DraftPolicy(DraftOptions(), PassCosts({rows: passes(rows) for rows in (1, 2, 4, 8, 16, 32, 64)}))
-    sampler = SimpleNamespace(max_new_tokens=tokens, finish_reason=lambda _: None)
-    policy.start(SimpleNamespace(sampler=sampler, monitor=Monitor(clock=clock or Clock())), trees or {}, chains)
+def policy_for(passes, trees=None, chains=(), clock=None, tokens=256, requests=1):
+    """`chains` are pairs of a model and its agreement. The policy's `propose` needs only the room."""
+    costs = PassCosts({rows: passes(rows) for rows in (1, 2, 4, 8, 16, 32, 64)})
+    _, context = prefilled(tokens, Monitor(clock=clock or Clock()))
+    drafters = {SleepingDrafter(model, context): agreement for model, agreement in chains}
+    policy = DraftPolicy(DraftOptions(), costs, context, trees or {}, drafters, Ranks())
+    policy.start(PrefillTimes())
     policy.commit([0])
+    policy.propose = partial(policy.propose, budget=costs.budget(requests))
     return policy
 
 
 @pytest.mark.parametrize(("crowding", "schedule"), [(1.0, "overlapped"), (2.0, "sequential")])
 def test_it_overlaps_only_where_the_two_do_not_crowd_each_other(crowding, schedule):
-    policy = policy_for(GPU, chains=[Chain(SleepingWriter(0, 1), Tally(0.87), 0.11, crowding)])
+    policy = policy_for(GPU, chains=[(SleepingModel(0.11, 1, Clock().sleep, crowding), Tally(0.87))])
     policy.propose(99)
     policy.close()
     assert policy.choice == ("small", schedule)
@@ -84,15 +91,17 @@ def test_it_overlaps_only_where_the_two_do_not_crowd_each_other(crowding, schedu
 def test_a_start_up_must_be_repaid_and_a_large_one_needs_a_record(startup, tokens, trials, started):
     agreement = Tally(0.8)
     agreement.add(0.8 * trials, trials)
-    policy = policy_for(GPU, chains=[Chain(SleepingWriter(0, 1), agreement, 0.1, 2.0, startup)], tokens=tokens)
+    policy = policy_for(GPU, chains=[(SleepingModel(0.1, 1, Clock().sleep, 2.0, startup), agreement)], tokens=tokens)
     assert bool(policy.propose(20)) == started
 
 
-class Bush:
+class Bush(Drafter):
     """A tree drafter that takes a tenth of a step, and never proposes token 0."""
 
     name = "block"
-    start = commit = close = lambda *_: None
+
+    def commit(self, tokens):
+        pass
 
     def __init__(self, clock):
         self.clock = clock
@@ -118,6 +127,22 @@ def test_a_tree_drafter_that_is_always_wrong_is_benched():
     assert 128 < clock.time <= 128 / 0.95
 
 
+def test_requests_share_the_rows_of_a_pass():
+    for requests in (1, 2, 8, 32, 33, 64):
+        size = len(policy_for(GPU, {Bush(Clock()): TreeRecord()}, requests=requests).propose(99))
+        assert size + 1 == 64 // requests
+
+
+def test_nothing_is_drafted_when_the_batch_alone_fills_the_machine():
+    """Here a pass is bound by memory up to 8 rows, and by arithmetic from there on."""
+    for requests, drafts in [(1, True), (2, True), (8, False), (16, False)]:
+        clock, record = Clock(), TreeRecord()
+        for _ in range(5):
+            record.cost.add(0.1)
+        policy = policy_for(lambda rows: max(1, rows / 8), {Bush(clock): record}, clock=clock, requests=requests)
+        assert (bool(policy.propose(99)), clock.time > 0) == (drafts, drafts)
+
+
 def test_trees_that_agree_make_a_token_likelier():
     union = Draft.union([(Draft([1, 2], [0, 0], [0.4, 0.3]), 1), (Draft([2, 5], [0, 1], [0.4, 0.2]), 1)], 3)
     assert (union.tokens, union.parents) == ([2, 1, 5], [0, 0, 1])
@@ -125,7 +150,7 @@ def test_trees_that_agree_make_a_token_likelier():
 
 
 def test_auto_uses_self_when_the_cache_outweighs_the_weights(smol, video, monkeypatch):
-    monkeypatch.setattr(roster, "time_passes", lambda *_: {1: 1.0, 64: 1.0})
+    monkeypatch.setattr(registry, "time_passes", lambda *_: {1: 1.0, 64: 1.0})
     monkeypatch.setattr(Monitor, "now", lambda _: 1.0)
     monkeypatch.setattr(PassCosts, "record", lambda *_: None)
     decoder = VideoSpecDecoder.from_pretrained(smol, device="cpu")

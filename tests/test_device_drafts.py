@@ -15,10 +15,10 @@ from parallelvlm.drafting.block.drafter import BlockDrafter
 from parallelvlm.drafting.block.model import Noise
 from parallelvlm.drafting.device import likeliest_paths
 from parallelvlm.drafting.lookup import LookupDrafter
-from parallelvlm.drafting.policy import Plan
+from parallelvlm.drafting.rates import Plan
 from parallelvlm.engine.device_sampling import DeviceSampler
 from parallelvlm.engine.sampling import Sampler
-from parallelvlm.kernels.plan import MASKS, describe_pass
+from parallelvlm.kernels.plan import MASKS, Span, describe_pass
 from parallelvlm.options import GenerationOptions
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.stack import TextStack
@@ -37,13 +37,13 @@ def test_nothing_is_read_before_the_targets_pass(smol, video, tmp_path, monkeypa
     wanted = plain.generate(video, "Why? Why?", **options).token_ids
     random_checkpoint(plain).save(tmp_path)
     monkeypatch.setattr(TextStack, "queues", True)
-    monkeypatch.setattr("parallelvlm.drafting.policy.TreeRecord.plays", lambda _: True)
+    monkeypatch.setattr("parallelvlm.drafting.trees.TreeRecord.plays", lambda _: True)
     monkeypatch.setattr("parallelvlm.drafting.registry.time_passes", lambda *_: {1: 1.0, 64: 1.0})
     model = {"small": smol, "auto": tmp_path}.get(drafter)
     decoder = plain.with_drafter(drafter, model, keep_ratio=1, draft_size=4, schedule=schedule)
 
     in_transit, sent, picks = set(), [], []
-    send, receive, wait, pick = ops.AsyncHostCopy.__init__, ops.AsyncHostCopy.open, DeviceSampler.picks, Sampler.pick
+    send, receive, wait, pick = ops.AsyncHostCopy.__init__, ops.AsyncHostCopy.open, DeviceSampler.read, Sampler.pick
 
     def sending(host_copy, *tensors):
         send(host_copy, *tensors)
@@ -55,7 +55,7 @@ def test_nothing_is_read_before_the_targets_pass(smol, video, tmp_path, monkeypa
     monkeypatch.setattr(
         ops.AsyncHostCopy, "open", lambda it: pytest.fail("a wait") if it in in_transit else receive(it)
     )
-    monkeypatch.setattr(DeviceSampler, "picks", lambda *arguments: (wait(*arguments), in_transit.clear())[0])
+    monkeypatch.setattr(DeviceSampler, "read", lambda *arguments: (wait(*arguments), in_transit.clear())[0])
     monkeypatch.setattr(Sampler, "pick", lambda *arguments: picks.append(1) or pick(*arguments))
     answer = decoder.generate(video, "Why? Why?", **options)
     assert (answer.token_ids, len(picks)) == (wanted, 1)  # the host picks the first token alone
@@ -75,7 +75,7 @@ def test_a_path_through_both_trees_is_kept(smol, video, tmp_path, monkeypatch, r
 
     monkeypatch.setattr(BlockDrafter, "propose", foresee)
     monkeypatch.setattr(LookupDrafter, "propose", lambda *_: Draft(ahead[:1], [0], [0.9]))
-    monkeypatch.setattr("parallelvlm.drafting.policy.TreeRecord.plays", lambda _: True)
+    monkeypatch.setattr("parallelvlm.drafting.trees.TreeRecord.plays", lambda _: True)
     monkeypatch.setattr("parallelvlm.drafting.policy.DraftPolicy._plan", lambda *_: Plan(0.1, 1))  # `self` stays out
     monkeypatch.setattr(plain._engine.target.ranks, "count", ranks)
     random_checkpoint(plain).save(tmp_path)
@@ -106,7 +106,7 @@ def test_a_guess_is_the_pick_and_reads_nothing(rules):
     token = sampler.guess(logits.to("meta"), 3, sampler.repeats([1]).to("meta"))
     tree = likeliest_paths(token.expand(3, 4), torch.empty(3, 4, 4, device="meta"), 9, 2)
     ids, mask = DeviceDraft(*tree).first(5, Draft.chain([1, 2])).rows(7, torch.device("meta"))
-    assert (ids.shape, describe_pass(0, 8, None, mask).is_meta) == ((8,), True)
+    assert (ids.shape, describe_pass([Span(8, 0, mask=mask)]).is_meta) == ((8,), True)
 
 
 @given(seed=st.integers(0, 999), size=st.integers(1, 63), branches=st.integers(1, 5))
@@ -126,8 +126,8 @@ def test_the_tree_is_the_one_that_the_host_would_grow(seed, size, branches):
 
 def test_the_longest_chain_gets_the_causal_mask():
     _, mask = DeviceDraft.chain(torch.arange(63)).rows(0, torch.device("cpu"))
-    assert torch.equal(describe_pass(5, 64, None, mask), describe_pass(5, 64))
-    assert describe_pass(5, 64)[MASKS:].tolist() == [*(2**rows - 1 for rows in range(1, 64)), -1]
+    assert torch.equal(describe_pass([Span(64, 5, mask=mask)]), describe_pass([Span(64, 5)]))
+    assert describe_pass([Span(64, 5)])[0, MASKS:].tolist() == [*(2**rows - 1 for rows in range(1, 64)), -1]
 
 
 def test_a_path_goes_on_from_one_tree_into_the_other():

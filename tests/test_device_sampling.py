@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from transformers import GenerationConfig
 
 from parallelvlm.drafting import Draft
+from parallelvlm.engine.accept import accept
 from parallelvlm.engine.device_sampling import DeviceSampler
 from parallelvlm.engine.sampling import Sampler
-from parallelvlm.engine.speculate import accept
 from parallelvlm.options import GenerationOptions
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -31,6 +31,11 @@ FILTERS = {
 CONFIGS = st.fixed_dictionaries({}, optional=RULES) | st.fixed_dictionaries(
     {"do_sample": st.just(True)}, optional=RULES | FILTERS
 )
+
+
+def picks_of(sampler, logits, *rows):
+    picker = DeviceSampler(sampler, logits.device)
+    return picker.read(*picker.queue(logits, *rows))
 
 
 def sampler(seed=0, **config):
@@ -55,7 +60,7 @@ def test_every_row_gets_the_hosts_pick(device, config, seed, parents):
         paths.append([*paths[parent], token])
     wanted = [host.pick(row, path) for row, path in zip(logits, paths, strict=True)]
     ids = torch.tensor([answer[-1], *tokens])
-    picks = DeviceSampler(host, torch.device(device)).picks(logits.to(device), ids, draft.mask(), answer)
+    picks = picks_of(host, logits.to(device), ids, draft.mask(), answer)
     assert [token for token, _ in picks] == [token for token, _ in wanted]
     assert [gap for _, gap in picks] == pytest.approx([gap for _, gap in wanted], abs=1e-4)
 
@@ -63,7 +68,7 @@ def test_every_row_gets_the_hosts_pick(device, config, seed, parents):
 @pytest.mark.parametrize("device", DEVICES)
 def test_more_ties_than_it_has_room_for_are_left_to_the_host(device):
     host, logits = sampler(do_sample=True), torch.zeros(1, VOCABULARY, device=device)
-    picks = DeviceSampler(host, logits.device).picks(logits, torch.tensor([9]), None, [9])
+    picks = picks_of(host, logits, torch.tensor([9]), None, [9])
     assert picks == [None]
     assert accept(Draft(), logits, [9], host, picks).tokens == [host.pick(logits[0], [9])[0]]
 

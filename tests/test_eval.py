@@ -84,7 +84,9 @@ def test_a_comparison_with_sweeps_encodes_each_video_once_for_each_method(comman
     monkeypatch.setattr(
         Vlm,
         "encode",
-        lambda self, layout, *rest, **named: encoded.append(layout.pictures) or encode(self, layout, *rest, **named),
+        lambda self, layout, *rest, **named: (
+            encoded.append(layout.media[0].pictures) or encode(self, layout, *rest, **named)
+        ),
     )
     assert main(command(tmp_path, "--methods=self,lookup,stock", "--keep-ratios=0.1,1", "--draft-sizes=2,4")) == 0
     summary, samples = read(tmp_path)

@@ -17,7 +17,7 @@ from transformers import Qwen2Config, Qwen2Model, Qwen3Config, Qwen3Model
 
 from parallelvlm import VideoSpecDecoder
 from parallelvlm.kernels.cpu import CpuBackend, PackedMatrix, library
-from parallelvlm.runtime import layers, ops
+from parallelvlm.runtime import ops
 from parallelvlm.runtime.packing import Packer
 from parallelvlm.runtime.prompt import text_positions
 from parallelvlm.runtime.stack import TextStack
@@ -114,39 +114,74 @@ def test_decoder_layer(backend, kind, shape, context, rows, tail, indexed):
     for stack in stacks(backend, kind, *shape):
         torch.manual_seed(1)
         cache = stack.new_cache(context + rows + 5)
-        stack.forward(torch.randn(context, 50), text_positions(0, context), cache)
+        stack.forward(torch.randn(context, 50), text_positions(0, context), [cache.segment(context)])
         view = cache.view(torch.arange(0, context, 2), context + 5) if indexed else cache
         mask = None
         if tail is not None:
             earlier = min(tail, len(view.seen) if indexed else context)
             own = (torch.rand(rows, rows) < 0.5) | torch.eye(rows, dtype=torch.bool)
             mask = torch.cat([torch.arange(earlier) // 140 == torch.arange(rows)[:, None] // 20, own], 1)
-        hidden = stack.forward(torch.randn(rows, 50), text_positions(900, rows), view, mask=mask)
+        hidden = stack.forward(torch.randn(rows, 50), text_positions(900, rows), [view.segment(rows, mask)])
         results.append((hidden, cache.layers[1][:, :, view.length - rows : view.length]))
     assert stack.backend == backend.instruction_set
     torch.testing.assert_close(*results, atol=5e-4, rtol=1e-3)
 
 
-def test_a_row_does_not_depend_on_its_company_or_the_threads(backend, threads, monkeypatch):
+def test_a_row_does_not_depend_on_its_company_or_the_threads(backend, threads):
     stack, x = stacks(backend, "head norms")[1], torch.randn(300, 50)
 
     def in_passes_of(rows, thread_count):
         threads(thread_count)
         cache = stack.new_cache(300)
         return torch.cat(
-            [stack.forward(part, text_positions(cache.length, len(part)), cache) for part in x.split(rows)]
+            [
+                stack.forward(part, text_positions(cache.length, len(part)), [cache.segment(len(part))])
+                for part in x.split(rows)
+            ]
         )
 
     whole = in_passes_of(300, 2)
-    monkeypatch.setattr(layers, "FUSED_ROWS", 70)
     for rows, thread_count in [(1, 1), (5, 2), (13, 5), (300, 3)]:
         assert torch.equal(in_passes_of(rows, thread_count), whole)
+
+
+@settings(max_examples=25)
+@given(
+    shared=st.sampled_from([0, 100, 128, 300]),
+    requests=st.lists(
+        st.tuples(st.integers(0, 1), st.integers(0, 140), st.integers(1, 7), st.booleans()), min_size=1, max_size=6
+    ),
+    thread_count=st.sampled_from([1, 2, 9]),
+)
+def test_a_request_gets_the_same_bits_in_a_batch_and_on_a_prefix(backend, shared, requests, thread_count):
+    """Each request is on one of two prefixes, with some rows of its own, and a tree or a chain to verify."""
+    reference, stack = stacks(backend, "head norms")
+    videos, caches, wholes, masks = [stack.new_cache(shared + 3) for _ in range(2)], [], [], []
+    for layer in (layer for video in videos for layer in video.layers):
+        layer.normal_()
+    for video, own, rows, is_tree in requests:
+        tail = [torch.randn(2, layer.shape[1], own, layer.shape[3]) for layer in videos[video].layers]
+        caches.append(videos[video].fork(shared, tail))
+        joined = [torch.cat(pair, 2) for pair in zip(videos[video].rows(0, shared), tail, strict=True)]
+        wholes.append(videos[video].fork(0, joined))
+        caches[-1].make_room(rows), wholes[-1].make_room(rows)
+        masks.append((torch.rand(rows, rows) < 0.5) | torch.eye(rows, dtype=torch.bool) if is_tree else None)
+    counts = [rows for _, _, rows, _ in requests]
+    x, positions = torch.randn(sum(counts), 50), torch.randint(999, (1, sum(counts)))
+    segments = [cache.segment(*each) for cache, *each in zip(caches, counts, masks, strict=True)]
+
+    parts = zip(x.split(counts), positions.split(counts, 1), wholes, masks, strict=True)
+    alone = torch.cat([stack.forward(own, at, [cache.segment(len(own), mask)]) for own, at, cache, mask in parts])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "get_num_threads", lambda: thread_count)
+        assert torch.equal(stack.forward(x, positions, segments), alone)
+    torch.testing.assert_close(reference.forward(x, positions, segments), alone, atol=5e-4, rtol=1e-3)
 
 
 def test_rows_past_the_end_of_the_cache_are_refused(backend):
     stack = stacks(backend, "biases")[1]
     with pytest.raises(ValueError, match="do not fit"):
-        stack.forward(torch.randn(5, 50), text_positions(0, 5), stack.new_cache(4))
+        stack.forward(torch.randn(5, 50), text_positions(0, 5), [stack.new_cache(4).segment(5)])
 
 
 @pytest.mark.parametrize("earlier", [0, 10])

@@ -2,6 +2,7 @@
 
 import io
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -110,11 +111,12 @@ def test_an_hdr_avif_is_tone_mapped(mode):
     marked = ordinary[:colours] + struct.pack(">HH", 9, hdr.HLG) + ordinary[colours + 4 :]
     if mode == "RGB":  # FFmpeg reads this one, and goes by the AV1 stream's own tags
         marked = io.BytesIO()
-        with av.open(marked, "w", "avif") as container:
+        # Run by root, this encoder gives its thread real-time priority for good, so it gets a thread of its own.
+        with ThreadPoolExecutor(1) as thread, av.open(marked, "w", "avif") as container:
             stream = container.add_stream("libsvtav1", 1, width=64, height=64, pix_fmt="yuv420p10le")
             tagged(color_trc=hdr.HLG, color_primaries=9)(stream)
             frame = av.VideoFrame.from_ndarray(np.full((64, 64, 3), white, np.uint8))
-            container.mux([*stream.encode(frame), *stream.encode()])
+            container.mux(thread.submit(lambda: [*stream.encode(frame), *stream.encode()]).result())
         marked = marked.getvalue()
     assert abs(load_video(io.BytesIO(ordinary)).frames.mean() - white) < 3
     assert load_video(io.BytesIO(marked)).frames.min() > 235

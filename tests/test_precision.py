@@ -13,6 +13,7 @@ from parallelvlm.cli import main
 from parallelvlm.eval import fidelity
 from parallelvlm.kernels.cpu.int8 import EncoderLayer
 from parallelvlm.runtime import backends, int8_check
+from parallelvlm.runtime.stack import run_to_end
 from parallelvlm.stats import Monitor
 
 LONG = {"max_new_tokens": 16, "min_new_tokens": 16}
@@ -30,7 +31,7 @@ def warnings_start_afresh():
 
 def encoded(decoder, inputs):
     target = decoder._engine.target
-    return target.encode(target.layout_from_inputs(inputs), Monitor(), lambda *_: None)
+    return run_to_end(target.encode(target.lay_out_inputs(inputs)[1], Monitor()))
 
 
 def error(ours, wanted):
@@ -60,11 +61,11 @@ def test_padding_in_a_picture_is_not_attended_to(smol, video):
 
 
 def test_the_prefill_rounds_only_the_video_after_the_opening_rows(fast, decoder, stock, video, monkeypatch):
-    monkeypatch.setattr("parallelvlm.runtime.layers.FUSED_ROWS", 24)
+    monkeypatch.setattr("parallelvlm.runtime.stack.CHUNK_ROWS", 24)
     prompt, keys = encoded(decoder, stock.inputs(video, "Why?")), []
     for stack in (each._engine.target.stack for each in (fast, decoder)):
         cache = stack.new_cache(len(prompt.ids))
-        stack.prefill(prompt, cache)
+        run_to_end(stack.prefill(prompt, cache))
         keys.append([layer[0] for layer in cache.layers])
     changed = (keys[0][0] != keys[1][0]).any(2).any(0).nonzero()[:, 0]
     assert changed.tolist() == list(range(16, int(prompt.visual.nonzero().max()) + 1))
@@ -174,7 +175,7 @@ def test_bench_compares_precisions(smol, clip, capsys):
 
 
 def test_fidelity_is_measured_against_stock_float32(stock, video, decoder):
-    answer, exact = fidelity.ours(decoder, video, fidelity.RedundancyOptions(), 6)
+    answer, exact = fidelity.ours(decoder._engine, video, fidelity.RedundancyOptions(), 6)
     forced = fidelity.stock(stock.model, stock.processor, video, answer)
     torch.testing.assert_close(exact.logits, forced.logits, atol=2e-3, rtol=0)
     rows = fidelity.measure(stock.folder, [video], ["stock-bf16", "fast", "fast+prune=0.5"], 6, lambda _: None)

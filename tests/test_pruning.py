@@ -10,16 +10,17 @@ from torch.nn.functional import cosine_similarity
 from parallelvlm import Video
 from parallelvlm.drafting.pruning import PruneScores, TokenScorer, frames_to_keep, guide_layer, prune
 from parallelvlm.options import SELECTORS
+from parallelvlm.runtime.stack import run_to_end
 from parallelvlm.stats import Monitor
 from parallelvlm.vision.tower import Tower
 
 
 def guide_of(decoder, video, selector):
     model = decoder._engine.target
-    prompt = model.encode(model.layout(video, "Why?", None), Monitor(), lambda *_: None)
+    prompt = run_to_end(model.encode(model.layout(video, "Why?", None), Monitor()))
     cache, guides = model.stack.new_cache(len(prompt.ids)), []
     scorer = TokenScorer(model.stack, prompt, cache, selector)
-    model.stack.prefill(prompt, cache, lambda *layer: guides.append(scorer(*layer)))
+    run_to_end(model.stack.prefill(prompt, cache, lambda *layer: guides.append(scorer(*layer))))
     visual = prompt.visual.nonzero()[:, 0]
     return next(filter(None, guides)), visual, int(visual[-1]) + 1
 
@@ -85,4 +86,4 @@ def test_the_drafter_encodes_only_the_frames_that_the_answer_shows(
         == answer.stats.kept_visual_tokens * pictures_each
         == round(kept.size / pictures_each / 10) * pictures_each
     )
-    assert calls.count(drafting._engine.models.small.tower) * pictures_each == kept.any((1, 2)).sum() <= 4
+    assert calls.count(drafting._models.small.tower) * pictures_each == kept.any((1, 2)).sum() <= 4

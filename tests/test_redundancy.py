@@ -9,7 +9,9 @@ import torch
 from test_block import random_checkpoint
 
 from parallelvlm import Video, VideoSpecDecoder
+from parallelvlm.models.template import first_turn
 from parallelvlm.runtime.prompt import TEXT
+from parallelvlm.runtime.stack import run_to_end
 from parallelvlm.stats import Monitor
 from parallelvlm.vision.redundancy import changing_frames, efficient_video_sampling
 
@@ -91,7 +93,7 @@ def test_skip_static_shows_the_model_the_true_times_of_the_rest(caching, stock, 
     unskipped = caching.generate(paused, "Why?", max_new_tokens=1).stats
     assert (unskipped.reused_tokens, unskipped.visual_tokens * len(kept)) == (0, answer.stats.visual_tokens * 8)
     target = caching._engine.target
-    some = target.layout_of_some(target.frame_source(paused), [0, 3], "Why?", None)
+    _, some = target.lay_out_some(first_turn("Why?", None), target.frame_source(paused), [0, 3])
     if family == "qwen2_5":  # here a time is a position, which stock can only space evenly
         whole = target.layout(paused, "Why?", None)
         assert torch.equal(some.positions[:, some.frames == 1], whole.positions[:, whole.frames == 3])
@@ -114,7 +116,7 @@ def test_evs_keeps_the_first_frame_and_the_tokens_that_changed_most():
 def test_a_pruned_answer_is_stocks_with_the_dropped_rows_masked(decoder, stock, video):
     answer, target = decoder.generate(video, "Why?", video_pruning_rate=0.5, **LONG), decoder._engine.target
     layout = target.layout(video, "Why?", None)
-    prompt, keep = target.encode(layout, Monitor(), lambda *_: None), layout.frames == TEXT
+    prompt, keep = run_to_end(target.encode(layout, Monitor())), layout.frames == TEXT
     tokens = prompt.embeddings[prompt.visual].unflatten(0, (layout.frame_count, -1))
     keep[prompt.visual] = efficient_video_sampling(tokens, 0.5).flatten()
     assert (answer.stats.visual_tokens, answer.stats.prompt_tokens) == (layout.visual_tokens // 2, int(keep.sum()))

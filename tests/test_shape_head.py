@@ -88,7 +88,7 @@ def test_the_head_reads_the_same_states_whatever_came_before(headed, clip, monke
     headed.generate(clip, "Why?", num_frames=2, max_new_tokens=5)
     assert [headed.locate(clip, "a ball", one_pass=True).stats.vision_seconds for _ in range(2)] == [0, 0]
     headed.with_drafter("none").locate(clip, "a ball", "path", points=2, one_pass=True)
-    taught = sights.see(headed._engine.target, headed._engine.models.head.taps, load_video(clip, 2), ["it", "a ball"])
+    taught = sights.see(headed._engine.target, headed._models.head.taps, load_video(clip, 2), ["it", "a ball"])
     assert len(seen) == 3
     for visual, grid, query, _ in seen:
         torch.testing.assert_close((visual, grid, query), (taught.visual, taught.grid, taught.queries["a ball"]))

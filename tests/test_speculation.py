@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 from parallelvlm import Cancelled, VideoSpecDecoder
 from parallelvlm.drafting import Draft
-from parallelvlm.drafting.itself import SelfWriter
+from parallelvlm.drafting.itself import SelfDrafter
 from parallelvlm.drafting.lookup import LookupDrafter
-from parallelvlm.drafting.small import SmallWriter
-from parallelvlm.engine import speculate
+from parallelvlm.drafting.small import SmallDrafter
+from parallelvlm.engine import core
 from parallelvlm.options import SELECTORS
 
 LONG = {"max_new_tokens": 24, "min_new_tokens": 24}
-WRITERS = {"small": SmallWriter, "self": SelfWriter}
+WRITERS = {"small": SmallDrafter, "self": SelfDrafter}
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +49,7 @@ def test_any_tree_gives_the_plain_tokens(decoder, video, plain, seed, sample, si
         branched.append(draft.mask() is not None)
         return draft
 
-    def start(self, context, start=LookupDrafter.start):
-        start(self, context)
+    def start(self):
         self.prompt_length = len(self._text)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -107,8 +106,8 @@ def test_any_schedule_gives_the_plain_tokens(
 
 
 def test_the_drafters_prefill_begins_before_the_targets_ends(with_small, video, monkeypatch):
-    began, prepare, seen = threading.Event(), SmallWriter.prepare, []
-    monkeypatch.setattr(SmallWriter, "prepare", lambda *arguments: began.set() or prepare(*arguments))
+    began, prepare, seen = threading.Event(), SmallDrafter._prefill, []
+    monkeypatch.setattr(SmallDrafter, "_prefill", lambda *arguments: began.set() or prepare(*arguments))
 
     def hold_the_last_layer_back(progress):
         if progress.stage == "prefill" and progress.done == progress.total - 1:
@@ -119,9 +118,9 @@ def test_the_drafters_prefill_begins_before_the_targets_ends(with_small, video, 
 
 
 def test_the_first_token_does_not_wait_for_the_drafter(with_small, video, plain, monkeypatch):
-    first_token, prepare, waited = threading.Event(), SmallWriter.prepare, []
+    first_token, prepare, waited = threading.Event(), SmallDrafter._prefill, []
     monkeypatch.setattr(
-        SmallWriter, "prepare", lambda *arguments: waited.append(first_token.wait(30)) or prepare(*arguments)
+        SmallDrafter, "_prefill", lambda *arguments: waited.append(first_token.wait(30)) or prepare(*arguments)
     )
     answer = with_small.generate(
         video, "Why?", on_progress=lambda now: (now.stage == "decode" and first_token.set()) or None, **LONG
@@ -161,9 +160,7 @@ def test_drafting_and_verifying_run_at_once(with_small, video, plain, drafter, m
         yield from write(self, answer, committed)
 
     monkeypatch.setattr(WRITERS[drafter], "write", tokens)
-    monkeypatch.setattr(
-        speculate, "verify", lambda *arguments, verify=speculate.verify: meet("target") or verify(*arguments)
-    )
+    monkeypatch.setattr(core, "verify", lambda *arguments, verify=core.verify: meet("target") or verify(*arguments))
     answer = drafting.generate(video, "Why?", **LONG)
     assert (answer.token_ids, answer.stats.schedule, len(met)) == (plain[False], "overlapped", 2)
 
@@ -174,7 +171,7 @@ def test_drafting_and_verifying_run_at_once(with_small, video, plain, drafter, m
 def test_an_error_on_either_side_ends_both(smol, video, schedule, side, call):
     decoder = VideoSpecDecoder.from_pretrained(smol, "small", smol, 0.8, "cpu", schedule=schedule, draft_size=2)
     stack, calls = (
-        (decoder._engine.models.small if side == "drafter" else decoder._engine.target).stack,
+        (decoder._models.small if side == "drafter" else decoder._engine.target).stack,
         iter(range(1, 999)),
     )
 
@@ -218,20 +215,22 @@ def test_self_has_no_cache_or_prefill_of_its_own(decoder, video, monkeypatch):
     drafting = decoder.with_drafter("self", keep_ratio=0.25, draft_size=3)
     stack, passes = drafting._engine.target.stack, []
 
-    def forward(embeddings, positions, cache, *rest, forward=stack.forward, **named):
-        passes.append((len(embeddings), cache.layers[0].data_ptr(), None if cache.seen is None else len(cache.seen)))
-        return forward(embeddings, positions, cache, *rest, **named)
+    def layer(hidden, rows, index, layer=stack.layers[0]):
+        ((cache, span),) = rows.segments
+        passes.append((span.rows, (cache.prefix or cache.layers)[0].data_ptr(), span.slots))
+        return layer(hidden, rows, index)
 
-    monkeypatch.setattr(stack, "forward", forward)
+    layer.device, layer.key_heads, layer.head_size = stack.device, stack.layers[0].key_heads, stack.layers[0].head_size
+    monkeypatch.setattr(stack, "layers", [layer, *stack.layers[1:]])
     stats = drafting.generate(video, "Why?", **LONG).stats
     assert len({address for _, address, _ in passes}) == 1
     assert [rows for rows, _, _ in passes if rows > 8] == [stats.prompt_tokens]
-    assert passes[1][2] == stats.prompt_tokens - stats.visual_tokens + stats.kept_visual_tokens
+    assert len(passes[1][2]) == stats.prompt_tokens - stats.visual_tokens + stats.kept_visual_tokens + 1
 
 
 def lookup(text, placeholders=()):
     drafter = LookupDrafter(placeholders)
-    drafter.start(type("DraftContext", (), {"ids": text}))
+    drafter.commit(text)
     return drafter
 
 

@@ -28,9 +28,9 @@ def told(request, checkpoint, path):
     def tell(family):
         decoder = VideoSpecDecoder.from_pretrained(checkpoint(family), "none")
         assert load_video(path, **options).timestamps == times
-        target, subject = decoder._engine.target, decoder.chat(path, **options)._subject
-        ids, inputs = target.template.opening(subject.load(), "Why?", None)
-        return times, target.tokenizer.decode(ids), inputs, target.layout(subject.load(), "Why?", None)
+        target, (frames,) = decoder._engine.target, decoder.chat(path, **options)._session.load()
+        ids, inputs = target.template.opening(frames, "Why?", None)
+        return times, target.tokenizer.decode(ids), inputs, target.layout(frames, "Why?", None)
 
     return tell
 

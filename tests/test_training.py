@@ -14,12 +14,13 @@ from parallelvlm import VideoSpecDecoder, load_video
 from parallelvlm.cli import main
 from parallelvlm.drafting import Draft
 from parallelvlm.drafting.block.model import Rejection
-from parallelvlm.runtime.stack import Recorder
+from parallelvlm.runtime.stack import Recorder, run_to_end
+from parallelvlm.stats import Monitor
 from parallelvlm.training import fit, teacher
 from parallelvlm.training.learner import Learner
 from parallelvlm.training.recipe import NetworkRecipe
 from parallelvlm.training.relay import LiveTarget
-from parallelvlm.training.scenes import Take, make_shard, plan_takes, prefill_video
+from parallelvlm.training.scenes import Take, make_shard, plan_takes
 from parallelvlm.training.shards import read_shard
 
 SMALL = "--takes 1 --answers 12 --num-frames 2 --max-new-tokens 20 --heads 1 --mlp-width 32 --selector-rank 8"
@@ -58,14 +59,17 @@ def scene(decoder, clip, tmp_path_factory):
 
 def test_batched_answers_are_those_of_a_pass_over_each_alone(scene):
     target, video, examples = scene
-    layout, cache, *_ = prefill_video(target, video, TAPS)
-    cache.reserve(layout.end + 200)
+    layout = target.layout(video, "Why?", None)
+    cache = target.stack.new_cache(layout.end + 200)
+    run_to_end(target.stack.prefill(run_to_end(target.encode(layout, Monitor())), cache))
     assert {example.blind for example in examples} == {False, True}
     for example in examples[::5]:
         shared = (layout.frames[: layout.end] < (0 if example.blind else 99)).nonzero()[:, 0]
         positions = torch.arange(len(example.tokens) - 1)[None] + layout.end + layout.shift
         embeddings, recorder = target.stack.embed(example.tokens[:-1]), Recorder(TAPS)
-        hidden = target.stack.forward(embeddings, positions, cache.view(shared, layout.end), recorder)
+        hidden = target.stack.forward(
+            embeddings, positions, [cache.view(shared, layout.end).segment(len(embeddings))], recorder
+        )
         torch.testing.assert_close(example.states.float(), recorder.states(), atol=0.01, rtol=0.01)
         logits = target.stack.logits(hidden[example.given - 1 :])
         torch.testing.assert_close(example.top_logits, logits.gather(1, example.top_ids), atol=1e-3, rtol=0)
@@ -161,7 +165,7 @@ def test_a_bad_video_is_skipped_and_named(smol, videos, tmp_path, capsys):
         (folder / path.name).write_bytes(path.read_bytes())
     assert main(arguments(smol, folder, tmp_path / "out", "--epochs 0.1")) == 0
     assert "skipping more/broken.mp4" in capsys.readouterr().err
-    assert VideoSpecDecoder.from_pretrained(smol, "block", tmp_path / "out")._engine.models.block
+    assert VideoSpecDecoder.from_pretrained(smol, "block", tmp_path / "out")._models.block
 
 
 def test_other_settings_are_refused_and_lose_nothing(checkpoint, smol, videos, tmp_path, capsys):

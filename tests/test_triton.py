@@ -18,8 +18,8 @@ from parallelvlm import VideoSpecDecoder
 from parallelvlm.drafting import Draft
 from parallelvlm.drafting.block.graphed import GraphedBlockModel
 from parallelvlm.drafting.block.model import Rejection
-from parallelvlm.engine.speculate import verify
-from parallelvlm.kernels.plan import describe_cache, describe_pass
+from parallelvlm.engine.batch import draft_rows
+from parallelvlm.kernels.plan import Span, describe_cache, describe_pass
 from parallelvlm.runtime import backends, ops
 from parallelvlm.runtime.graphs import Replay
 from parallelvlm.runtime.prompt import text_positions
@@ -62,9 +62,14 @@ def video():
 
 
 def attend(queries, cache, start, rows=None, slots=None, mask=None):
-    plan = ops.to_device(describe_pass(start, rows or len(queries), slots, mask), DEVICE)
+    plan = ops.to_device(describe_pass([Span(rows or len(queries), start, 0, slots, mask)]), DEVICE)
     where = ops.to_device(describe_cache(cache, start + (rows or len(queries))), DEVICE)
     return gpu.attention(queries, plan, where, cache.shape[1], 0.1, slots is not None)
+
+
+def verify(stack, cache, anchor, position, draft, tap):
+    ids, positions, mask = draft_rows(draft, anchor, position, stack.device)
+    return stack.step(ids, positions, [cache.segment(len(ids), mask)], tap)
 
 
 def random(*shape, dtype=torch.float32):
@@ -84,7 +89,16 @@ def random(*shape, dtype=torch.float32):
 )
 def test_every_kernel_gives_its_references_numbers(shape, rows, context, dtype):
     errors = triton_check.errors(shape, DEVICE, dtype, rows, context)
-    kernels = {"add_rms_norm", "swiglu", "uv_scores", "rope_and_cache", "attention", "pruned attention", "keep_path"}
+    kernels = {
+        "add_rms_norm",
+        "swiglu",
+        "uv_scores",
+        "rope_and_cache",
+        "attention",
+        "pruned attention",
+        "batched attention",
+        "keep_path",
+    }
     assert errors.keys() == kernels | (set() if dtype == torch.float32 else {"linear", "gated_linear"})
     assert max(errors.values()) <= TOLERANCE[dtype]
 
@@ -115,7 +129,7 @@ def test_nor_do_those_of_its_products(dtype, monkeypatch):
 def test_padding_rows_and_unwritten_slots_are_never_touched():
     cache = torch.full((2, 1, 80, 16), torch.nan, device=DEVICE)
     cache[:, :, :70] = random(2, 1, 70, 16)
-    plan, where = (ops.to_device(part, DEVICE) for part in (describe_pass(70, 3), describe_cache(cache, 73)))
+    plan, where = (ops.to_device(part, DEVICE) for part in (describe_pass([Span(3, 70)]), describe_cache(cache, 73)))
     heads, angles = [random(8, count, 16) for count in (3, 1, 1)], random(8, 16)
     mixed = attend(gpu.rope_and_cache(*heads, angles.cos(), angles.sin(), plan, where), cache, 70, rows=3)
     assert (cache.isnan().all(3).all(0)[0].tolist(), bool(mixed.isfinite().all())) == ([False] * 73 + [True] * 7, True)
@@ -134,7 +148,9 @@ def test_a_cache_of_more_than_two_billion_elements():
         [random(2, count, 128, dtype=torch.float16) for count in (12, 4, 4)],
         random(2, 64).half().repeat(1, 2),
     )
-    plan, where = (ops.to_device(part, DEVICE) for part in (describe_pass(start, 2), describe_cache(large, capacity)))
+    plan, where = (
+        ops.to_device(part, DEVICE) for part in (describe_pass([Span(2, start)]), describe_cache(large, capacity))
+    )
     queries = gpu.rope_and_cache(*heads, angles.cos(), angles.sin(), plan, where)
     ops.rope_and_cache(*heads, angles.cos(), angles.sin(), 40, small)
     torch.testing.assert_close(large[:, :, slots], small, atol=1e-2, rtol=0)
@@ -190,9 +206,9 @@ def test_one_set_of_buffers_serves_every_cache_length_and_mask(load, llava):
         results = []
         for stack in stacks:
             cache, recorder = stack.new_cache(length + len(draft) + 1), Recorder([0, 2])
-            stacks[1].forward(random(length, 48), text_positions(0, length), cache)
+            stacks[1].forward(random(length, 48), text_positions(0, length), [cache.segment(length)])
             results.append(
-                (verify(stack, cache, 4, 99, draft, recorder).logits, recorder.states(), cache.layers, cache.length)
+                (verify(stack, cache, 4, 99, draft, recorder), recorder.states(), cache.layers, cache.length)
             )
         torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
     assert len(stacks[0].passes[False]._buffers) == 1
@@ -208,8 +224,8 @@ def test_in_16_bits_a_pass_runs_on_the_fused_products_and_keeps_its_path(load, s
     monkeypatch.setattr(gpu, "gated_linear", lambda *arguments: calls.append(1) or product(*arguments))
     for stack in stacks:
         cache = stack.new_cache(20)
-        stacks[1].forward(random(9, 48).half(), text_positions(0, 9), cache)
-        logits = verify(stack, cache, 4, 9, Draft([1, 2, 3, 5], [0, 0, 2, 3]), None).logits
+        stacks[1].forward(random(9, 48).half(), text_positions(0, 9), [cache.segment(9)])
+        logits = verify(stack, cache, 4, 9, Draft([1, 2, 3, 5], [0, 0, 2, 3]), None)
         stack.keep_path(cache, 9, [0, 2, 3, 4])
         results.append((logits, [layer[:, :, : cache.length] for layer in cache.layers], cache.length))
     torch.testing.assert_close(*results, atol=0.08, rtol=0.02)
@@ -221,8 +237,8 @@ def test_autocast_cannot_change_the_type_that_the_cache_is_read_as(load, llava):
     for enabled in (False, True):
         with torch.autocast(DEVICE.type, torch.float16, enabled=enabled):
             cache = stack.new_cache(9)
-            stack.forward(random(8, 48), text_positions(0, 8), cache)
-        logits.append(verify(stack, cache, 4, 8, Draft(), None).logits)
+            stack.forward(random(8, 48), text_positions(0, 8), [cache.segment(8)])
+        logits.append(verify(stack, cache, 4, 8, Draft(), None))
     torch.testing.assert_close(*logits, atol=0.1, rtol=0)
 
 

@@ -4,7 +4,8 @@
 // there is one, and the softmax needs no sum across lanes. The query heads that share a key head
 // share its loads. Keys are cut into chunks at fixed positions and the chunks are merged in order,
 // whether one thread works through them or many do, so a row's result does not depend on how many
-// rows run with it.
+// rows run with it. That also lets several requests work through the chunks of a shared prefix
+// together, each in its own lanes, and then go on alone from where they stand.
 #pragma once
 #include <float.h>
 
@@ -23,8 +24,14 @@ typedef struct {
     int64_t context;       // every row sees the first `context` keys
     int64_t tail;          // this many follow, if any, and end with the rows' own; a row sees them up to its own,
     const uint8_t *mask;   // and only where this [rows, tail] mask is set, if there is one
-    const int64_t *slots;  // where each key lies; NULL if key i is in row i
+    const int64_t *slots;  // where each key lies; NULL if key i is in slot i
     float scale;
+    int64_t shared;        // slots below this are rows of the prefix, and the rest are rows of `keys` and `values`
+    Heads prefix_keys, prefix_values;
+    // For attend_blocks. `carried` has each query's Partial: an `unfinished` job writes it in place of `out`, and one
+    // with `chunks_done` starts from it.
+    Heads carried;
+    int64_t unfinished, chunks_done;
 } Attention;
 
 // Attention to some of the keys, for one block of queries: [PEAK], [TOTAL], then a row per dimension.
@@ -88,7 +95,9 @@ INLINE void attend_fixed(const Attention *a, Block block, int64_t first, vec que
     const float *keys[KEY_CHUNK + 2 * HEAD_STEP], *values[KEY_CHUNK + 2 * HEAD_STEP];
     for (int i = 0; i < count + 2 * HEAD_STEP; i++) {  // the spare entries serve a ragged step and the prefetch
         int64_t key = MIN(first + i, block.keys - 1), slot = a->slots ? a->slots[key] : key;
-        keys[i] = row_of(a->keys, block.key_head, slot), values[i] = row_of(a->values, block.key_head, slot);
+        bool own = slot >= a->shared;
+        keys[i] = row_of(own ? a->keys : a->prefix_keys, block.key_head, slot - own * a->shared);
+        values[i] = row_of(own ? a->values : a->prefix_values, block.key_head, slot - own * a->shared);
     }
 
     vec scores[KEY_CHUNK][2];
@@ -128,20 +137,8 @@ INLINE void attend_fixed(const Attention *a, Block block, int64_t first, vec que
     }
 }
 
-// When several answers share a pass, most chunks belong to the others.
-static bool all_hidden(const Attention *a, Block block, int64_t first) {
-    if (!a->mask || first < a->context) return false;
-    for (int64_t row = block.first / group_of(a); row * group_of(a) < block.first + block.count; row++)
-        if (__builtin_memchr(a->mask + row * a->tail + first - a->context, 1, MIN(KEY_CHUNK, block.keys - first)))
-            return false;
-    return true;
-}
-
 static void attend_chunk(const Attention *a, Block block, int64_t chunk, vec queries[][2], Partial *out) {
-    if (all_hidden(a, block, chunk * KEY_CHUNK)) {
-        __builtin_memset(out, 0, (MIXED + a->head_size) * sizeof(Partial));
-        out[PEAK][0] = out[PEAK][1] = splat(-FLT_MAX);
-    } else if (block.vectors == 1) attend_fixed(a, block, chunk * KEY_CHUNK, queries, out, 1);
+    if (block.vectors == 1) attend_fixed(a, block, chunk * KEY_CHUNK, queries, out, 1);
     else attend_fixed(a, block, chunk * KEY_CHUNK, queries, out, 2);
 }
 
@@ -163,24 +160,53 @@ static void write_block(const Attention *a, Block block, Partial *result) {
     }
 }
 
+static void store_partial(const Attention *a, Block block, Partial *from) {
+    for (int lane = 0; lane < block.count; lane++) {
+        float *to = query_row(a, a->carried, block, lane);
+        for (int i = 0; i < MIXED + a->head_size; i++) to[i] = ((float *)from[i])[lane];
+    }
+}
+
+static void load_partial(const Attention *a, Block block, Partial *to) {
+    __builtin_memset(to, 0, (MIXED + a->head_size) * sizeof(Partial));
+    for (int lane = 0; lane < block.count; lane++) {
+        const float *from = query_row(a, a->carried, block, lane);
+        for (int i = 0; i < MIXED + a->head_size; i++) ((float *)to[i])[lane] = from[i];
+    }
+}
+
+INLINE int64_t block_count_of(const Attention *a) { return a->key_heads * blocks_per_head(a); }
+
+// Several jobs in one phase, with a task for each block of queries.
+static void attend_blocks(Worker *worker, const Attention *jobs, int64_t count) {
+    int64_t tasks = 0;
+    for (int64_t i = 0; i < count; i++) tasks += block_count_of(jobs + i);
+    vec queries[MAX_HEAD][2];
+    Partial result[MIXED + MAX_HEAD], next[MIXED + MAX_HEAD];
+    for (int64_t index; claim(worker, tasks, &index);) {
+        const Attention *a = jobs;
+        while (index >= block_count_of(a)) index -= block_count_of(a++);
+        Block block = block_at(a, index);
+        transpose_queries(a, block, queries);
+        if (a->chunks_done) load_partial(a, block, result);
+        else attend_chunk(a, block, 0, queries, result);
+        for (int64_t chunk = MAX(1, a->chunks_done); chunk * KEY_CHUNK < block.keys; chunk++) {
+            attend_chunk(a, block, chunk, queries, next);
+            merge(a, block, result, next);
+        }
+        if (a->unfinished) store_partial(a, block, result);
+        else write_block(a, block, result);
+    }
+}
+
 // `split` is a buffer of split_bytes(a).
 static void attention(Worker *worker, const Attention *a, Partial *split) {
-    int64_t blocks = a->key_heads * blocks_per_head(a), chunks = chunk_count(a), size = MIXED + a->head_size;
-    vec queries[MAX_HEAD][2];
     if (!split_bytes(a)) {
-        Partial result[MIXED + MAX_HEAD], next[MIXED + MAX_HEAD];
-        for (int64_t index; claim(worker, blocks, &index);) {
-            Block block = block_at(a, index);
-            transpose_queries(a, block, queries);
-            attend_chunk(a, block, 0, queries, result);
-            for (int64_t chunk = 1; chunk * KEY_CHUNK < block.keys; chunk++) {
-                attend_chunk(a, block, chunk, queries, next);
-                merge(a, block, result, next);
-            }
-            write_block(a, block, result);
-        }
+        attend_blocks(worker, a, 1);
         return;
     }
+    int64_t blocks = block_count_of(a), chunks = chunk_count(a), size = MIXED + a->head_size;
+    vec queries[MAX_HEAD][2];
     for (int64_t task, transposed = -1; claim(worker, blocks * chunks, &task);) {
         Block block = block_at(a, task / chunks);
         if (task % chunks * KEY_CHUNK >= block.keys) continue;

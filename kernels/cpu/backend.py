@@ -5,11 +5,13 @@ import ctypes
 import mmap
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from parallelvlm.kernels.cpu import library
 from parallelvlm.kernels.cpu.threads import team_size
+from parallelvlm.kernels.plan import Span
 
 FORMATS = (torch.bfloat16, torch.float16, torch.float32)  # numbered as in pack.h
 STORE, GELU_TANH = 0, 2  # as in linear.h
@@ -136,6 +138,37 @@ class PackedMatrix:
         return out
 
 
+class PassPlan:
+    """A pass as layer.h takes it, made once for all layers. `caches` is [spans][layers] of `plan.describe_cache`."""
+
+    def __init__(self, cos: Tensor, sin: Tensor, spans: Sequence[Span], caches: Sequence[Sequence[list[int]]]) -> None:
+        self.rows, self.head_size = cos.shape
+        if sin.shape != cos.shape or sum(span.rows for span in spans) != self.rows or not all(map(_is_sound, spans)):
+            raise ValueError(f"the spans do not fit {self.rows} rows and their caches")
+        self._kept = (cos, sin, spans)  # alive for as long as their addresses are in use
+        places = list(map(_as_struct, spans))
+        self._spans, self._caches = np.array(places, np.int64), np.array(caches, np.int64).swapaxes(0, 1).copy()
+        self._common = (address(cos), address(sin), self.rows, len(spans), self._spans.ctypes.data)
+        self._first_cache: int = self._caches.ctypes.data
+
+    def for_layer(self, index: int, hidden: Tensor) -> library.Rows:
+        caches = self._first_cache + range(len(self._caches))[index] * self._caches.strides[0]
+        return library.Rows(address(hidden), *self._common, caches)
+
+
+def _as_struct(span: Span) -> list[int]:
+    pointers = (address(span.slots, torch.int64) or 0, address(span.mask, torch.bool) or 0)
+    return [span.rows, span.start, span.shared, span.context, span.tail, *pointers]
+
+
+def _is_sound(span: Span) -> bool:
+    return (
+        (span.mask is None or len(span.mask) == span.rows <= span.tail)
+        and span.rows > 0
+        and 0 <= span.context <= span.start >= span.shared
+    )
+
+
 class FusedLayer:
     """A Llama-style decoder layer. `matrices` and `norms` are in the order of `Layer` in layer.h."""
 
@@ -160,34 +193,11 @@ class FusedLayer:
             *(heads, (qkv.outputs // head_size - heads) // 2, head_size, epsilon, scale),
         )
 
-    def __call__(
-        self,
-        hidden: Tensor,
-        cos: Tensor,
-        sin: Tensor,
-        cache: Tensor,
-        start: int,
-        slots: Tensor | None = None,
-        mask: Tensor | None = None,
-        kernel: Callable[..., object] | None = None,
-    ) -> None:
-        """Updates `hidden` in place, and writes its keys and values to `cache` from slot `start` on.
+    def __call__(self, hidden: Tensor, plan: PassPlan, index: int, kernel: Callable[..., object] | None = None) -> None:
+        """Updates `hidden` in place, and writes its keys and values to the caches of the layer at `index`.
 
-        `kernel` replaces the float32 one. The 8-bit prefill's takes the same arguments, with no slots or mask.
+        `kernel` replaces the float32 one. The 8-bit prefill's takes one span, with no prefix, slots or mask.
         """
-        layer, rows, capacity = self._struct, hidden.shape[0], cache.shape[2]
-        tail = rows if mask is None else mask.shape[1]
-        context = (start + rows if slots is None else len(slots)) - tail
-        if not (
-            hidden.shape == (rows, self.matrices[0].inputs)
-            and cos.shape == sin.shape == (rows, layer.head_size)
-            and cache.shape == (2, layer.key_heads, capacity, layer.head_size)
-            and 0 <= context <= start < start + rows <= capacity
-            and (mask is None or len(mask) == rows <= tail)
-        ):
-            raise ValueError(f"{tuple(hidden.shape)} rows at slot {start} do not fit a cache of {tuple(cache.shape)}")
-        job = library.Rows(
-            *(address(hidden), address(cos), address(sin), rows, start, context, tail),
-            *(address(mask, torch.bool), address(slots, torch.int64)),
-        )
-        (kernel or self._library.pvlm_decoder_layer)(layer, job, address(cache), capacity, team_size())
+        if hidden.shape != (plan.rows, self.matrices[0].inputs) or plan.head_size != self._struct.head_size:
+            raise ValueError(f"{tuple(hidden.shape)} rows do not fit the layer or the plan")
+        (kernel or self._library.pvlm_decoder_layer)(self._struct, plan.for_layer(index, hidden), team_size())

@@ -35,6 +35,6 @@ bool pvlm_attention(const Attention *a, int threads) {
     return done;
 }
 
-bool pvlm_decoder_layer(const Layer *layer, const Rows *rows, float *cache, int64_t capacity, int threads) {
-    return decoder_layer(layer, rows, cache, capacity, threads);
+bool pvlm_decoder_layer(const Layer *layer, const Rows *rows, int threads) {
+    return decoder_layer(layer, rows, threads);
 }

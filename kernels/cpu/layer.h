@@ -12,23 +12,57 @@ typedef struct {
     float epsilon, scale;
 } Layer;
 
+// One request's rows in a pass, as `Span` in plan.py.
+typedef struct {
+    int64_t rows, start, shared, context, tail;
+    const int64_t *slots;
+    const uint8_t *mask;
+} Span;
+
+// One request's buffers for this layer, [2, key_heads, capacity, head_size] each: keys, then values.
+typedef struct {
+    float *own;
+    int64_t capacity;
+    float *prefix;
+    int64_t prefix_capacity;
+} Cache;
+
 typedef struct {
     float *hidden;           // [rows, width], updated in place
     const float *cos, *sin;  // [rows, head_size]
-    int64_t rows;
-    int64_t start;          // the cache slot of the first row
-    int64_t context, tail;  // these and the rest are as in Attention
-    const uint8_t *mask;
-    const int64_t *slots;
+    int64_t rows, requests;
+    const Span *spans;       // these two have an entry for each request
+    const Cache *caches;
 } Rows;
 
 typedef struct {
     const Layer *layer;
     const Rows *rows;
-    Attention attention;
     float *qkv, *mixed, *inner;
     Partial *split;
+    Attention *own, *joint;  // each request's, and before those, one for each run of requests on the same prefix
+    int64_t joint_count;
 } LayerJob;
+
+// The attention of one request, whose rows begin at `first`.
+static Attention attention_of(const LayerJob *job, int64_t request, int64_t first) {
+    const Layer *layer = job->layer;
+    Span span = job->rows->spans[request];
+    Cache cache = job->rows->caches[request];
+    int64_t size = layer->head_size, qkv_width = layer->qkv->outputs, mixed_width = layer->output->inputs;
+    int64_t stride = cache.capacity * size, prefix_stride = cache.prefix_capacity * size;
+    return (Attention){
+        .queries = {job->qkv + first * qkv_width, size, qkv_width},
+        .out = {job->mixed + first * mixed_width, size, mixed_width},
+        .keys = {cache.own, stride, size},
+        .values = {cache.own + layer->key_heads * stride, stride, size},
+        .prefix_keys = {cache.prefix, prefix_stride, size},
+        .prefix_values = {cache.prefix + layer->key_heads * prefix_stride, prefix_stride, size},
+        .rows = span.rows, .heads = layer->heads, .key_heads = layer->key_heads, .head_size = size,
+        .context = span.context, .tail = span.tail, .mask = span.mask, .slots = span.slots, .shared = span.shared,
+        .scale = layer->scale,
+    };
+}
 
 static void rotate(const Layer *layer, float *head, const float *norm, const float *cos, const float *sin, float *to) {
     int64_t size = layer->head_size, half = size / 2;
@@ -47,19 +81,61 @@ static void rotate(const Layer *layer, float *head, const float *norm, const flo
 
 static void rope_and_cache(Worker *worker, const LayerJob *job) {
     const Layer *layer = job->layer;
-    const Attention *a = &job->attention;
-    int64_t size = layer->head_size, group = group_of(a);
-    for (int64_t task; claim(worker, a->rows * a->key_heads, &task);) {
-        int64_t row = task / a->key_heads, head = task % a->key_heads, slot = job->rows->start + row;
+    const Span *spans = job->rows->spans;
+    int64_t size = layer->head_size, group = layer->heads / layer->key_heads;
+    for (int64_t task; claim(worker, job->rows->rows * layer->key_heads, &task);) {
+        int64_t row = task / layer->key_heads, head = task % layer->key_heads, request = 0, first = 0;
+        while (row >= first + spans[request].rows) first += spans[request++].rows;
+        Attention a = attention_of(job, request, first);
         const float *cos = job->rows->cos + row * size, *sin = job->rows->sin + row * size;
         for (int64_t i = 0; i < group; i++) {
-            float *query = row_of(a->queries, head * group + i, row);
+            float *query = row_of(a.queries, head * group + i, row - first);
             rotate(layer, query, layer->query_norm, cos, sin, query);
         }
-        float *key = row_of(a->queries, a->heads + head, row), *value = key + a->key_heads * size;
-        rotate(layer, key, layer->key_norm, cos, sin, row_of(a->keys, head, slot));
-        __builtin_memcpy(row_of(a->values, head, slot), value, size * 4);
+        float *key = row_of(a.queries, a.heads + head, row - first), *value = key + a.key_heads * size;
+        int64_t place = spans[request].start - a.shared + row - first;
+        rotate(layer, key, layer->key_norm, cos, sin, row_of(a.keys, head, place));
+        __builtin_memcpy(row_of(a.values, head, place), value, size * 4);
     }
+}
+
+// How many chunks of keys lie wholly in the prefix, and are seen by all of a request's rows.
+static int64_t shared_chunks(const Attention *a) { return a->slots ? 0 : MIN(a->shared, a->context) / KEY_CHUNK; }
+
+// A lone row fills few lanes. So neighbours on one prefix attend to it together, and read it only once.
+static void plan_attention(LayerJob *job, float *carried) {
+    int64_t count = job->rows->requests, heads = job->layer->heads, size = MIXED + job->layer->head_size;
+    for (int64_t request = 0, first = 0; request < count; first += job->rows->spans[request++].rows) {
+        job->own[request] = attention_of(job, request, first);
+        job->own[request].carried = (Heads){carried + first * heads * size, size, heads * size};
+    }
+    for (Attention *lead = job->own, *end; lead < job->own + count; lead = end) {
+        int64_t chunks = shared_chunks(lead), rows = lead->rows;
+        for (end = lead + 1; end < job->own + count; rows += end++->rows)
+            if (end->prefix_keys.data != lead->prefix_keys.data || shared_chunks(end) != chunks) break;
+        if (!chunks || end == lead + 1) continue;
+        Attention *joint = job->joint + job->joint_count++;
+        *joint = *lead;
+        joint->rows = rows, joint->context = chunks * KEY_CHUNK, joint->tail = 0, joint->unfinished = true;
+        for (Attention *a = lead; a < end; a++) a->chunks_done = chunks;
+    }
+}
+
+static void attend_by_request(Worker *worker, const LayerJob *job) {
+    int64_t count = job->rows->requests;
+    if (count == 1 || count * job->layer->key_heads < 2 * worker->count) {  // too few blocks: the keys are split
+        for (int64_t request = 0; request < count; request++) {
+            Attention whole = job->own[request];
+            whole.chunks_done = 0;
+            attention(worker, &whole, job->split);
+            barrier(worker);
+        }
+        return;
+    }
+    attend_blocks(worker, job->joint, job->joint_count);
+    barrier(worker);
+    attend_blocks(worker, job->own, count);
+    barrier(worker);
 }
 
 static void layer_phases(Worker *worker, const void *arguments) {
@@ -72,8 +148,7 @@ static void layer_phases(Worker *worker, const void *arguments) {
     barrier(worker);
     rope_and_cache(worker, job);
     barrier(worker);
-    attention(worker, &job->attention, job->split);
-    barrier(worker);
+    attend_by_request(worker, job);
     linear(worker, &(Linear){layer->output, job->mixed, hidden, rows, ADD, NULL, 0});
     barrier(worker);
     linear(worker, &(Linear){layer->gate_up, hidden, job->inner, rows, STORE, layer->mlp_norm, layer->epsilon});
@@ -81,26 +156,24 @@ static void layer_phases(Worker *worker, const void *arguments) {
     linear(worker, &(Linear){layer->down, job->inner, hidden, rows, ADD, NULL, 0});
 }
 
-// `cache` is [2, key_heads, capacity, head_size]: keys, then values.
-static bool decoder_layer(const Layer *layer, const Rows *rows, float *cache, int64_t capacity, int threads) {
-    int64_t count = rows->rows, size = layer->head_size;
-    int64_t qkv_width = layer->qkv->outputs, mixed_width = layer->output->inputs;
+static bool decoder_layer(const Layer *layer, const Rows *rows, int threads) {
+    int64_t count = rows->rows, qkv_width = layer->qkv->outputs, mixed_width = layer->output->inputs;
     LayerJob job = {.layer = layer, .rows = rows};
-    job.attention = (Attention){
-        .keys = {cache, capacity * size, size},
-        .values = {cache + layer->key_heads * capacity * size, capacity * size, size},
-        .rows = count, .heads = layer->heads, .key_heads = layer->key_heads, .head_size = size,
-        .context = rows->context, .tail = rows->tail, .mask = rows->mask, .slots = rows->slots, .scale = layer->scale,
-    };
-    size_t split = split_bytes(&job.attention);
-    char *shared = allocate(split + count * (qkv_width + mixed_width + layer->down->inputs) * 4);
+    size_t split = 0;
+    for (int64_t request = 0; request < rows->requests; request++) {
+        Attention a = attention_of(&job, request, 0);
+        split = MAX(split, split_bytes(&a));
+    }
+    size_t plans = 2 * rows->requests * sizeof(Attention), carried = layer->heads * (MIXED + layer->head_size);
+    plans += -plans % 128;
+    char *shared = allocate(split + plans + count * (qkv_width + mixed_width + layer->down->inputs + carried) * 4);
     if (!shared) return false;
     job.split = (Partial *)shared;
-    job.qkv = (float *)(shared + split);
+    job.own = (Attention *)(shared + split), job.joint = job.own + rows->requests;
+    job.qkv = (float *)(shared + split + plans);
     job.mixed = job.qkv + count * qkv_width;
     job.inner = job.mixed + count * mixed_width;
-    job.attention.queries = (Heads){job.qkv, size, qkv_width};
-    job.attention.out = (Heads){job.mixed, size, mixed_width};
+    plan_attention(&job, job.inner + count * layer->down->inputs);
 
     size_t scratch = MAX(linear_scratch(layer->qkv, count), linear_scratch(layer->output, count));
     bool done = run(layer_phases, &job, threads, MAX(scratch, linear_scratch(layer->down, count)));

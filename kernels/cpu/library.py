@@ -28,6 +28,9 @@ class Attention(Structure):
         *((name, c_int64) for name in ("rows", "heads", "key_heads", "head_size", "context", "tail")),
         *((name, c_void_p) for name in ("mask", "slots")),
         ("scale", c_float),
+        ("shared", c_int64),
+        *((name, Heads) for name in ("prefix_keys", "prefix_values", "carried")),
+        *((name, c_int64) for name in ("unfinished", "chunks_done")),
     )
 
 
@@ -43,8 +46,8 @@ class Layer(Structure):
 class Rows(Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("hidden", "cos", "sin")),
-        *((name, c_int64) for name in ("rows", "start", "context", "tail")),
-        *((name, c_void_p) for name in ("mask", "slots")),
+        *((name, c_int64) for name in ("rows", "requests")),
+        *((name, c_void_p) for name in ("spans", "caches")),
     )
 
 
@@ -65,7 +68,7 @@ def load(instruction_set: str) -> ctypes.CDLL:
         ("pack", c_bool, [POINTER(Matrix), c_void_p, c_int, c_int]),
         ("linear", c_bool, [POINTER(Matrix), c_void_p, c_void_p, c_int64, c_int, c_int]),
         ("attention", c_bool, [POINTER(Attention), c_int]),
-        ("decoder_layer", c_bool, [POINTER(Layer), POINTER(Rows), c_void_p, c_int64, c_int]),
+        ("decoder_layer", c_bool, [POINTER(Layer), POINTER(Rows), c_int]),
     )
 
 

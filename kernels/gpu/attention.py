@@ -1,4 +1,4 @@
-"""Attention of up to 64 rows over a long cache, or over its kept rows through an index.
+"""Attention of up to 64 rows, each over its own request's cache, or over its kept rows through an index.
 
 The keys are cut into chunks at fixed positions and dealt round-robin to a fixed number of programs,
 whose results a second kernel merges. Neither depends on the length or on the number of rows, so a
@@ -14,7 +14,20 @@ import triton.language as tl
 from torch import Tensor
 
 from parallelvlm.kernels.gpu.launch import dependent_launch, wait_for_inputs
-from parallelvlm.kernels.gpu.memory import CONTEXT, MASKS, ROWS, SLOTS, cache_heads
+from parallelvlm.kernels.gpu.memory import (
+    CACHE_SIZE,
+    CONTEXT,
+    FIRST,
+    MASKS,
+    PLAN_SIZE,
+    PREFIX,
+    ROWS,
+    SHARED,
+    SLOTS,
+    START,
+    cache_heads,
+    span_of,
+)
 
 PROGRAMS = 128  # for one tile of queries over all key heads: about one for each multiprocessor of a large card
 MAX_SPLITS = 64
@@ -38,10 +51,18 @@ def _absorb(
 
 
 @triton.jit
+def _rows_at(slot: tl.tensor, shared: tl.tensor, prefix: tl.tensor, own: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """[slots, SIZE] pointers, into the prefix's buffer or the request's own."""
+    rows = tl.where(slot < shared, prefix + slot * SIZE, own + (slot - shared) * SIZE)
+    return rows[:, None] + tl.arange(0, SIZE)[None, :]
+
+
+@triton.jit(do_not_specialize=["tiles"])
 def _attend(
     queries: tl.tensor,  # [rows, heads, SIZE]
-    plan: tl.tensor,
-    cache: tl.tensor,
+    plans: tl.tensor,
+    caches: tl.tensor,
+    tiles: tl.tensor,  # for each span
     mixes: tl.tensor,  # [rows, heads, SPLITS, SIZE]
     logs: tl.tensor,  # [rows, heads, SPLITS]: log2 of each split's share before normalising
     scale: tl.tensor,
@@ -55,47 +76,57 @@ def _attend(
     DEPENDENT: tl.constexpr,
 ) -> None:
     wait_for_inputs(DEPENDENT)
-    tile, key_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)  # neighbours share keys in L2
+    span, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles  # neighbours share keys in L2
+    key_head, split = tl.program_id(1), tl.program_id(2)
+    plan, cache = plans + span * PLAN_SIZE, caches + span * CACHE_SIZE
     rows, context = tl.load(plan + ROWS).to(tl.int32), tl.load(plan + CONTEXT).to(tl.int32)
     if (tile * TILE < rows * GROUP) & (split * CHUNK < context + rows):
         query = tile * TILE + tl.arange(0, TILE)
         row, dims = query // GROUP, tl.arange(0, SIZE)[None, :]
-        place, real = (row * KEY_HEADS + key_head) * GROUP + query % GROUP, row < rows
+        first, shared = tl.load(plan + FIRST).to(tl.int32), tl.load(plan + SHARED).to(tl.int32)
+        place, real = ((first + row) * KEY_HEADS + key_head) * GROUP + query % GROUP, row < rows
         asked = tl.load(queries + place[:, None] * SIZE + dims, real[:, None], 0.0)
-        keys, values = cache_heads(cache, key_head, queries.dtype.element_ty, KEY_HEADS, SIZE)
         slots = tl.load(plan + SLOTS).to(tl.pointer_type(tl.int64))
 
         peak, total = tl.full([TILE], LOWEST, tl.float32), tl.zeros([TILE], tl.float32)
         mixed = tl.zeros([TILE, SIZE], tl.float32)
-        whole = context // CHUNK  # chunks that every row sees all of
+        # The quick loop takes the chunks that lie in one buffer, the prefix's if there is one, and that all rows see.
+        written = tl.load(plan + START).to(tl.int32) - shared  # no more of the context than this is outside the prefix
+        whole = tl.where(shared > 0, tl.maximum(context - written, 0), context) // CHUNK
+        first_buffer = cache + tl.where(shared > 0, PREFIX, 0)
+        prefix_keys, prefix_values = cache_heads(first_buffer, key_head, queries.dtype.element_ty, KEY_HEADS, SIZE)
         for chunk in range(split, whole, SPLITS):
             key = chunk * CHUNK + tl.arange(0, CHUNK)
             at = (tl.load(slots + key).to(tl.int32) if PRUNED else key)[:, None] * SIZE + dims
-            scores = tl.dot(asked, tl.trans(tl.load(keys + at)), input_precision="ieee")
-            peak, total, mixed = _absorb(scores, tl.load(values + at), peak, total, mixed, scale)
+            scores = tl.dot(asked, tl.trans(tl.load(prefix_keys + at)), input_precision="ieee")
+            peak, total, mixed = _absorb(scores, tl.load(prefix_values + at), peak, total, mixed, scale)
 
+        keys, values = cache_heads(cache, key_head, queries.dtype.element_ty, KEY_HEADS, SIZE)
         following = whole + (split + SPLITS - whole % SPLITS) % SPLITS
         for chunk in tl.range(following, tl.cdiv(context + rows, CHUNK), SPLITS, num_stages=1):
             key = chunk * CHUNK + tl.arange(0, CHUNK)
             there = key < context + rows
-            at = (tl.load(slots + key, there, 0).to(tl.int32) if PRUNED else key)[:, None] * SIZE + dims
-            scores = tl.dot(asked, tl.trans(tl.load(keys + at, there[:, None], 0.0)), input_precision="ieee")
+            slot = tl.load(slots + key, there, 0).to(tl.int32) if PRUNED else key
+            chunk_keys = tl.load(_rows_at(slot, shared, prefix_keys, keys, SIZE), there[:, None], 0.0)
+            scores = tl.dot(asked, tl.trans(chunk_keys), input_precision="ieee")
             own = tl.minimum(tl.maximum(key - context, 0), 63)
             bits = tl.load(plan + MASKS + row, real, 0)[:, None] >> own[None, :]
             seen = (key < context)[None, :] | (there[None, :] & (bits & 1 == 1))
             scores = tl.where(seen, scores, float("-inf"))
-            peak, total, mixed = _absorb(scores, tl.load(values + at, there[:, None], 0.0), peak, total, mixed, scale)
+            chunk_values = tl.load(_rows_at(slot, shared, prefix_values, values, SIZE), there[:, None], 0.0)
+            peak, total, mixed = _absorb(scores, chunk_values, peak, total, mixed, scale)
 
         total = tl.where(total > 0, total, 1.0)  # a row that saw nothing here keeps its LOWEST peak
         tl.store(logs + place * SPLITS + split, peak + tl.log2(total), real)
         tl.store(mixes + (place * SPLITS + split)[:, None] * SIZE + dims, mixed / total[:, None], real[:, None])
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["spans"])
 def _merge(
     mixes: tl.tensor,
     logs: tl.tensor,
-    plan: tl.tensor,
+    plans: tl.tensor,
+    spans: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -105,27 +136,32 @@ def _merge(
 ) -> None:
     wait_for_inputs(DEPENDENT)
     place, split, dims = tl.program_id(0), tl.arange(0, SPLITS), tl.arange(0, SIZE)
+    plan = plans + span_of(place // HEADS, plans, spans) * PLAN_SIZE
     rows = tl.load(plan + ROWS)
-    ran = (split * CHUNK < tl.load(plan + CONTEXT) + rows) & (place < rows * HEADS)  # a padding row comes out zero
+    real = place // HEADS < tl.load(plan + FIRST) + rows  # a padding row comes out zero
+    ran = (split * CHUNK < tl.load(plan + CONTEXT) + rows) & real
     log = tl.load(logs + place * SPLITS + split, ran, LOWEST)
     weights = tl.exp2(log - tl.max(log))
     mixed = tl.load(mixes + (place * SPLITS + split)[:, None] * SIZE + dims[None, :], ran[:, None], 0.0)
     tl.store(out + place * SIZE + dims, tl.sum(mixed * weights[:, None], 0) / tl.sum(weights))
 
 
-def attention(queries: Tensor, plan: Tensor, cache: Tensor, key_heads: int, scale: float, pruned: bool) -> Tensor:
-    """[rows, heads, size] in and out. `plan` and `cache` are as in plan.py; `pruned` says that the plan has slots."""
+def attention(queries: Tensor, plans: Tensor, caches: Tensor, key_heads: int, scale: float, pruned: bool) -> Tensor:
+    """[rows, heads, size] in and out. `plans` and `caches` are as in plan.py; if `pruned`, every span has slots."""
     rows, heads, size = queries.shape
     group, (tile, chunk) = heads // key_heads, TILES[queries.element_size()]
     splits = min(MAX_SPLITS, triton.next_power_of_2(triton.cdiv(PROGRAMS, key_heads)))
     mixes = queries.new_empty(rows, heads, splits, size, dtype=torch.float32)
     logs, out = mixes.new_empty(rows, heads, splits), queries.new_empty(rows, heads, size)
-    _attend[triton.cdiv(rows * group, tile), key_heads, splits](
-        *(queries.contiguous(), plan, cache, mixes, logs, scale * math.log2(math.e)),
+    tiles = triton.cdiv(rows * group, tile)
+    _attend[len(plans) * tiles, key_heads, splits](
+        *(queries.contiguous(), plans, caches, tiles, mixes, logs, scale * math.log2(math.e)),
         *(key_heads, group, size, pruned, splits, tile, chunk),
         num_warps=4,
         num_stages=5 if queries.element_size() == 2 else 2,
         **dependent_launch(queries.device),
     )
-    _merge[(rows * heads,)](mixes, logs, plan, out, heads, size, splits, chunk, **dependent_launch(queries.device))
+    _merge[(rows * heads,)](
+        mixes, logs, plans, len(plans), out, heads, size, splits, chunk, **dependent_launch(queries.device)
+    )
     return out

@@ -5,14 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from parallelvlm.kernels import plan
-from parallelvlm.kernels.gpu.memory import cache_heads
+from parallelvlm.kernels.gpu.memory import CACHE_SIZE, cache_heads
 
 ROWS = tl.constexpr(plan.MAX_ROWS)
 
 
 @triton.jit(do_not_specialize=["start", "count"])
 def _keep_path(
-    caches: tl.tensor,  # [layers, 2]
+    caches: tl.tensor,  # [layers, CACHE_SIZE]
     rows: tl.tensor,
     start: tl.tensor,
     count: tl.tensor,
@@ -21,7 +21,7 @@ def _keep_path(
     SIZE: tl.constexpr,
 ) -> None:
     layer, head = tl.program_id(0), tl.program_id(1)  # the value heads follow the key heads
-    base, _ = cache_heads(caches + 2 * layer, head, like.dtype.element_ty, KEY_HEADS, SIZE)
+    base, _ = cache_heads(caches + CACHE_SIZE * layer, head, like.dtype.element_ty, KEY_HEADS, SIZE)
     base += start.to(tl.int64) * SIZE + tl.arange(0, SIZE)[None, :]
     place = tl.arange(0, ROWS)[:, None]
     kept = tl.load(base + tl.load(rows + place, place < count, 0) * SIZE, place < count)
@@ -30,6 +30,6 @@ def _keep_path(
 
 
 def keep_path(caches: Tensor, start: int, rows: Tensor, like: Tensor) -> None:
-    """Moves slot `start + rows[i]` to `start + i`. `caches` are as in plan.py, and `like` is one of them."""
+    """Moves row `start + rows[i]` of each own buffer to `start + i`. `caches` are as in plan.py; `like` is one."""
     _, key_heads, _, size = like.shape
     _keep_path[len(caches), 2 * key_heads](caches, rows, start, len(rows), like, key_heads, size, num_warps=8)

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from parallelvlm.kernels.gpu.launch import dependent_launch, wait_for_inputs
-from parallelvlm.kernels.gpu.memory import ROWS, START, cache_heads
+from parallelvlm.kernels.gpu.memory import CACHE_SIZE, FIRST, PLAN_SIZE, ROWS, SHARED, START, cache_heads, span_of
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def _turned(
     return x * tl.load(cos + dims) + tl.where(dims < SIZE // 2, -partner, partner) * tl.load(sin + dims)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["spans"])
 def _rope_and_cache(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -43,8 +43,9 @@ def _rope_and_cache(
     sin: tl.tensor,
     query_gain: tl.tensor,
     key_gain: tl.tensor,
-    plan: tl.tensor,
-    cache: tl.tensor,
+    plans: tl.tensor,
+    caches: tl.tensor,
+    spans: tl.tensor,
     out: tl.tensor,
     epsilon: tl.tensor,
     HEADS: tl.constexpr,
@@ -64,10 +65,12 @@ def _rope_and_cache(
     at, real = head * SIZE, head < HEADS
     tl.store(out + at + dims, _turned(queries + at, real, query_gain, cos, sin, epsilon, SIZE), real)
 
-    head = tl.arange(0, KEY_BLOCK)[:, None]
+    span, head = span_of(row, plans, spans), tl.arange(0, KEY_BLOCK)[:, None]
+    plan, cache = plans + span * PLAN_SIZE, caches + span * CACHE_SIZE
+    row -= tl.load(plan + FIRST)
     at, real = head * SIZE, (head < KEY_HEADS) & (row < tl.load(plan + ROWS))
     kept_keys, kept_values = cache_heads(cache, head, keys.dtype.element_ty, KEY_HEADS, SIZE)
-    slot = (tl.load(plan + START) + row) * SIZE + dims
+    slot = (tl.load(plan + START) - tl.load(plan + SHARED) + row) * SIZE + dims
     tl.store(kept_keys + slot, _turned(keys + at, real, key_gain, cos, sin, epsilon, SIZE), real)
     tl.store(kept_values + slot, tl.load(values + at + dims, real), real)
 
@@ -78,8 +81,8 @@ def rope_and_cache(
     values: Tensor,
     cos: Tensor,
     sin: Tensor,
-    plan: Tensor,
-    cache: Tensor,
+    plans: Tensor,
+    caches: Tensor,
     gains: tuple[Tensor, Tensor] | None = None,
     epsilon: float = 0.0,
 ) -> Tensor:
@@ -90,7 +93,7 @@ def rope_and_cache(
     _rope_and_cache[(rows,)](
         *(*parts, cos.contiguous(), sin.contiguous()),
         *(gains or (None, None)),
-        *(plan, cache, out, epsilon, heads, key_heads, size),
+        *(plans, caches, len(plans), out, epsilon, heads, key_heads, size),
         *map(triton.next_power_of_2, (heads, key_heads)),
         tuple(part.stride(0) for part in parts),
         num_warps=8,

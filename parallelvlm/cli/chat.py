@@ -1,6 +1,7 @@
 """Ask one question after another about a video."""
 
 import argparse
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -41,9 +42,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.video == "-":
         raise OptionError("chat reads its questions from stdin, so the video must be a file")
     decoder, about, generation = shared.prepare(arguments, "?")
-    chat = decoder.chat(**about)
+    from parallelvlm.runtime.placement import Ranks
+
+    chat, ranks = decoder.chat(**about), Ranks(int(os.environ["WORLD_SIZE"]) if arguments.tensor_parallel else 1)
     questions = filter(None, map(str.strip, _questions())) if is_first_rank(arguments) else iter(())
-    while question := decoder._engine.target.ranks.agree(next(questions, "")):
+    while question := ranks.agree(next(questions, "")):
         try:
             with closing(Bars()) as bars:
                 show(chat.stream(question, on_progress=bars, **generation), arguments)

@@ -11,40 +11,58 @@ With an empty guess the overlapped target takes a plain step, which judges the w
 
 import os
 import sys
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from parallelvlm.drafting.device import DeviceDraft
-from parallelvlm.drafting.protocol import Draft, DraftContext
+from parallelvlm.drafting.protocol import Draft, DraftContext, Drafter
 from parallelvlm.errors import Cancelled
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.prompt import shared_prefix
+from parallelvlm.runtime.stack import TextStack
 
 # Enough that the target's prefill keeps most of a shared CPU, and not so much that a busy machine starves the drafter.
 NICENESS = 5
 
 
-class Writer(Protocol):
-    """A model that continues an answer. It lives as long as its video's prefill, and serves one thread at a time."""
+class PrefillTimes(NamedTuple):
+    """The target's seconds on a video, from which a drafter's own start-up is judged."""
 
-    name: str
-    device: torch.device
-    reads_target_cache: bool  # then it cannot write before the target's prefill ends
-
-    def prepare(self, context: DraftContext, checkpoint: Callable[[], None]) -> None:
-        """Gets ready for an answer. `checkpoint` raises if the work is no longer wanted."""
-
-    def write(self, answer: list[int], committed: int) -> Iterator[int | Tensor]:
-        """The tokens after `answer`, of which the target has emitted the first `committed`. A tensor is unread."""
+    vision: float = 0.0
+    prefill: float = 0.0
+    remaining: float = 0.0  # of the prefill, when the drafter starts
 
 
-class ChainDrafter:
-    def __init__(self, writer: Writer, first_window: int = 1) -> None:
-        self.name, self._writer, self._first_window = writer.name, writer, first_window
+class ChainCosts(NamedTuple):
+    """Priors, in plain steps of the target. Measurements replace them within a few rounds."""
+
+    step: float
+    crowding: float  # how much the drafter and the target slow each other when they run at once
+    startup: float = 0.0  # what the target's prefill will not hide
+    can_overlap: bool = True
+
+
+def crowding(drafter: torch.device, target: torch.device) -> float:
+    return 1.0 if drafter != target else 2.0 if target.type == "cpu" else 1.4
+
+
+def pruned_share(stack: TextStack, context: DraftContext) -> float:
+    """Of a step's cost, what is left after pruning. A step is bound by the bytes of weights and cache that it reads."""
+    return (stack.nbytes + context.kept_rows * stack.row_bytes) / (stack.nbytes + len(context.ids) * stack.row_bytes)
+
+
+class ChainDrafter(Drafter):
+    """A model that continues an answer. It implements `estimate` and `write`, and gets both schedules from here."""
+
+    agreement: ClassVar[float]  # a prior: how often its token is the target's
+
+    def __init__(self, device: torch.device, context: DraftContext) -> None:
+        self.device, self.context, self.first_window = device, context, 1
         self.overlapped = False  # the schedule of the next round
         self.judged = (0, False)  # at the last commit: how many guesses were right, and whether one was wrong
         self.step_seconds: float | None = None  # per token, in the last window
@@ -52,24 +70,34 @@ class ChainDrafter:
         self._guess: list[int] = []
         self._unread: DeviceDraft | None = None  # the guess, while its end is still on the device
         self._news: Sequence[int] = ()  # tokens emitted while the thread is still writing
-        self._closed = False
+        self.is_closed = False
         self._thread: ThreadPoolExecutor | None = None
         self._job: Future[None] | None = None
-        self._stream = ops.side_stream(writer.device) if writer.device.type == "cuda" else None
+        self._stream = ops.side_stream(device) if device.type == "cuda" else None
 
-    def start(self, context: DraftContext) -> None:
-        self._context = context
-        if self._writer.reads_target_cache:
-            self._writer.prepare(context, self._checkpoint)
-        else:
-            self._in_background(self._prefill)
+    @abstractmethod
+    def estimate(self, times: PrefillTimes, step_seconds: float) -> ChainCosts | None:
+        """None if it cannot draft for this request."""
 
-    def _prefill(self) -> None:
-        if self._writer.device.type == "cpu" and sys.platform == "linux":
-            os.nice(NICENESS)  # on Linux this is the thread's alone
-        with self._context.monitor.span("drafter", "prefill"):
-            self._writer.prepare(self._context, self._checkpoint)
-        self._write(self._first_window + 1)  # the first of them is the target's first token
+    @abstractmethod
+    def write(self, answer: list[int], committed: int) -> Iterator[int | Tensor]:
+        """The tokens after `answer`, of which the target has emitted the first `committed`. A tensor is unread."""
+
+    def prefill_in_background(self, prefill: Callable[[], None]) -> None:
+        """For a drafter with a cache of its own. `prefill` should call `checkpoint` now and then."""
+
+        def work() -> None:
+            if self.device.type == "cpu" and sys.platform == "linux":
+                os.nice(NICENESS)  # on Linux this is the thread's alone
+            with self.context.monitor.span("drafter", "prefill"):
+                prefill()
+            self._write(self.first_window + 1)  # the first of them is the target's first token
+
+        self._in_background(work)
+
+    @property
+    def is_prefilling(self) -> bool:
+        return not self._answer and self._job is not None and not self._job.done()
 
     def propose(self, size: int) -> Draft | DeviceDraft:
         if not self.overlapped:
@@ -95,7 +123,7 @@ class ChainDrafter:
 
     def close(self) -> None:
         """Stops the work in flight, and returns once its thread has ended."""
-        self._closed = True
+        self.is_closed = True
         self._end_thread()
 
     def _write(self, goal: int) -> None:
@@ -103,13 +131,13 @@ class ChainDrafter:
 
         Tokens that stay on the device show neither, so there a window is written whole.
         """
-        monitor, sampler = self._context.monitor, self._context.sampler
+        monitor, sampler = self.context.monitor, self.context.sampler
         answer = self._answer + self._guess
-        tokens, began = self._writer.write(list(answer), len(self._answer)), monitor.now()
+        tokens, began = self.write(list(answer), len(self._answer)), monitor.now()
         room, written, unread = min(goal, sampler.max_new_tokens - len(self._answer)) - len(self._guess), 0, []
         with monitor.span("drafter", "draft"):
             while written < room and not self._refuted() and not (answer and sampler.finish_reason(answer)):
-                self._checkpoint()
+                self.checkpoint()
                 if isinstance(token := next(tokens), Tensor):
                     unread.append(token)
                 else:
@@ -130,8 +158,9 @@ class ChainDrafter:
     def _refuted(self) -> bool:
         return shared_prefix(self._guess, self._news) < min(len(self._guess), len(self._news))
 
-    def _checkpoint(self) -> None:
-        if self._closed:
+    def checkpoint(self) -> None:
+        """Raises if the work is no longer wanted."""
+        if self.is_closed:
             raise Cancelled("the answer has ended")
 
     def _in_background(self, work: Callable[[], None]) -> None:
@@ -144,7 +173,7 @@ class ChainDrafter:
                     self._stream.synchronize()
 
         if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream(self._writer.device))
+            self._stream.wait_stream(torch.cuda.current_stream(self.device))
         self._thread = self._thread or ThreadPoolExecutor(1, "parallelvlm-drafter")
         self._job = self._thread.submit(on_own_stream if self._stream else work)
 

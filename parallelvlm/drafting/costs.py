@@ -1,9 +1,10 @@
 """What passes cost on this machine and how often drafters are right, learnt as answers are decoded."""
 
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,6 +47,22 @@ class Tally:
         self._hits, self.trials = self._hits * memory + hits, self.trials * memory + trials
 
 
+class RowBudget(NamedTuple):
+    """One request's equal share of a pass. Costs are in plain steps of a request that runs alone."""
+
+    requests: int
+    passes: Sequence[float]  # by rows: its share of the cost, if every request has as many
+
+    @property
+    def plain(self) -> float:
+        return self.passes[1]
+
+    @property
+    def draft_size(self) -> int:
+        """The most that it may draft."""
+        return len(self.passes) - 2
+
+
 class PassCosts:
     """The time of a plain step, and the cost of a pass of more rows in such steps."""
 
@@ -57,6 +74,8 @@ class PassCosts:
         self._costs = [Recent(float(cost)) for cost in curve]
         self._step = Recent(seconds[1])
         self._since_plain = FRESH_PASSES
+        # By number of requests: what a pass costs beyond its rows, as each has a cache of its own to read.
+        self._overheads: dict[int, Recent] = defaultdict(lambda: Recent(0.0))
 
     @property
     def step_seconds(self) -> float:
@@ -66,6 +85,14 @@ class PassCosts:
         """By number of rows. A count that once read high is no dearer than a larger one, so it gets another try."""
         costs = np.array([cost.value for cost in self._costs])
         return [float(cost) for cost in np.minimum.accumulate(costs[::-1])[::-1].clip(min=1)]
+
+    def budget(self, requests: int) -> RowBudget:
+        overhead = self._overheads[requests].value
+        return RowBudget(requests, [max(cost + overhead, 1) / requests for cost in self.curve()[::requests]])
+
+    def record_batch(self, requests: int, rows: int, seconds: float) -> None:
+        curve = self.curve()
+        self._overheads[requests].add(seconds / self.step_seconds - curve[min(rows, len(curve) - 1)])
 
     def record(self, rows: int, seconds: float) -> None:
         self._since_plain = 0 if rows == 1 else self._since_plain + 1
@@ -87,7 +114,7 @@ def time_passes(stack: TextStack, counts: tuple[int, ...] = ()) -> dict[int, flo
 def _by_layer(stack: TextStack, cache: KVCache, rows: int) -> float:
     """One pass, since each adds to the time to load. Its median layer stands for all, so a stall does not count."""
     cache.length, ends = 0, [time.perf_counter()]
-    stack.step(range(rows), text_positions(0, rows), cache, lambda *_: ends.append(time.perf_counter()))
+    stack.step(range(rows), text_positions(0, rows), [cache.segment(rows)], lambda *_: ends.append(time.perf_counter()))
     layers, head = np.diff(ends), time.perf_counter() - ends[-1]
     return float(np.median(layers) * len(layers)) + head
 
@@ -96,5 +123,5 @@ def _second_pass(stack: TextStack, cache: KVCache, rows: int) -> float:
     """The first compiles the kernels and captures a graph."""
     for _ in range(2):
         cache.length, began = 0, time.perf_counter()
-        ops.synchronize(stack.step(range(rows), text_positions(0, rows), cache).device)
+        ops.synchronize(stack.step(range(rows), text_positions(0, rows), [cache.segment(rows)]).device)
     return time.perf_counter() - began

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from parallelvlm.drafting.protocol import Draft
-from parallelvlm.engine.sampling import Sampler
+from parallelvlm.drafting.protocol import Draft, Sampling
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.stack import Ids, TextStack
 
@@ -76,7 +75,7 @@ def likeliest_paths(tokens: Tensor, odds: Tensor, size: int, branches: int) -> t
 
 
 def continuation(
-    stack: TextStack, extend: Callable[[Ids], Tensor], fresh: list[int], answer: list[int], sampler: Sampler
+    stack: TextStack, extend: Callable[[Ids], Tensor], fresh: list[int], answer: list[int], sampler: Sampling
 ) -> Iterator[int | Tensor]:
     """The tokens after `answer`, of which `extend` has yet to be given the `fresh` ones.
 

@@ -4,38 +4,41 @@ It shares the weights and the cache and needs no prefill. It gains where reading
 large part of a step.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from parallelvlm.drafting.chain import ChainCosts, ChainDrafter, PrefillTimes, crowding, pruned_share
 from parallelvlm.drafting.device import continuation
 from parallelvlm.drafting.protocol import DraftContext
+from parallelvlm.models import Vlm
 from parallelvlm.options import MAX_DRAFT_SIZE
 from parallelvlm.runtime import ops
-from parallelvlm.runtime.stack import Ids, TextStack
-
-# Its own rows go at the far end of the cache, clear of those that the target may be writing.
-SCRATCH_ROWS = 2 * MAX_DRAFT_SIZE + 1
+from parallelvlm.runtime.stack import Ids
 
 
-class SelfWriter:
-    name = "self"
-    reads_target_cache = True
+class SelfDrafter(ChainDrafter):
+    name, agreement = "self", 0.85
+    scratch_rows = 2 * MAX_DRAFT_SIZE + 1  # clear of the rows that the target may be writing
 
-    def __init__(self, stack: TextStack) -> None:
-        self._stack, self.device = stack, stack.device
+    def __init__(self, target: Vlm, context: DraftContext) -> None:
+        super().__init__(target.stack.device, context)
+        self._target = target
 
-    def prepare(self, context: DraftContext, checkpoint: Callable[[], None]) -> None:
-        self._context = context
+    def estimate(self, times: PrefillTimes, step_seconds: float) -> ChainCosts:
+        target = self._target
+        can_overlap = not target.lock.needed and target.ranks.count == 1  # it runs the target's modules
+        return ChainCosts(pruned_share(target.stack, self.context), crowding(self.device, self.device), 0, can_overlap)
 
     def write(self, answer: list[int], committed: int) -> Iterator[int | Tensor]:
-        context, end = self._context, self._context.layout.end
+        context, stack, end = self.context, self._target.stack, self.context.layout.end
         verified = len(context.ids) + committed - 1  # the target has rows for all but the anchor
         seen = torch.cat([context.keep()[:end].nonzero()[:, 0], torch.arange(end, verified)])
-        view = context.cache.view(ops.to_device(seen, self.device), context.cache.capacity - SCRATCH_ROWS)
+        view = context.cache.view(ops.to_device(seen, self.device), context.cache.capacity - self.scratch_rows)
+        position = verified + context.layout.shift
 
         def extend(ids: Ids) -> Tensor:
-            return self._stack.extend(ids, verified + view.length - view.base + context.layout.shift, view)
+            return stack.extend(ids, position + view.length - view.base, view)
 
-        yield from continuation(self._stack, extend, answer[committed - 1 :], answer, context.sampler)
+        yield from continuation(stack, extend, answer[committed - 1 :], answer, context.sampler)

@@ -1,9 +1,10 @@
 """The `lookup` drafter: what followed the same words before is likely to follow again."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from parallelvlm.drafting.protocol import Draft, DraftContext
+from parallelvlm.drafting.protocol import Draft, DraftContext, Drafter
+from parallelvlm.models import Vlm
 
 CHANCES = (0.0, 0.2, 0.35, 0.45, 0.55, 0.65, 0.75, 0.85)  # that a match of this many tokens goes on; a prior
 OCCURRENCES = 24  # only the latest are looked at
@@ -12,17 +13,17 @@ GAP = -1  # in place of a run of visual placeholders: it matches nothing and is 
 Matches = list[tuple[int, int]]  # where the text goes on after each match, and the match's length
 
 
-class LookupDrafter:
-    name = "lookup"
+class LookupDrafter(Drafter):
+    name, sees_video = "lookup", False
 
-    def __init__(self, placeholder_ids: Iterable[int]) -> None:
-        self._placeholders = set(placeholder_ids)
-        self._text = [GAP]
+    @classmethod
+    def shared_model(cls, target: Vlm, loaded: None) -> Sequence[int]:
+        return target.family.placeholder_ids
+
+    def __init__(self, placeholder_ids: Sequence[int], context: DraftContext | None = None) -> None:
+        self._placeholders, self._text = set(placeholder_ids), [GAP]
         self._places: dict[int, list[int]] = defaultdict(list)
-
-    def start(self, context: DraftContext) -> None:
-        self._text, self._places = [GAP], defaultdict(list)
-        self.commit(context.ids)
+        self.commit(context.ids if context else ())
 
     def commit(self, tokens: Sequence[int]) -> None:
         for token in tokens:
@@ -35,9 +36,6 @@ class LookupDrafter:
     def propose(self, size: int) -> Draft:
         earlier = self._places[self._text[-1]][-OCCURRENCES - 1 : -1]
         return Draft.grow([(place + 1, self._match_length(place)) for place in earlier], self._branches, size)
-
-    def close(self) -> None:
-        pass
 
     def _match_length(self, place: int) -> int:
         length = 1

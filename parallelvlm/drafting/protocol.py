@@ -1,15 +1,15 @@
 """What a drafter is told, and what it gives back."""
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from parallelvlm.engine.sampling import Sampler
-from parallelvlm.models import PromptLayout
+from parallelvlm.models import PromptLayout, Vlm
 from parallelvlm.runtime.cache import KVCache
 from parallelvlm.stats import Monitor
 
@@ -119,42 +119,93 @@ class Draft:
         return torch.from_numpy(seen)
 
 
+class Sampling(Protocol):
+    """The rules of the answer. A drafter that scores tokens picks by them, and so shares the target's noise."""
+
+    max_new_tokens: int
+    seed: int | None
+    temperature: float
+
+    def pick(self, logits: Tensor, answer: Sequence[int]) -> tuple[int, float]: ...
+    def guess(self, logits: Tensor, written: int, repeats: Tensor) -> Tensor: ...
+    def repeats(self, answer: Sequence[int]) -> Tensor: ...
+    def noise_key(self, written: int) -> int: ...
+    def finish_reason(self, answer: Sequence[int]) -> str | None: ...
+
+
 @dataclass(frozen=True)
 class DraftContext:
-    """What there is to know at the start of an answer."""
+    """What a drafter is told about its request, before the target's prefill."""
 
     ids: list[int]  # the conversation so far
-    sampler: Sampler  # a drafter that scores tokens picks with this, and so shares the target's noise
-    layout: PromptLayout
-    keep: Callable[[], Tensor]  # prunes, once for a video: [layout rows], True for text and for kept visual rows
-    cache: KVCache  # the target's
+    sampler: Sampling
     monitor: Monitor
+    layout: PromptLayout
+    cache: KVCache  # the target's
+    keep_ratio: float
+    keep: Callable[[], Tensor]  # from `start` on: [layout rows], True for text and for the visual rows that are kept
+    shared: dict[str, Any]  # by drafter: what it keeps with the video's prefix, for all requests. Each has `nbytes`
+    saved: Mapping[str, Any]  # by drafter: what it saved in the request that this one has its reused rows from
+    reused: int
 
-
-class Drafter(Protocol):
-    name: str
-
-    def start(self, context: DraftContext) -> None:
-        """Begins an answer. It is called during the target's prefill, so slow work belongs on another thread."""
-
-    def propose(self, size: int) -> "Draft | DeviceDraft":
-        """At most `size` guesses at what follows the committed tokens."""
-
-    def commit(self, tokens: Sequence[int]) -> None:
-        """The target has emitted these, whoever drafted them."""
-
-    def close(self) -> None:
-        """Ends an answer, and with it any thread."""
+    @property
+    def kept_rows(self) -> float:
+        """About how many of the prompt's rows pruning leaves."""
+        return len(self.ids) - (1 - self.keep_ratio) * self.layout.visual_tokens
 
 
 class Listener(Protocol):
-    """A drafter that reads the target's hidden states is one of these too."""
+    """It reads the target's hidden states."""
 
-    def rewind(self, rows: int) -> None:
-        """The target is about to prefill, keeping its first `rows` rows."""
+    taps: Sequence[int]  # the layers whose outputs it wants
 
-    def tap(self, layer: int, hidden: Tensor) -> None:
-        """Sees each layer's output in each pass of the target."""
+    def observe(self, states: Tensor) -> None:
+        """[rows, taps * width], from a prefill or a pass."""
 
     def verified(self, draft: Draft, rows: Sequence[int]) -> None:
         """Of the last pass, over `draft`, the target kept these rows."""
+
+
+class Drafter(ABC):
+    """One request's state of a drafter. With `taps`, it is a `Listener` too.
+
+    Derive from this to propose a tree with a chance for each node, or from `ChainDrafter` to write a token at a time.
+    Then add a line to `DRAFTER_CLASSES` in options.py.
+    """
+
+    name: ClassVar[str]
+    needs_model: ClassVar[bool] = False  # it is at hand only if a draft model was loaded for it
+    sees_video: ClassVar[bool] = True  # so the prefill has to score the visual rows
+    scratch_rows: ClassVar[int] = 0  # the slots that it uses at the far end of the request's cache
+    taps: Sequence[int] = ()
+
+    @classmethod
+    def shared_model(cls, target: Vlm, loaded: Any) -> Any:
+        """What all requests share. It is made once for an engine."""
+        return loaded if cls.needs_model else target
+
+    @abstractmethod
+    def __init__(self, model: Any, context: DraftContext) -> None: ...
+
+    @abstractmethod
+    def propose(self, size: int) -> "Draft | DeviceDraft":
+        """At most `size` guesses at what follows the committed tokens."""
+
+    @abstractmethod
+    def commit(self, tokens: Sequence[int]) -> None:
+        """The target has emitted these, whoever drafted them."""
+
+    def start(self) -> None:
+        """The pruning scores are in, and the target's prefill goes on. So slow work belongs on another thread."""
+
+    def observe(self, states: Tensor) -> None:
+        """As in `Listener`."""
+
+    def verified(self, draft: Draft, rows: Sequence[int]) -> None:
+        """As in `Listener`."""
+
+    def save(self) -> Any:
+        """What a later request gets as `saved`, if anything. It has `nbytes`, and must not change afterwards."""
+
+    def close(self) -> None:
+        """The request has ended. No thread may be left."""

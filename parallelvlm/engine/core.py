@@ -1,65 +1,74 @@
-"""One answer from start to end: prefill, the loop, text, and figures."""
+"""The engine. Start reading at `Engine.step`."""
 
 import secrets
+import time
 import warnings
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from parallelvlm.draft_models import DraftModels
-from parallelvlm.drafting import DraftContext
-from parallelvlm.drafting.itself import SCRATCH_ROWS
-from parallelvlm.drafting.policy import DraftPolicy
+from parallelvlm.drafting import DeviceDraft, Draft
 from parallelvlm.drafting.registry import DrafterRegistry
-from parallelvlm.engine.prefill import prefill
-from parallelvlm.engine.prefix import Prefix
+from parallelvlm.engine.accept import Verdict, accept
+from parallelvlm.engine.batch import conclude, propose, verify
+from parallelvlm.engine.device_sampling import device_sampler
+from parallelvlm.engine.driver import Driver
+from parallelvlm.engine.prefill import Prefiller
+from parallelvlm.engine.prefix import PrefixCache, Tail
+from parallelvlm.engine.request import Request
 from parallelvlm.engine.sampling import Sampler
-from parallelvlm.engine.speculate import Verdict, speculate
-from parallelvlm.errors import Cancelled, OptionError, memory_advice
-from parallelvlm.models import PromptLayout, Vlm
-from parallelvlm.options import MAX_DRAFT_SIZE, DraftOptions, GenerationOptions, RedundancyOptions
-from parallelvlm.runtime.lru import LruCache
-from parallelvlm.runtime.prompt import Prompt
-from parallelvlm.stats import Answer, Monitor, Stats
-from parallelvlm.stream import Deliver, Detokenizer, Pieces
-from parallelvlm.vision.redundancy import efficient_video_sampling
+from parallelvlm.engine.scheduler import Scheduler
+from parallelvlm.models import Vlm
+from parallelvlm.options import MAX_DRAFT_SIZE, DraftOptions, GenerationOptions, MemoryOptions
+from parallelvlm.runtime.placement import free_bytes
+from parallelvlm.stats import Span
 
-WHAT_TO_LOWER = "lower num_frames, max_pixels, max_new_tokens or prefill_cache_mb"
+PREFILL_SECONDS = 0.05  # between two passes, a prefill begins no new chunk after this long
+KV_SHARE = 0.5  # of the free memory, for running requests; the rest is for activations and the prefix cache
 
 
 class Engine:
-    def __init__(self, target: Vlm, models: DraftModels, options: DraftOptions, cache_bytes: float) -> None:
-        self.target, self.models, self.options = target, models, options
-        # Of scenes, and of encoded frames. A hook may do something else the next time, so with one nothing is reused.
-        self.cache = LruCache(0 if target.hooks else cache_bytes)
-        self._roster = DrafterRegistry(target, models, options)
+    """Any thread may `submit`, `wait` and `cancel`. All else happens in `step`, on one thread at a time."""
 
-    def scene(self, layout: PromptLayout, redundancy: RedundancyOptions) -> Prefix:
-        if redundancy.video_pruning_rate and not layout.grid:
-            raise OptionError("video_pruning_rate needs a prompt with exactly one video, and no image")
-        scene = self._roster.scene(layout)
-        scene.redundancy = redundancy
-        return scene
-
-    def _encode(self, scene: Prefix, monitor: Monitor) -> Prompt | None:
-        """None if the scene's cache has the video already. EVS replaces the scene's layout by what it keeps."""
-        layout = scene.layout
-        if scene.prefilled or not layout.end:
-            return None
-        prompt = self.target.encode(layout, monitor, partial(monitor.report, "vision"), cache=self.cache)
-        if not (rate := scene.redundancy.video_pruning_rate):
-            return prompt
-        with monitor.span("target", "vision"):
-            keep = ~prompt.visual
-            tokens = prompt.embeddings[prompt.visual].unflatten(0, (layout.frame_count, -1))
-            keep[prompt.visual] = efficient_video_sampling(tokens, rate).flatten()
-            scene.layout, scene.sight = layout.pruned(keep), None  # a shape head reads whole frames
-            return replace(prompt.select(keep), frames=scene.layout.frames)
+    def __init__(
+        self,
+        target: Vlm,
+        options: DraftOptions,
+        memory: MemoryOptions,
+        draft_models: Mapping[str, Any] | None = None,
+        visual_taps: Sequence[int] = (),
+        always_score: bool = False,
+    ) -> None:
+        """A prefix keeps its `visual_taps`. It has pruning scores if a drafter needs them, or with `always_score`."""
+        self.target, self.options, self.memory = target, options, memory
+        self.drafters = DrafterRegistry(target, draft_models or {}, options)
+        # A hook may do something else the next time, so with one nothing is kept.
+        self.prefixes = PrefixCache(0 if target.hooks else memory.prefill_cache_mb * 2**20, options.keep_ratio)
+        budget = (memory.batch_memory_mb or 0) * 2**20 or KV_SHARE * free_bytes(target.stack.device)
+        self.scheduler = Scheduler(
+            target.ranks.agree(budget / target.stack.row_bytes),
+            MAX_DRAFT_SIZE + self.drafters.scratch_rows,
+            in_lockstep=target.ranks.count > 1,
+        )
+        selector = options.selector if self.drafters.seeing_video or always_score else None
+        self._prefiller = Prefiller(
+            target,
+            self.drafters,
+            self.prefixes.recent,
+            options.keep_ratio,
+            selector,
+            visual_taps,
+            self.scheduler.any_decoding,
+        )
+        self._driver = Driver()
+        self._idle_seconds, self._last_step = 0.0, time.perf_counter()
 
     def sampler(self, ids: list[int], options: GenerationOptions) -> Sampler:
-        """Checks a request. An answer ends where the model's context does."""
+        """Checks a request's options. An answer ends where the model's context does."""
         target = self.target
         target.hooks.check_unchanged()
         room = target.family.room_after(len(ids))
@@ -71,119 +80,140 @@ class Engine:
             options = replace(options, seed=target.ranks.agree(secrets.randbits(32)))
         return Sampler(target.model.generation_config, options, ids, target.tokenizer, target.stack.vocabulary)
 
-    def read(self, scene: Prefix, context: DraftContext) -> tuple[Tensor, int]:
-        """`prefill`, for a caller that drafts for itself. The block drafter reads along, for the next question."""
-        block = scene.block
+    def submit(self, request: Request) -> None:
+        request.prefix = self.prefixes.acquire(request.prefix_key)
+        self.scheduler.waiting.append(request)
 
-        def start_drafters(_: float) -> None:
-            if block:
-                block.start(context)
+    def wait(self, until: Callable[[], bool]) -> None:
+        """Steps, or lets another thread step, until a condition on submitted requests holds."""
+        self._driver.run(self.step, until)
 
-        prompt = self._encode(scene, context.monitor)
-        _reserve(context)
-        with closing(block) if block else nullcontext():
-            return prefill(
-                self.target, scene, context.ids, self._roster.selector, start_drafters, context.monitor, prompt
-            )
+    def cancel(self, request: Request, wait: bool = True) -> None:
+        """Without `wait`, a request that another thread is stepping ends in that thread's next step."""
+        request.is_cancelled = True
+        if wait:
+            self._driver.run(self._drop_cancelled, lambda: request.is_finished)
+        else:
+            self._driver.run_if_free(self._drop_cancelled)
 
-    def answer(self, scene: Prefix, ids: list[int], sampler: Sampler, monitor: Monitor, deliver: Deliver) -> Pieces:
-        """Yields the text, and delivers the answer once it ends or is cancelled."""
-        return self.target.turns.over(self._answer(scene, ids, sampler, monitor, deliver))
+    def step(self) -> None:
+        """Every running answer gets one pass, and then one prompt gets a little further."""
+        self._idle_seconds += time.perf_counter() - self._last_step
+        self._drop_cancelled()
+        with self._working():
+            decoding, prefilling = self.scheduler.schedule()
+            if decoding:
+                self._decode(decoding)
+            if prefilling:
+                self._prefill(prefilling, PREFILL_SECONDS if decoding else 0.0)
+        self._last_step = time.perf_counter()
 
-    def _answer(self, scene: Prefix, ids: list[int], sampler: Sampler, monitor: Monitor, deliver: Deliver) -> Pieces:
-        advice = memory_advice(f"answering a prompt of {len(ids)} tokens", WHAT_TO_LOWER)
-        with advice, closing(self._roster.policy(scene)) as policy:
-            prompt = self._encode(scene, monitor)
-            ids = scene.layout.shorten(ids)
-            context = DraftContext(ids, sampler, scene.layout, scene.keep, scene.cache, monitor)
-            transcript = Transcript(self.target, scene, context)
-            _reserve(context)
+    def _decode(self, batch: Sequence[Request]) -> None:
+        budget = self.drafters.costs.budget(len(batch))
+        for request in batch:
+            if request.draft is None:  # else an interrupt cut the last step short
+                with self._isolated(request):
+                    propose(request, budget, self.drafters.scratch_rows)
+        if batch := [request for request in batch if not request.is_finished]:
+            self._verify(batch)
 
-            def start_drafters(hidden_seconds: float) -> None:
-                self._roster.start(policy, context, scene, hidden_seconds)
+    def _verify(self, batch: Sequence[Request]) -> None:
+        starts, drafts = [request.monitor.now() for request in batch], [request.draft or Draft() for request in batch]
+        try:
+            results = verify(self.target.stack, batch)
+        except Exception as error:  # there is no telling whose fault it was, so each tries alone
+            if len(batch) == 1:
+                return self._finish(batch[0], error)
+            results = []
+        if not results:
+            for request in batch:
+                self._verify([request])
+            return None
 
-            logits, reused = prefill(self.target, scene, ids, self._roster.selector, start_drafters, monitor, prompt)
-            del prompt
-            rounds = speculate(self.target.stack, scene.cache, logits, scene.layout.shift, sampler, policy, monitor)
-            try:
-                for verdict in rounds:
-                    piece = transcript.add(verdict)
-                    with suppress(Cancelled) if verdict.finish_reason else nullcontext():  # too late to cancel
-                        monitor.report("decode", len(transcript.tokens), sampler.max_new_tokens)
-                    if piece:
-                        paused = monitor.now()
-                        yield piece
-                        transcript.reader_seconds += monitor.now() - paused
-            finally:
-                scene.held = (ids + transcript.tokens)[: len(ids) + max(len(transcript.tokens) - 1, 0)]
-                if transcript.tokens:
-                    deliver(transcript.answer(policy, reused))
+        for request, began, draft, verified in zip(batch, starts, drafts, results, strict=True):
+            with self._isolated(request):
+                verdict = conclude(self.target.stack, request, verified)
+                request.monitor.timeline.append(span := Span("target", "verify", began, request.monitor.now()))
+                self._emit(request, verdict, (len(draft) + 1) * (len(batch) == 1), span.end - began)
+        if len(batch) > 1 and not any(isinstance(draft, DeviceDraft) for draft in drafts):  # whose time is in it too
+            rows = sum(len(draft) + 1 for draft in drafts)
+            self.drafters.costs.record_batch(len(batch), rows, batch[0].monitor.now() - starts[0])
+        return None
+
+    def _prefill(self, request: Request, seconds: float) -> None:
+        deadline = time.perf_counter() + seconds
+        with self._isolated(request):
+            request.prefill = request.prefill or self._prefiller.run(request)
+            while True:
+                try:
+                    progress = next(request.prefill)
+                except StopIteration as end:
+                    return self._first_token(request, end.value)
+                if progress:
+                    request.events.append(progress)
+                if time.perf_counter() >= deadline:
+                    break
+        return None
+
+    def _first_token(self, request: Request, logits: Tensor) -> None:
+        request.prefill, request.idle_before = None, self._idle_seconds
+        if request.picker is None:
+            self._finish(request)
+            return
+        request.device_sampler = device_sampler(self.target.stack, request.picker)
+        self._emit(request, accept(Draft(), logits, [], request.picker))
+
+    def _emit(self, request: Request, verdict: Verdict, rows: int = 0, seconds: float = 0.0) -> None:
+        request.tokens += verdict.tokens
+        request.uncommitted = (verdict.tokens, rows, seconds)
+        request.times.append(request.monitor.now() - (self._idle_seconds - request.idle_before))
+        request.events.append(verdict)
+        if verdict.finish_reason:
+            self._finish(request)
+
+    def _drop_cancelled(self) -> None:
+        for request in self.scheduler.cancelled():
+            with self._working():
+                self._finish(request)
+
+    def _finish(self, request: Request, error: BaseException | None = None) -> None:
+        """Ends its threads, and leaves what it computed to later requests."""
+        is_prefilled = request.policy is not None and request.prefill is None
+        try:
+            if request.prefill:
+                request.prefill.close()
+            if request.policy:
+                request.policy.close()
+            if is_prefilled and not (error or request.blind) and request.prefix_key is not None:
+                request.tail = _tail_of(request)
+            self.prefixes.remember(request.prefix, request.tail)
+        except Exception as late:
+            error = error or late
+        finally:
+            self.prefixes.release(request.prefix)
+            self.scheduler.remove(request)
+            request.prefill, request.error, request.is_finished = None, error, True
+
+    @contextmanager
+    def _isolated(self, request: Request) -> Iterator[None]:
+        """An error ends this request alone, and goes to its client. An interrupt goes on up as well."""
+        try:
+            yield
+        except BaseException as error:
+            if not request.is_finished:
+                self._finish(request, error)
+            if not isinstance(error, Exception):
+                raise
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """The next step may be on another thread, so tensors must not take on this one's inference mode."""
+        with self.target.lock, torch.inference_mode(False), torch.no_grad():
+            yield
 
 
-def _reserve(context: DraftContext) -> None:
-    context.cache.reserve(len(context.ids) + context.sampler.max_new_tokens + MAX_DRAFT_SIZE + SCRATCH_ROWS)
-
-
-class Transcript:
-    """Gathers verdicts into an answer."""
-
-    def __init__(self, target: Vlm, scene: Prefix, context: DraftContext) -> None:
-        self._backend, self._scene, self._context = target.stack.backend, scene, context
-        self._lossy = (*target.lossy, *scene.redundancy.lossy)
-        self._text = Detokenizer(target.tokenizer)
-        self._verdicts: list[Verdict] = []
-        self._first = self._last = 0.0
-        self.tokens: list[int] = []
-        self.reader_seconds = 0.0  # spent by whoever reads the stream: no part of decoding
-
-    def add(self, verdict: Verdict) -> str:
-        self._verdicts.append(verdict)
-        self.tokens += verdict.tokens
-        self.tick()
-        return self._text.piece(self.tokens, final=verdict.finish_reason is not None)
-
-    def tick(self) -> None:
-        """Decoding lasts from the first of these to the last."""
-        self._last = self._context.monitor.now() - self.reader_seconds
-        self._first = self._first or self._last
-
-    def stats(self, drafter: str, schedule: str, reused: int, kept: int) -> Stats:
-        context, monitor, verdicts = self._context, self._context.monitor, self._verdicts
-        return Stats(
-            drafter=drafter,
-            schedule=schedule,
-            backend=self._backend,
-            seed=context.sampler.seed,
-            prompt_tokens=len(context.ids),
-            reused_tokens=reused,
-            visual_tokens=context.layout.visual_tokens,
-            kept_visual_tokens=kept,
-            new_tokens=len(self.tokens),
-            target_passes=len(verdicts[1:]),
-            drafted_tokens=sum(verdict.drafted for verdict in verdicts),
-            accepted_tokens=sum(verdict.accepted for verdict in verdicts),
-            read_seconds=monitor.seconds("read"),
-            vision_seconds=monitor.seconds("vision"),
-            prefill_seconds=monitor.seconds("prefill"),
-            first_token_seconds=self._first,
-            decode_seconds=self._last - self._first,
-            total_seconds=self._last,
-            encoded_frames=monitor.encoded_frames,
-            lossy=self._lossy,
-        )
-
-    def answer(self, policy: DraftPolicy, reused: int) -> Answer:
-        context, verdicts = self._context, self._verdicts
-        drafter, schedule = policy.choice
-        saw_video = drafter not in ("none", "lookup") and context.layout.visual_tokens
-        kept = context.layout.visual_tokens - int((~context.keep()).sum()) if saw_video else 0
-        return Answer(
-            text=self._text.text,
-            token_ids=self.tokens,
-            finish_reason=verdicts[-1].finish_reason or "cancelled",
-            stats=self.stats(drafter, schedule, reused, kept),
-            drafted=[index < verdict.accepted for verdict in verdicts for index in range(len(verdict.tokens))],
-            gaps=[gap for verdict in verdicts for gap in verdict.gaps],
-            kept=self._scene.kept_patches().tolist() if saw_video else None,
-            timeline=sorted(context.monitor.timeline, key=lambda span: span.start),
-        )
+def _tail_of(request: Request) -> Tail:
+    assert request.policy
+    end, held = request.layout.end, max(request.anchor_slot, len(request.ids))
+    rows = [layer.clone() for layer in request.cache.rows(end, held)]  # without the room to grow
+    return Tail((request.ids + request.tokens)[end:held], rows, request.policy.save())

@@ -7,8 +7,10 @@ import torch
 import transformers as hf
 from torch import Tensor
 
-from parallelvlm.engine.sampling import Sampler, gumbel
+from parallelvlm.engine.sampling import Sampler
 from parallelvlm.runtime import ops
+from parallelvlm.runtime.noise import gumbel
+from parallelvlm.runtime.stack import TextStack
 
 # Tokens that tie with the k-th best stay in, as in transformers, and in 16 bits ties are common.
 TIED_CANDIDATES = 64
@@ -47,9 +49,8 @@ class DeviceSampler:
             isinstance(warper, hf.EtaLogitsWarper) for warper in sampler.warpers
         )
 
-    def picks(self, logits: Tensor, ids: Tensor, mask: Tensor | None, answer: Sequence[int]) -> list[Pick | None]:
-        """The round's one wait. A row that it cannot settle is None, and left to the host."""
-        tokens, gaps = ops.to_host(*self.queue(logits, ids, mask, answer))
+    def read(self, tokens: Tensor, gaps: Tensor) -> list[Pick | None]:
+        """What `queue` gave, once it is on the host. A row that the device could not settle is None."""
         pairs = zip(tokens.tolist(), gaps.tolist(), strict=True)
         return [None if math.isnan(gap) else (token, gap * self._sampler.temperature) for token, gap in pairs]
 
@@ -97,3 +98,9 @@ def _best(scores: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's first best column, and its lead over the runner-up."""
     highest, best = scores.max(1)
     return best, highest - scores.scatter_(1, best[:, None], -math.inf).amax(1)
+
+
+def device_sampler(stack: TextStack, picker: object) -> DeviceSampler | None:
+    if stack.queues and isinstance(picker, Sampler) and DeviceSampler.supports(picker):
+        return DeviceSampler(picker, stack.device)
+    return None

@@ -1,77 +1,138 @@
-"""The target's prefill, which lets the drafters start at the guide layer and carries on."""
+"""A request's prefill, in chunks: the video, unless its prefix is built, and then the text that no cache has."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from parallelvlm.drafting import DraftContext
+from parallelvlm.drafting.chain import PrefillTimes
+from parallelvlm.drafting.listeners import StateRecorder, tap_for
+from parallelvlm.drafting.policy import DraftPolicy
 from parallelvlm.drafting.pruning import TokenScorer
-from parallelvlm.engine.prefix import Prefix
+from parallelvlm.drafting.registry import DrafterRegistry
+from parallelvlm.engine.prefix import Tail
+from parallelvlm.engine.request import Request
 from parallelvlm.models import Vlm
 from parallelvlm.runtime import ops
-from parallelvlm.runtime.prompt import Prompt, shared_prefix
-from parallelvlm.stats import Monitor
+from parallelvlm.runtime.lru import LruCache
+from parallelvlm.runtime.prompt import TEXT, Prompt
+from parallelvlm.runtime.stack import Chunks
+from parallelvlm.stats import Progress
+from parallelvlm.vision.redundancy import efficient_video_sampling
+
+Prefill = Generator[Progress | None, None, Tensor]  # returns the logits after the prompt
 
 
-def prefill(
-    model: Vlm,
-    scene: Prefix,
-    ids: list[int],
-    selector: str | None,
-    start_drafters: Callable[[float], None],
-    monitor: Monitor,
-    prompt: Prompt | None = None,
-) -> tuple[Tensor, int]:
-    """Brings the scene's cache up to `ids`. Returns the logits after them, and how many rows were there already.
+@dataclass(frozen=True)
+class Prefiller:
+    target: Vlm
+    drafters: DrafterRegistry
+    frame_cache: LruCache
+    keep_ratio: float
+    selector: str | None  # how to score the visual rows for pruning, if anything needs that
+    visual_taps: Sequence[int]  # the layers whose states at the visual rows a prefix keeps
+    others_wait: Callable[[], bool]
 
-    `start_drafters` is called once, as early as can be, with the seconds of prefill still to come.
-    `prompt` is the encoded layout, if the caller has it already.
-    """
-    stack, layout, cache = model.stack, scene.layout, scene.cache
-    layers = len(stack.layers)
-    reused = shared_prefix(scene.held, ids[:-1])
-    if reused < layout.end:
-        reused = 0
-    del scene.held[reused:]
-    cache.length = reused
+    def run(self, request: Request) -> Prefill:
+        prefix, stack = request.prefix, self.target.stack
+        if not (prefix.is_built or request.layout.end):  # text alone
+            prefix.layout, prefix.cache = request.layout, stack.new_cache(0)
+            prefix.first_tail = Tail([], prefix.cache.layers)
+        if prefix.is_built:
+            self._resume(request)
+        else:
+            logits = yield from self._build(request)
+            if request.cache.length == len(request.ids):
+                return logits
+        cache = request.cache
+        text, position = request.ids[cache.length :], cache.length + request.layout.shift
+        cache.make_room(len(text))
+        return (yield from self._layers(request, stack.prefill_text(text, position, cache, tap_for(request.listeners))))
 
-    listeners = [listener for listener in (scene.block, scene.sight) if listener]
-    for listener in listeners:
-        listener.rewind(reused)
+    def _resume(self, request: Request) -> None:
+        """Gives the request the prefix, and a copy of the longest run of its text that is known."""
+        prefix = request.prefix
+        request.layout, request.ids, end = prefix.layout, prefix.layout.shorten(request.ids), prefix.layout.end
+        limit = len(request.ids) - 1 if request.max_reused is None else request.max_reused  # the last row's logits
+        tail, count = prefix.longest_tail(request.ids[end:limit])
+        request.cache, request.reused = prefix.cache.fork(end, [rows[:, :, :count] for rows in tail.rows]), end + count
+        if request.blind:
+            text_rows = (prefix.layout.frames[:end] == TEXT).nonzero()[:, 0]
+            request.cache = request.cache.view(ops.to_device(text_rows, self.target.stack.device), end)
+        self._make_policy(request, tail).start(prefix.times)
 
-    def listen(layer: int, hidden: Tensor) -> None:
-        for listener in listeners:
-            listener.tap(layer, hidden)
+    def _build(self, request: Request) -> Prefill:
+        """Prefills the video with the first question, which pruning needs. Drafters start once the scores are in."""
+        prefix, stack, monitor = request.prefix, self.target.stack, request.monitor
+        prompt = yield from self._encode(request)
+        prefix.layout, prefix.scores, prefix.drafters = request.layout, None, {}
+        cache = request.cache = stack.new_cache(len(prompt.ids))
+        policy, recorder = self._make_policy(request, None), StateRecorder(self.visual_taps)
+        scorer = TokenScorer(stack, prompt, cache, self.selector) if self.selector else None
+        listen = tap_for([*request.listeners, recorder])
 
-    def report(layer: int, hidden: Tensor) -> None:
-        listen(layer, hidden)
-        monitor.report("prefill", layer + 1, layers)
+        def tap(layer: int, hidden: Tensor) -> None:
+            if scorer and (scores := scorer(layer, hidden)):
+                elapsed = monitor.seconds("prefill")
+                whole = elapsed * len(stack.layers) / max(layer, 1)
+                prefix.scores, prefix.times = scores, PrefillTimes(monitor.seconds("vision"), whole)
+                policy.start(prefix.times._replace(remaining=whole - elapsed))
+            listen(layer, hidden)
 
-    if reused or not layout.end:  # only text is left
-        start_drafters(0.0)
-        with monitor.span("target", "prefill"):
-            logits = stack.extend(ids[reused:], reused + layout.shift, cache, report)
-            ops.synchronize(stack.device)
-        scene.held = list(ids)
-        return logits, reused
+        if not scorer:
+            policy.start(prefix.times)
+        logits = yield from self._layers(request, stack.prefill(prompt, cache, tap))
+        end = request.layout.end
+        if recorder.taps and not request.layout.unpruned:  # a shape head reads whole frames
+            prefix.visual_states = recorder.states()[prompt.visual]
+        prefix.cache = cache.split(end)
+        prefix.first_tail = Tail(request.ids[end : cache.length], prefix.cache.rows(end, cache.length), policy.save())
+        return logits
 
-    prompt = prompt or model.encode(layout, monitor, partial(monitor.report, "vision"))
-    scorer = TokenScorer(stack, prompt, cache, selector) if selector else None
-    scene.vision_seconds, began = monitor.seconds("vision"), monitor.now()
+    def _encode(self, request: Request) -> Generator[Progress | None, None, Prompt]:
+        """EVS replaces the request's layout and ids by what it keeps."""
+        layout, monitor = request.layout, request.monitor
+        prompt = yield from self.target.encode(layout, monitor, cache=self.frame_cache, others_wait=self.others_wait)
+        if not (rate := request.redundancy.video_pruning_rate):
+            return prompt
+        with monitor.span("target", "vision"):
+            keep = ~prompt.visual
+            tokens = prompt.embeddings[prompt.visual].unflatten(0, (layout.frame_count, -1))
+            keep[prompt.visual] = efficient_video_sampling(tokens, rate).flatten()
+            request.layout = layout.pruned(keep)
+            request.ids = request.layout.shorten(request.ids)
+            return replace(prompt.select(keep), frames=request.layout.frames)
 
-    def hand_over(layer: int, hidden: Tensor) -> None:
-        if scorer and (guide := scorer(layer, hidden)):
-            elapsed = monitor.now() - began
-            scene.guide, scene.prefill_seconds = guide, elapsed * layers / (layer + 1)
-            start_drafters(scene.prefill_seconds - elapsed)
-        report(layer, hidden)
+    def _make_policy(self, request: Request, tail: Tail | None) -> DraftPolicy:
+        context = DraftContext(
+            request.ids,
+            request.sampler,
+            request.monitor,
+            request.layout,
+            request.cache,
+            self.keep_ratio,
+            request.prefix.keep,
+            shared=request.prefix.drafters,
+            saved=tail.drafters if tail else {},
+            reused=request.reused,
+        )
+        policy = request.policy = self.drafters.policy(context, drafts=bool(request.picker) and not request.proposer)
+        request.proposer = request.proposer or policy
+        request.listeners = [*request.listeners, *policy.listeners]
+        return policy
 
-    if not scorer:
-        start_drafters(0.0)
-    with monitor.span("target", "prefill"):
-        logits = stack.prefill(prompt, cache, hand_over)
-        if len(ids) > cache.length:  # a resumed conversation goes on past its first question
-            logits = stack.extend(ids[cache.length :], cache.length + layout.shift, cache, listen)
-        ops.synchronize(stack.device)
-    scene.held = list(ids)
-    return logits, 0
+    def _layers(self, request: Request, chunks: Chunks) -> Prefill:
+        """Times the chunks, each to the end of its work on the device, and reports each finished layer."""
+        stack, reported = self.target.stack, 0
+        while True:
+            with request.monitor.span("target", "prefill"):
+                try:
+                    done = next(chunks)
+                except StopIteration as end:
+                    logits: Tensor = end.value
+                    return logits
+                finally:
+                    ops.synchronize(stack.device)
+            yield Progress("prefill", done, len(stack.layers)) if done > reported else None
+            reported = done

@@ -1,54 +1,74 @@
-"""What is remembered of a video between questions."""
+"""The prefix cache: a video's rows are computed and stored once, however many requests use them."""
+
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from parallelvlm.drafting.block.drafter import BlockDrafter
+from parallelvlm.drafting.chain import PrefillTimes
 from parallelvlm.drafting.pruning import PruneScores, prune
-from parallelvlm.drafting.small import SmallWriter
-from parallelvlm.locating.features import HeadFeatures
 from parallelvlm.models import PromptLayout
 from parallelvlm.models.frame_source import FrameSource
-from parallelvlm.options import RedundancyOptions
 from parallelvlm.runtime.cache import KVCache
-from parallelvlm.runtime.prompt import TEXT
+from parallelvlm.runtime.lru import LruCache
+from parallelvlm.runtime.prompt import TEXT, shared_prefix
 
 
-class Prefix:
-    """One video's prefill. It serves one answer at a time."""
+@dataclass(frozen=True, eq=False)
+class Tail:
+    """Text after a prefix that some request has computed. It never changes: a later request copies what it shares."""
 
-    def __init__(self, layout: PromptLayout, cache: KVCache, keep_ratio: float) -> None:
-        self.layout, self.cache = layout, cache
-        self.redundancy = RedundancyOptions()
-        self.held: list[int] = []  # the ids whose rows the cache holds
-        self.frames: FrameSource | None = None
-        self.guide: PruneScores | None = None
-        self.small: SmallWriter | None = None
-        self.block: BlockDrafter | None = None
-        self.sight: HeadFeatures | None = None
-        self.vision_seconds = self.prefill_seconds = 0.0  # the target's: a drafter's start-up is judged from these
-        self._keep_ratio = keep_ratio
-        self._keep: Tensor | None = None
-
-    @property
-    def prefilled(self) -> bool:
-        return len(self.held) >= max(self.layout.end, 1)
-
-    def holds_video_of(self, ids: list[int]) -> bool:
-        end = self.layout.end
-        return self.prefilled and self.held[:end] == self.layout.shorten(ids)[:end]
+    ids: Sequence[int]
+    rows: Sequence[Tensor]  # [2, key heads, ids, head size] for each layer
+    drafters: Mapping[str, Any] = field(default_factory=dict)  # what each saved
 
     @property
     def nbytes(self) -> int:
-        parts = (self.cache, self.layout, self.small and self.small.cache, self.block, self.sight)
-        return sum(part.nbytes for part in parts if part)
+        return sum(part.nbytes for part in (*self.rows, *self.drafters.values()))
+
+
+class Prefix:
+    """A prompt up to the end of its last video or image. One request builds it, and after that it is only read."""
+
+    layout: PromptLayout  # these two once it is built
+    cache: KVCache
+
+    def __init__(self, key: Hashable, keep_ratio: float) -> None:
+        self.key, self.users, self._keep_ratio = key, 0, keep_ratio
+        self.scores: PruneScores | None = None
+        self.times = PrefillTimes()
+        self.visual_states: Tensor | None = None  # [visual rows, taps * width], for a shape head
+        self.drafters: dict[str, Any] = {}  # what each keeps for all requests on this prefix
+        self.first_tail: Tail | None = None  # the first question, whose rows lie in `cache`
+        self.tails: WeakSet[Tail] = WeakSet()  # later ones last as long as the prefix cache or a chat holds them
+        self._keep: Tensor | None = None
+
+    @property
+    def is_built(self) -> bool:
+        return self.first_tail is not None
+
+    @property
+    def nbytes(self) -> int:
+        saved = self.first_tail.drafters.values() if self.first_tail else ()
+        parts = (self.cache, self.layout, self.visual_states, *self.drafters.values(), *saved)
+        return sum(part.nbytes for part in parts if part is not None)
+
+    def longest_tail(self, text: Sequence[int]) -> tuple[Tail, int]:
+        """The tail that has the most of `text`, and how many tokens that is."""
+        assert self.first_tail
+        matches = [(tail, shared_prefix(tail.ids, text)) for tail in (*self.tails, self.first_tail)]
+        return max(matches, key=lambda match: (match[1], len(match[0].drafters)))
 
     def keep(self) -> Tensor:
         """[layout rows]: what a drafter sees. The first question about a video decides it for the later ones."""
         if self._keep is None:
             keep = self.layout.frames == TEXT
-            if self.guide:
-                keep[~keep] = prune(self.guide, self._keep_ratio)
+            if self.scores:
+                keep[~keep] = prune(self.scores, self._keep_ratio)
             self._keep = keep
         return self._keep
 
@@ -56,4 +76,42 @@ class Prefix:
         """[pictures, tokens down, tokens across]. Inputs that are not one video come as a single row."""
         layout, keep = self.layout.unpruned_rows(self.keep())
         kept = keep[layout.frames != TEXT].view(layout.grid or (1, 1, layout.visual_tokens))
-        return torch.repeat_interleave(kept, -(-layout.pictures // len(kept)), 0)[: layout.pictures]
+        pictures = layout.media[0].pictures if layout.grid else 1
+        return torch.repeat_interleave(kept, -(-pictures // len(kept)), 0)[:pictures]
+
+
+class PrefixCache:
+    """A prefix stays for as long as it has users. Beyond that, prefixes, tails and encoded frames share `recent`."""
+
+    def __init__(self, limit: float, keep_ratio: float) -> None:
+        self.recent, self._keep_ratio = LruCache(limit), keep_ratio
+        self.frame_sources: WeakValueDictionary[Hashable, FrameSource] = WeakValueDictionary()  # of those prefixes
+        self._in_use: dict[Hashable, Prefix] = {}
+        self._lock = threading.RLock()  # a chat lets go of its prefix when it is collected, which can be at any time
+
+    def acquire(self, key: Hashable) -> Prefix:
+        """The prefix of this key, which may not be built yet. Each call needs its `release`."""
+        with self._lock:
+            prefix = self._in_use.get(key) or self.recent.get(key) or Prefix(key, self._keep_ratio)
+            prefix.users += 1
+            if key is not None:
+                self._in_use[key] = prefix
+            return prefix
+
+    def release(self, prefix: Prefix) -> None:
+        with self._lock:
+            prefix.users -= 1
+            if not prefix.users:
+                self._in_use.pop(prefix.key, None)
+
+    def remember(self, prefix: Prefix, tail: Tail | None) -> None:
+        """Keeps them for later requests, if they fit. The prefix goes in last, so that it outlasts its tails."""
+        if prefix.key is None or not prefix.is_built:
+            return
+        if tail:
+            for earlier in [each for each in prefix.tails if shared_prefix(each.ids, tail.ids) == len(each.ids)]:
+                self.recent.take(earlier)
+            prefix.tails.add(tail)
+            if prefix.nbytes + tail.nbytes <= self.recent.limit:
+                self.recent.put(tail, tail)
+        self.recent.put(prefix.key, prefix)

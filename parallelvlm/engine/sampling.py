@@ -13,6 +13,7 @@ from torch import Tensor
 
 from parallelvlm.errors import OptionError, ParallelVLMError, first_line
 from parallelvlm.options import GenerationOptions
+from parallelvlm.runtime.noise import gumbel, noise_key
 
 # Settings that change generate's tokens and are not implemented here, with the values that turn them off.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -31,28 +32,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 COLD, COLDEST = 0.01, 1e-30  # temperatures. The second is as good as any below it, and fits in float32
 # A setting, the value at which it does nothing, and what makes its processor.
 Table = list[tuple[str, object, Callable[[Any], Callable[..., Tensor]]]]
-
-
-def _signed(word: int) -> int:
-    return (word + 2**63) % 2**64 - 2**63
-
-
-def _mix(state: Any, key: Any) -> Any:
-    """A step of SplitMix64 on int64s, in a tensor or in Python. The masks make its shifts unsigned."""
-    state = state + (key + 1) * _signed(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        state = (state ^ (state >> shift & 2 ** (64 - shift) - 1)) * _signed(factor)
-    return state
-
-
-def noise_key(seed: int, position: int) -> int:
-    return _signed(_mix(_mix(0, seed), position))
-
-
-def gumbel(key: int | Tensor, tokens: Tensor) -> Tensor:
-    """Noise for these token ids, on their device. Each value is a hash of its key and id, whatever else is asked."""
-    uniform: Tensor = ((_mix(key, tokens) >> 12 & 2**52 - 1).double() + 0.5) / 2**52
-    return -(-uniform.log()).log().float()
 
 
 class Sampler:

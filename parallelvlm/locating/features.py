@@ -1,40 +1,28 @@
 """The target's states that a shape head reads."""
 
-import torch
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from parallelvlm.models import PromptLayout
-from parallelvlm.runtime.prompt import TEXT
-from parallelvlm.runtime.stack import Recorder
+from parallelvlm.drafting.listeners import StateRecorder
+from parallelvlm.engine.request import Request
 
 
 class HeadFeatures:
-    """Listens to a scene's prefills. It keeps the taps of the video, and of the text in the latest one."""
+    """Sets up a request that ends after its prefill, on an engine whose prefixes keep these `taps`."""
 
-    def __init__(self, taps: list[int], layout: PromptLayout) -> None:
-        self._taps, self._recorder, self._layout = taps, Recorder(taps), layout
-        self._states: list[Tensor] = []  # the video's, then each pass's text
-
-    @property
-    def nbytes(self) -> int:
-        return sum(states.nbytes for states in self._states)
+    def __init__(self, request: Request, taps: Sequence[int], query_rows: Sequence[int]) -> None:
+        """`query_rows` are where the query starts and stops in the request's ids."""
+        self.request, self._recorder, (self._first, self._stop) = request, StateRecorder(taps), query_rows
+        request.listeners, request.max_reused = [self._recorder], self._first  # the states of text are not kept
 
     @property
     def visual(self) -> Tensor:
-        return self._states[0]
+        assert self.request.prefix.visual_states is not None
+        return self.request.prefix.visual_states
 
-    def query(self, first: int, stop: int) -> Tensor:
-        """The mean of some text rows, counted back from the last."""
-        text = torch.cat(self._states[1:])
-        return text[len(text) - first : len(text) - stop].float().mean(0)
-
-    def rewind(self, rows: int) -> None:
-        del self._states[1 if rows else 0 :]
-
-    def tap(self, layer: int, hidden: Tensor) -> None:
-        self._recorder(layer, hidden)
-        if layer == max(self._taps):
-            states, self._recorder = self._recorder.states(), Recorder(self._taps)
-            if not self._states:
-                self._states, states = [states[self._layout.frames != TEXT]], states[self._layout.end :].clone()
-            self._states.append(states)
+    @property
+    def query(self) -> Tensor:
+        """The mean over the query's rows."""
+        reused = self.request.reused
+        return self._recorder.states()[self._first - reused : self._stop - reused].float().mean(0)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from parallelvlm.drafting import Draft
+from parallelvlm.drafting.costs import RowBudget
 from parallelvlm.engine.sampling import Sampler
 from parallelvlm.errors import ParallelVLMError
 from parallelvlm.locating.notation import Notation
 from parallelvlm.locating.shapes import BOX, Shape
 from parallelvlm.models.template import Template
-from parallelvlm.options import MAX_DRAFT_SIZE
 
 
 class Cursor(NamedTuple):
@@ -81,20 +81,18 @@ class Form:
 
 
 class ConstrainedSampler:
-    """Fills in a form, as both the loop's sampler and its policy. Its drafts are forced, so none is ever rejected."""
-
-    listener = None
+    """Fills in a form, as both a request's picker and its proposer. Its drafts are forced, so none is ever rejected."""
 
     def __init__(self, form: Form, sampler: Sampler, drafts: bool) -> None:
         self._form, self._sampler, self._cursor = form, sampler, form.start
-        self._most, self.max_new_tokens = MAX_DRAFT_SIZE * drafts, form.longest
+        self._drafts, self.max_new_tokens = drafts, form.longest
 
     @property
     def numbers(self) -> list[int] | None:
         return self._form.numbers(self._cursor)
 
     def pick(self, logits: Tensor, answer: Sequence[int]) -> tuple[int, float]:
-        """The target's best legal token. The loop emits every pick, so the cursor moves on."""
+        """The target's best legal token. The engine emits every pick, so the cursor moves on."""
         choices = self._form.choices(self._cursor)
         legal = sorted(choices)
         token = legal[int(self._sampler.scores(logits, answer)[legal].argmax()) if len(legal) > 1 else 0]
@@ -104,8 +102,8 @@ class ConstrainedSampler:
     def finish_reason(self, answer: Sequence[int]) -> str | None:
         return "stop" if self.numbers else None
 
-    def propose(self, room: int) -> Draft:
-        return Draft.chain(self._form.forced(self._cursor, min(room, self._most)))
+    def propose(self, room: int, budget: RowBudget) -> Draft:
+        return Draft.chain(self._form.forced(self._cursor, min(room, budget.draft_size) * self._drafts))
 
     def commit(self, tokens: Sequence[int], rows: int, seconds: float) -> None:
         """`pick` has seen them."""

@@ -1,24 +1,21 @@
-"""One shape from start to end: prefill, the head's guess if it is asked for, and the target on what is left."""
+"""One shape from start to end: the head's guess if it is asked for, and then the target on what is left."""
 
-from contextlib import nullcontext, suppress
 from dataclasses import replace
 
-from parallelvlm.drafting import DraftContext
-from parallelvlm.engine.core import WHAT_TO_LOWER, Engine, Transcript
-from parallelvlm.engine.speculate import speculate
-from parallelvlm.errors import Cancelled, OptionError, ParallelVLMError, memory_advice
+from parallelvlm.engine.call import Call, run
+from parallelvlm.errors import OptionError, ParallelVLMError
+from parallelvlm.locating.features import HeadFeatures
 from parallelvlm.locating.form import ConstrainedSampler, Form
 from parallelvlm.locating.head import ShapeHead
 from parallelvlm.locating.notation import notation_of, question_for
 from parallelvlm.locating.shapes import Location, ShapeOptions
+from parallelvlm.models.template import first_turn
 from parallelvlm.options import GenerationOptions
 from parallelvlm.session import VideoSession
-from parallelvlm.stats import Monitor
-from parallelvlm.video import Reindexed
+from parallelvlm.stats import Monitor, OnProgress, Stats
 
 
-def head_for(engine: Engine, options: ShapeOptions) -> ShapeHead | None:
-    head = engine.models.head
+def head_for(head: ShapeHead | None, options: ShapeOptions) -> ShapeHead | None:
     if not options.one_pass:
         return None
     if not head:
@@ -27,59 +24,52 @@ def head_for(engine: Engine, options: ShapeOptions) -> ShapeHead | None:
     return head
 
 
-def locate(engine: Engine, subject: VideoSession, query: str, options: ShapeOptions, monitor: Monitor) -> Location:
-    try:
-        with engine.target.turns.turn, memory_advice("locating", WHAT_TO_LOWER):
-            return _locate(engine, subject, query, options, monitor)
-    except Reindexed:  # a damaged file had other frames than it promised
-        subject.load()
-        return locate(engine, subject, query, options, monitor)
-    finally:
-        subject.release()
-
-
-def _locate(engine: Engine, subject: VideoSession, query: str, options: ShapeOptions, monitor: Monitor) -> Location:
-    target, shape, head = engine.target, options.wanted, head_for(engine, options)
-    question, (first, stop) = question_for(target, query, shape)
-    layout = subject.layout(question, monitor)
+def locate(
+    session: VideoSession,
+    system: str | None,
+    query: str,
+    options: ShapeOptions,
+    head: ShapeHead | None,
+    monitor: Monitor,
+    on_progress: OnProgress | None,
+) -> Location:
+    engine, shape = session.engine, options.wanted
+    question, query_rows = question_for(engine.target, query, shape)
+    ids, layout = session.lay_out(first_turn(question, system), monitor)
     assert layout.grid
-    notation = notation_of(target.family, layout.grid)
-    form = Form(target.template, notation, shape)
-    ids = [*layout.ids.tolist(), *form.opening]
-    if (room := target.family.room_after(len(ids))) < form.longest:
+    notation = notation_of(engine.target.family, layout.grid)
+    form = Form(engine.target.template, notation, shape)
+    if (room := engine.target.family.room_after(len(ids) + len(form.opening))) < form.longest:
         raise ParallelVLMError(f"{shape} takes {form.longest} tokens and the context has {room} left; use fewer frames")
-    sampler = engine.sampler(ids, GenerationOptions(form.longest, do_sample=False))
-
-    scene = subject.scene(layout, ids)
-    if head:
-        del scene.held[len(layout.ids) - first :]  # the query's states are not kept, so its rows run again
-    context = DraftContext(ids, sampler, scene.layout, scene.keep, scene.cache, monitor)
-    logits, reused = engine.read(scene, context)
-    transcript = Transcript(target, scene, context)
-    transcript.tick()
+    rules = GenerationOptions(form.longest, do_sample=False)
+    request = session.request(ids + form.opening, layout, rules, monitor)
 
     sure: dict[int, float] = {}
+    stats: Stats | None = None
     if head:
-        assert scene.sight
+        features = HeadFeatures(replace(request, picker=None), head.taps, [len(ids) - back for back in query_rows])
+        stats = run(Call(engine, features.request, on_progress))[0].stats
         with monitor.span("drafter", "draft"):
-            asked = scene.sight.query(first + len(form.opening), stop + len(form.opening))
-            guess = target.ranks.agree(head.guess(scene.sight.visual, layout.grid, asked, shape))
+            guess = engine.target.ranks.agree(head.guess(features.visual, layout.grid, features.query, shape))
         sure = {index: value for index, (value, odds) in enumerate(zip(*guess, strict=True)) if odds >= options.guard}
-        transcript.tick()
 
     coordinates, drafts = sure, engine.options.drafter != "none"
     if len(sure) < shape.coordinates:
         form.fill({index: notation.number(index % shape.dimensions, value) for index, value in sure.items()})
-        scribe = ConstrainedSampler(form, sampler, drafts)
-        for verdict in speculate(target.stack, scene.cache, logits, layout.shift, scribe, scribe, monitor):
-            transcript.add(verdict)
-            with suppress(Cancelled) if verdict.finish_reason else nullcontext():  # too late to cancel
-                monitor.report("decode", len(transcript.tokens), form.longest)
-        numbers = enumerate(scribe.numbers or ())
+        request.picker = request.proposer = sampler = ConstrainedSampler(form, request.sampler, drafts)
+        written = run(Call(engine, request, on_progress))[0].stats
+        first = stats or written
+        stats = replace(written, reused_tokens=first.reused_tokens, first_token_seconds=first.first_token_seconds)
+        numbers = enumerate(sampler.numbers or ())
         coordinates = {index: number / notation.extents[index % shape.dimensions] for index, number in numbers} | sure
 
-    drafter = "head" if head else "form" if drafts else "none"
-    stats = transcript.stats(drafter, "sequential", reused, layout.visual_tokens if head else 0)
-    stats = replace(stats, lossy=(*stats.lossy, "one_pass")) if head else stats
+    assert stats
+    stats = replace(stats, drafter="form" if drafts else "none", schedule="sequential", kept_visual_tokens=0)
+    if head:
+        total = monitor.now()
+        stats = replace(
+            stats, drafter="head", kept_visual_tokens=layout.visual_tokens, lossy=(*stats.lossy, "one_pass")
+        )
+        stats = replace(stats, decode_seconds=total - stats.first_token_seconds, total_seconds=total)
     points = shape.grouped([coordinates[index] for index in range(shape.coordinates)])
     return Location(shape.kind, points, not head, shape.coordinates - len(sure) if head else 0, stats)

@@ -1,89 +1,109 @@
 """From a prompt's layout to its embeddings: frames are read, looked up in the frame cache, and encoded."""
 
 from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from parallelvlm.models.families import Inputs
-from parallelvlm.models.layout import PromptLayout
+from parallelvlm.models.layout import Medium, PromptLayout
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.lru import LruCache
 from parallelvlm.runtime.prompt import TEXT, Prompt
-from parallelvlm.stats import Monitor
+from parallelvlm.stats import Monitor, Progress
 from parallelvlm.vision.frame_cache import EncodedFrame, FrameCache
+from parallelvlm.vision.pausing import with_pauses
 from parallelvlm.vision.tower import Tower
 
 # A CPU is fastest when one frame's activations stay in its cache; a GPU needs several to be kept busy.
 FRAMES_AT_ONCE = {"cpu": 1, "other": 8}
+WAIT_SECONDS = 0.05  # for the reader, before the engine gets a turn
 Missing = tuple[list[int], Inputs]  # the frames of a batch that have to be encoded, and their pixels
 
 
-def encode_frames(
-    tower: Tower,
-    layout: PromptLayout,
-    embeddings: Tensor,
-    shown: list[int],
-    shared: LruCache | None,
-    monitor: Monitor,
-    lane: str,
-    on_frames: Callable[[int, int], None],
-) -> Prompt:
-    """Writes the visual tokens of the frames that are `shown` into `embeddings`, which has the text's."""
-    step = FRAMES_AT_ONCE["cpu" if embeddings.is_cpu else "other"]
-    batches = [shown[first : first + step] for first in range(0, len(shown), step)]
-    cache, among_visual = FrameCache(layout.frame_key, shared, len(shown)), (layout.frames != TEXT).cumsum(0) - 1
-    deepstack: list[Tensor] = []
+class PromptEncoder:
+    """Writes visual tokens into `embeddings`, which has the text's. `lane` is whose time this is on the timeline."""
 
-    on_frames(0, layout.pictures)
-    with closing(_read_ahead(layout, batches, cache, monitor)) as reads:
-        for batch in batches:
-            with monitor.span(lane, "read"):
-                missing, pixels = next(reads)
-            with monitor.span(lane, "vision"):
-                for frame, encoded in zip(missing, _run_tower(tower, layout, missing, pixels), strict=True):
-                    cache.put(frame, encoded)
-                    monitor.encoded_frames += len(layout.pictures_of(frame)) * (lane == "target")
-                for frame in batch:
-                    rows, features = cache.get(frame)
-                    embeddings[layout.filled_rows([frame])] = rows
-                    deepstack = deepstack or [part.new_empty(layout.visual_tokens, part.shape[1]) for part in features]
-                    for whole, part in zip(deepstack, features, strict=True):
-                        whole[among_visual[layout.frames == frame]] = part
-                ops.synchronize(embeddings.device)
-            on_frames(layout.pictures_of(batch[-1]).stop, layout.pictures)
-    return Prompt(layout.ids, embeddings, layout.positions, layout.frames, deepstack)
+    def __init__(
+        self,
+        tower: Tower,
+        layout: PromptLayout,
+        embeddings: Tensor,
+        shared: LruCache | None,
+        monitor: Monitor,
+        lane: str,
+        others_wait: Callable[[], bool],
+    ) -> None:
+        self._tower, self._layout, self._embeddings, self._shared = tower, layout, embeddings, shared
+        self._monitor, self._lane, self._others_wait = monitor, lane, others_wait
+        self._among_visual, self._deepstack = (layout.frames != TEXT).cumsum(0) - 1, list[Tensor]()
+
+    def run(self, shown: list[int] | None) -> Generator[Progress | None, None, Prompt]:
+        """Encodes these frames of a lone video, or else everything. It yields between chunks of the work."""
+        layout, done = self._layout, 0
+        total = sum(medium.pictures for medium in layout.media)
+        yield Progress("vision", 0, total)
+        for medium in layout.media:
+            for pictures in self._encode(medium, list(range(medium.frame_count)) if shown is None else shown):
+                yield None if pictures is None else Progress("vision", done + pictures, total)
+            done += medium.pictures
+        return Prompt(layout.ids, self._embeddings, layout.positions, layout.frames, self._deepstack)
+
+    def _encode(self, medium: Medium, frames: list[int]) -> Generator[int | None, None, None]:
+        """Each batch of frames is read while the one before it is encoded. After each, it yields the pictures done."""
+        step, monitor = FRAMES_AT_ONCE["cpu" if self._embeddings.is_cpu else "other"], self._monitor
+        batches = [frames[first : first + step] for first in range(0, len(frames), step)]
+        cache = FrameCache(medium.frame_key, self._shared, len(frames))
+
+        def read(batch: list[int]) -> Missing:
+            with monitor.span("reader", "read"):
+                missing = cache.missing(batch)
+                return missing, medium.pixels(missing) if missing else {}
+
+        if not batches:
+            return
+        with ThreadPoolExecutor(1, "parallelvlm-reader") as reader:
+            upcoming = reader.submit(read, batches[0])
+            for batch, following in zip(batches, [*batches[1:], []], strict=True):
+                missing, pixels = yield from monitor.timed(self._lane, "read", _result(upcoming))
+                upcoming = reader.submit(read, following) if following else upcoming
+                yield from monitor.timed(self._lane, "vision", self._fill(medium, batch, missing, pixels, cache))
+                yield medium.pictures_of(batch[-1]).stop
+
+    def _fill(
+        self, medium: Medium, batch: list[int], missing: list[int], pixels: Inputs, cache: FrameCache
+    ) -> Generator[None, None, None]:
+        if missing:
+            run = partial(self._tower, self._layout.ids[medium.rows_of(missing)], pixels)
+            pausing = self._tower.can_pause and self._others_wait()
+            rows, deepstack = (yield from with_pauses(run)) if pausing else run()
+            for frame, encoded in zip(missing, _by_frame(medium, len(missing), rows, deepstack), strict=True):
+                cache.put(frame, encoded)
+                self._monitor.encoded_frames += len(medium.pictures_of(frame)) * (self._lane == "target")
+        for frame in batch:
+            (rows, features), places = cache.get(frame), medium.rows_of([frame])
+            self._embeddings[places] = rows
+            count = self._layout.visual_tokens
+            self._deepstack = self._deepstack or [part.new_empty(count, part.shape[1]) for part in features]
+            for whole, part in zip(self._deepstack, features, strict=True):
+                whole[self._among_visual[places]] = part
+        ops.synchronize(self._embeddings.device)
 
 
-def _run_tower(tower: Tower, layout: PromptLayout, frames: list[int], pixels: Inputs) -> list[EncodedFrame]:
-    if not frames:
-        return []
-    rows, deepstack = tower(layout.ids[layout.filled_rows(frames)], pixels)
-    if not layout.grid:
+def _result(reading: Future[Missing]) -> Generator[None, None, Missing]:
+    while not wait([reading], WAIT_SECONDS).done:
+        yield
+    return reading.result()
+
+
+def _by_frame(medium: Medium, count: int, rows: Tensor, deepstack: list[Tensor]) -> list[EncodedFrame]:
+    if not medium.grid:
         return [EncodedFrame(rows, deepstack)]
-    each = layout.grid[1] * layout.grid[2]
-    closing_rows, spans = rows[each * len(frames) :], (slice(each * at, each * (at + 1)) for at in range(len(frames)))
+    each = medium.grid[1] * medium.grid[2]
+    closing_rows, spans = rows[each * count :], (slice(each * at, each * (at + 1)) for at in range(count))
     # Copies, so that a frame in the cache does not keep its whole batch alive.
     return [
         EncodedFrame(torch.cat([rows[own], closing_rows]), [part[own].clone() for part in deepstack]) for own in spans
     ]
-
-
-def _read_ahead(
-    layout: PromptLayout, batches: list[list[int]], cache: FrameCache, monitor: Monitor
-) -> Generator[Missing, None, None]:
-    """Reads and preprocesses each batch of frames while the one before it is encoded."""
-
-    def read(batch: list[int]) -> Missing:
-        with monitor.span("reader", "read"):
-            missing = cache.missing(batch)
-            return missing, layout.pixels(missing) if missing else {}
-
-    with ThreadPoolExecutor(1, "parallelvlm-reader") as reader:
-        upcoming = reader.submit(read, batches[0])
-        for batch in batches[1:]:
-            ready, upcoming = upcoming.result(), reader.submit(read, batch)
-            yield ready
-        yield upcoming.result()

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ class Family:
 
     name: str
     pixel_names: tuple[str, ...]  # the inputs that hold a video, each [1, frames, ...]
+    shape_names: tuple[str, ...] = ()  # the inputs that positions depend on, with an entry for each video or image
     axes = 1
     pictures_per_frame = 1
     closing_rows = 0  # placeholders after the last frame that show no picture
@@ -48,6 +49,10 @@ class Family:
         """Frames, and tokens down and across each; None unless the inputs hold exactly one video."""
         raise NotImplementedError
 
+    def in_one_row(self, inputs: Inputs) -> Inputs:
+        """A processor's output for one prompt, in the form that `grid` and `slice` take."""
+        return inputs
+
     def slice(self, inputs: Inputs, frames: list[int]) -> Inputs:
         return {name: inputs[name][:, frames] for name in self.pixel_names if name in inputs}
 
@@ -75,6 +80,11 @@ class Family:
     def token_types(self, ids: Tensor) -> Inputs:
         return {}
 
+    def joined(self, parts: Sequence[Inputs]) -> Inputs:
+        """What `positions` needs of the processor's outputs, for media that it was given one by one."""
+        given = {name: [torch.as_tensor(part[name]) for part in parts if name in part] for name in self.shape_names}
+        return {name: torch.cat(values) for name, values in given.items() if values}
+
     def positions(self, model: Any, ids: Tensor, inputs: Inputs) -> Tensor:
         return torch.arange(len(ids))[None]
 
@@ -86,6 +96,13 @@ class SmolVlm(Family):
     @property
     def geometry(self) -> tuple[int, ...]:
         return *super().geometry, self.config.scale_factor
+
+    def in_one_row(self, inputs: Inputs) -> Inputs:
+        """The model sees one run of pictures, whichever video they are of. It skips blank ones, which are padding."""
+        if len(inputs.get("pixel_values", ())) < 2:
+            return inputs
+        real = inputs["pixel_values"].flatten(2).any(2)
+        return {**inputs, **{name: inputs[name][real][None] for name in self.pixel_names if name in inputs}}
 
     def grid(self, inputs: Inputs) -> tuple[int, int, int] | None:
         if "pixel_values" not in inputs:
@@ -110,6 +127,7 @@ class LlavaOneVision(Family):
 class Qwen(Family):
     """A frame here is a pair of pictures, and its size depends on the video's size and length."""
 
+    shape_names = ("image_grid_thw", "video_grid_thw", "second_per_grid_ts")
     axes = 3
     size_shapes_prompt = True
 
@@ -144,11 +162,10 @@ class Qwen(Family):
         return height, width
 
     def token_types(self, ids: Tensor) -> Inputs:
-        return {"mm_token_type_ids": 2 * (ids == self.video_id).long()[None]}
+        return {"mm_token_type_ids": (2 * (ids == self.video_id) + (ids == self.config.image_token_id))[None]}
 
     def positions(self, model: Any, ids: Tensor, inputs: Inputs) -> Tensor:
-        names = ("mm_token_type_ids", "image_grid_thw", "video_grid_thw", "second_per_grid_ts")
-        given = {name: inputs[name] for name in names if name in inputs}
+        given = {name: inputs[name] for name in ("mm_token_type_ids", *self.shape_names) if name in inputs}
         if "image_grid_thw" in given or "video_grid_thw" in given:
             if "mm_token_type_ids" in given:
                 return torch.as_tensor(model.get_rope_index(ids[None], **given)[0][:, 0])

@@ -1,9 +1,10 @@
 """The visual part of a prompt before it is encoded: where its rows are, and how to get any frame's pixels."""
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import compress
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,30 +14,84 @@ from parallelvlm.models.families import Family, Inputs
 from parallelvlm.models.frame_source import FrameSource
 from parallelvlm.runtime.prompt import TEXT
 
+# A layout holds at most this much of the text after its last medium. Pruning is scored by that text.
+QUESTION_ROWS = 256
+Grid = tuple[int, int, int]  # frames, tokens down, tokens across
+
+
+@dataclass(frozen=True)
+class Medium:
+    """A video, or what else the vision tower takes in one go: all the images of a prompt, for one."""
+
+    rows: Tensor  # its placeholders in the prompt
+    grid: Grid | None  # None if it cannot be cut into frames, and so counts as one
+    pixels: Callable[[list[int]], Inputs]  # the model's inputs for these frames
+    pictures: int  # how many the frames were made of
+    pictures_per_frame: int
+    frame_key: Callable[[int], Hashable] | None = None  # equal for frames of equal content
+    nbytes: int = 0  # of pixels held
+
+    @classmethod
+    def of_video(cls, family: Family, rows: Tensor, inputs: Inputs, source: FrameSource) -> "Medium":
+        pictures, grid = len(source.timestamps), _checked_grid(family, rows, inputs)
+        return cls(rows, grid, source.pixels, pictures, family.pictures_per_frame, source.key, source.nbytes)
+
+    @classmethod
+    def of_inputs(cls, family: Family, rows: Tensor, inputs: Inputs, key: Hashable = None) -> "Medium":
+        """From a processor's output, with its pixels. `key` stands for their content, if that is known."""
+        visual = {name: value for name, value in inputs.items() if name not in ("attention_mask", "mm_token_type_ids")}
+        grid, each = _checked_grid(family, rows, inputs), family.pictures_per_frame
+        pixels = partial(family.slice, visual) if grid else lambda _: visual
+        held = sum(value.nbytes for value in visual.values() if isinstance(value, Tensor))
+        return cls(
+            rows, grid, pixels, grid[0] * each if grid else 1, each, (lambda frame: (key, frame)) if key else None, held
+        )
+
+    @property
+    def frame_count(self) -> int:
+        return self.grid[0] if self.grid else 1
+
+    def pictures_of(self, frame: int) -> range:
+        return range(self.pictures)[frame * self.pictures_per_frame : (frame + 1) * self.pictures_per_frame]
+
+    def rows_of(self, frames: list[int]) -> Tensor:
+        """The rows that the tower gives for these frames: theirs, and any that close the video."""
+        if not self.grid:
+            return self.rows
+        shown = math.prod(self.grid)
+        return torch.cat([self.rows[:shown].view(self.frame_count, -1)[frames].flatten(), self.rows[shown:]])
+
+
+def _checked_grid(family: Family, rows: Tensor, inputs: Inputs) -> Grid | None:
+    if (grid := family.grid(inputs)) and len(rows) != math.prod(grid) + family.closing_rows:
+        raise OptionError(f"the prompt has {len(rows)} video tokens, and the frames make {math.prod(grid)}")
+    return grid
+
 
 @dataclass(frozen=True)
 class PromptLayout:
-    ids: Tensor  # [rows]: the prompt that it first came in
+    ids: Tensor  # [rows]: the start of the prompt that it first came in
     positions: Tensor  # [axes, rows]
     frames: Tensor  # [rows], as in Prompt
     placeholders: Tensor  # the rows that the vision tower fills
-    grid: tuple[int, int, int] | None  # frames, tokens down, tokens across; None for images or several videos
-    pixels: Callable[[list[int]], Inputs]  # the model's inputs for these frames
-    pictures: int  # how many the frames were made of
-    nbytes: int  # of pixels held
-    family: Family
-    frame_key: Callable[[int], Hashable] | None = None  # equal for frames of equal content
+    grid: Grid | None  # of a lone video. Anything else is pruned as if it were one frame
+    media: Sequence[Medium]
     unpruned: "tuple[PromptLayout, Tensor] | None" = None  # after EVS: what this was, and which of its rows are left
 
-    def pictures_of(self, frame: int) -> range:
-        return self.family.pictures_of(frame, self.pictures)
+    @classmethod
+    def of(cls, ids: Tensor, positions: Tensor, media: Sequence[Medium]) -> "PromptLayout":
+        placeholders = torch.cat([ids[:0], *(medium.rows for medium in media)]).sort().values
+        grid, frames = media[0].grid if len(media) == 1 else None, torch.full_like(ids, TEXT)
+        if grid:
+            frames[placeholders[: math.prod(grid)]] = torch.arange(grid[0]).repeat_interleave(grid[1] * grid[2])
+        else:
+            frames[placeholders] = 0
+        kept = max(placeholders[-1:].tolist(), default=0) + 1 + QUESTION_ROWS
+        return cls(ids[:kept], positions[:, :kept], frames[:kept], placeholders, grid, media)
 
-    def filled_rows(self, frames: list[int]) -> Tensor:
-        """The rows that the tower gives for these frames: theirs and any that close the video, or else all."""
-        if not self.grid:
-            return torch.arange(len(self.ids))
-        closing = self.placeholders[self.frames[self.placeholders] == TEXT]
-        return torch.cat([torch.isin(self.frames, torch.tensor(frames)).nonzero()[:, 0], closing])
+    @property
+    def nbytes(self) -> int:
+        return sum(medium.nbytes for medium in self.media)
 
     def pruned(self, keep: Tensor) -> "PromptLayout":
         """Only the rows of `keep`, at the positions that they had. Its visual rows count as one frame."""
@@ -74,38 +129,12 @@ class PromptLayout:
     def visual_tokens(self) -> int:
         return int((self.frames != TEXT).sum())
 
-    @property
+    @cached_property
     def end(self) -> int:
         """The first row of the text that follows. Questions about one video differ only from here on."""
         return int(self.placeholders[-1]) + 1 if len(self.placeholders) else 0
 
-    @property
+    @cached_property
     def shift(self) -> int:
         """The position of such a row less its index. Under M-RoPE a frame has more rows than positions."""
         return int(self.positions[:, -1].max()) + 1 - len(self.ids)
-
-
-def lay_out(family: Family, model: Any, ids: Tensor, inputs: Inputs, source: FrameSource | None = None) -> PromptLayout:
-    """Takes pixels from `source` if there is one, else from `inputs`."""
-    placeholders = torch.isin(ids, torch.tensor(family.placeholder_ids)).nonzero()[:, 0]
-    frames = torch.full_like(ids, TEXT)
-    visual = {name: value for name, value in inputs.items() if name not in ("attention_mask", "mm_token_type_ids")}
-    if grid := family.grid(inputs):
-        count, each = grid[0], grid[1] * grid[2]
-        if len(placeholders) != count * each + family.closing_rows:
-            raise OptionError(f"the prompt has {len(placeholders)} video tokens, and the frames make {count * each}")
-        frames[placeholders[: count * each]] = torch.arange(count).repeat_interleave(each)
-    elif any(name.startswith("pixel_values") for name in visual):
-        frames[placeholders] = 0  # encoded in one go, and pruned as if it were one frame
-    else:
-        placeholders = placeholders[:0]
-
-    def pixels(chosen: list[int]) -> Inputs:
-        if source:
-            return source.pixels(chosen)
-        return family.slice(inputs, chosen) if grid else visual
-
-    pictures = len(source.timestamps) if source else (grid[0] * family.pictures_per_frame if grid else 1)
-    positions = family.positions(model, ids, inputs)
-    key, held = (source.key, source.nbytes) if source else (None, 0)
-    return PromptLayout(ids, positions, frames, placeholders, grid, pixels, pictures, held, family, key)

@@ -3,8 +3,8 @@
 import re
 import threading
 from collections.abc import Sequence
-from itertools import groupby
-from typing import Any, Protocol
+from itertools import compress, groupby, pairwise
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from transformers.video_utils import VideoMetadata
@@ -16,7 +16,19 @@ from parallelvlm.video.frames import mean_gap
 from parallelvlm.video.limits import Size
 
 LITERAL = re.compile(r"PVLMLITERAL(\d+)X")  # stands for a user's control token while the processor runs
-ANSWER = "PVLMANSWER"
+ANSWER, CUT = "PVLMANSWER", "PVLMCUT"
+Message = dict[str, Any]  # a role, and a list of parts as its content
+
+
+class Expanded(NamedTuple):
+    """A prompt with a placeholder for each visual token, and the processor's other outputs."""
+
+    ids: list[int]
+    videos: list[Inputs]  # with shapes in place of pixels
+    images: Inputs | None
+    runs: Sequence[
+        tuple[bool, int]
+    ] = ()  # unless it is one video: for each medium, if it is a video, and its placeholders
 
 
 class VideoShape(Protocol):
@@ -41,6 +53,10 @@ def video_metadata(timestamps: Sequence[float], duration: float) -> VideoMetadat
 
 def _message(role: str, text: str, video: bool = False) -> dict[str, Any]:
     return {"role": role, "content": [*([{"type": "video"}] if video else []), {"type": "text", "text": text}]}
+
+
+def first_turn(question: str, system: str | None) -> list[Message]:
+    return [*([_message("system", system)] if system else []), _message("user", question, video=True)]
 
 
 class Template:
@@ -87,35 +103,85 @@ class Template:
     def opening(
         self, video: VideoShape, question: str, system: str | None, size: Size | None = None
     ) -> tuple[list[int], Inputs]:
-        """The first turn's ids, and the processor's other outputs with shapes in place of pixels.
+        """`prompt` for one question about one video: the ids, and the processor's other outputs."""
+        expanded = self.prompt(first_turn(question, system), [video], (), size)
+        return expanded.ids, expanded.videos[0]
 
-        `size` is what the frames are scaled to, if the processor is not to choose it.
-        """
-        messages = [_message("system", self._escape(system))] if system else []
-        text = self._render(*messages, _message("user", self._escape(question), video=True))
+    def prompt(
+        self, messages: Sequence[Message], videos: Sequence[VideoShape], images: Sequence[Any], size: Size | None = None
+    ) -> Expanded:
+        """`messages` have a bare part in the place of each video and image. `size` overrides the videos' scaling."""
+        text = self._render(*map(self._escaped, messages))
+        opens = not (self._tokenizer.bos_token and text.startswith(self._tokenizer.bos_token))
+        with self._lock:
+            if len(videos) == 1 and not images:
+                ids, inputs = self._with_video(text, videos[0], size, opens)
+                expanded = Expanded(ids, [inputs], None)
+            else:
+                expanded = self._with_media(text, videos, images, opens)
+            return expanded._replace(ids=self._unescape(expanded.ids)) if LITERAL.search(text) else expanded
+
+    def _escaped(self, message: Message) -> Message:
+        parts = [part | {"text": self._escape(part["text"])} if "text" in part else part for part in message["content"]]
+        return {"role": message["role"], "content": parts}
+
+    def _process(self, text: str, what: str, **arguments: Any) -> tuple[list[int], Inputs]:
+        try:
+            inputs = self._processor(text=[text], return_tensors="pt", **arguments)
+        except ValueError as error:
+            raise VideoError(f"the model cannot take these {what}: {first_line(error)}") from error
+        return inputs.pop("input_ids")[0].tolist(), dict(inputs)
+
+    def _with_video(self, text: str, video: VideoShape, size: Size | None, opens: bool) -> tuple[list[int], Inputs]:
         timestamps = video.timestamps
         if len(timestamps) == 1:  # Qwen3-VL refuses less than a pair
             timestamps = timestamps * self._family.pictures_per_frame
         # On the meta device the processor works out the prompt without touching a pixel. So a prompt that is
         # too long is refused at once, and frames can be read and preprocessed while others are encoded.
         shapes = torch.empty(len(timestamps), 3, *(size or video.size), dtype=torch.uint8, device="meta")
-        bos = self._tokenizer.bos_token
-        with self._lock:
-            try:
-                inputs = self._processor(
-                    text=[text],
-                    videos=[[shapes]],
-                    video_metadata=[video_metadata(timestamps, video.duration)],
-                    do_sample_frames=False,
-                    add_special_tokens=not (bos and text.startswith(bos)),
-                    return_tensors="pt",
-                    **({} if self._family.size_shapes_prompt and not size else {"do_resize": False}),
-                )
-            except ValueError as error:
-                raise VideoError(f"the model cannot take these frames: {first_line(error)}") from error
-            ids = inputs.pop("input_ids")[0].tolist()
-            ids = self._unescape(ids) if LITERAL.search(text) else ids
-        return ids, {**inputs, **self._family.token_types(torch.tensor(ids))}
+        return self._process(
+            text,
+            "frames",
+            videos=[[shapes]],
+            video_metadata=[video_metadata(timestamps, video.duration)],
+            do_sample_frames=False,
+            add_special_tokens=opens,
+            **({} if self._family.size_shapes_prompt and not size else {"do_resize": False}),
+        )
+
+    def _with_media(self, text: str, videos: Sequence[VideoShape], images: Sequence[Any], opens: bool) -> Expanded:
+        """Processors cannot take videos of different lengths together, so each expands its own piece of the text.
+
+        The images go together, since LLaVA-OneVision tiles an image only if it is alone.
+        """
+        image_token, video_token = str(self._processor.image_token), str(self._processor.video_token)
+        opener = re.escape(getattr(self._processor, "vision_start_token", ""))
+        marks = list(re.finditer(f"(?:{opener})?({re.escape(video_token)}|{re.escape(image_token)})", text))
+        are_videos = [mark[1] == video_token for mark in marks]
+        if (are_videos.count(True), are_videos.count(False)) != (len(videos), len(images)):
+            raise ParallelVLMError("the model's chat template leaves out some of these videos or images")
+        lead, *pieces = (
+            text[start:stop] for start, stop in pairwise([0, *(mark.start() for mark in marks), len(text)])
+        )
+
+        def as_text(ids: list[int]) -> str:
+            return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+        each_video = [
+            self._with_video(*pair, None, False) for pair in zip(compress(pieces, are_videos), videos, strict=True)
+        ]
+        image_ids, image_inputs = list[int](), None
+        if images:
+            joined = CUT.join(piece for piece, is_video in zip(pieces, are_videos, strict=True) if not is_video)
+            image_ids, image_inputs = self._process(joined, "images", images=[list(images)], add_special_tokens=False)
+        written = {True: (as_text(ids) for ids, _ in each_video), False: iter(as_text(image_ids).split(CUT))}
+        pieces = [next(written[is_video]) for is_video in are_videos]
+        runs = [
+            (is_video, piece.count(image_token) + piece.count(video_token))
+            for is_video, piece in zip(are_videos, pieces, strict=True)
+        ]
+        ids = self._tokenizer.encode(lead + "".join(pieces), add_special_tokens=opens)
+        return Expanded(ids, [inputs for _, inputs in each_video], image_inputs, runs)
 
     def check_fit(self, video: VideoShape, question: str, system: str | None) -> None:
         """Refuses a first turn that is past the context length. It needs neither frames nor weights."""

@@ -1,27 +1,29 @@
 """A video LLM taken apart for the engine: template, vision tower and text stack."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from parallelvlm.errors import OptionError
-from parallelvlm.models.encoding import encode_frames
+from parallelvlm.models.encoding import PromptEncoder
 from parallelvlm.models.families import Inputs, family_of, unsupported
-from parallelvlm.models.frame_source import FrameSource
-from parallelvlm.models.layout import PromptLayout, lay_out
-from parallelvlm.models.template import Template
+from parallelvlm.models.frame_source import FrameSource, Picture
+from parallelvlm.models.layout import Medium, PromptLayout
+from parallelvlm.models.template import Message, Template, first_turn
 from parallelvlm.options import PRECISIONS, check_choice
 from parallelvlm.runtime.backends import packer_for, text_stack
 from parallelvlm.runtime.hooks import Hooks
 from parallelvlm.runtime.lru import LruCache
 from parallelvlm.runtime.placement import ModelLock, Ranks, device_of
 from parallelvlm.runtime.prompt import TEXT, Prompt
-from parallelvlm.stats import Monitor
+from parallelvlm.stats import Monitor, Progress
 from parallelvlm.video import Video, VideoFile
 from parallelvlm.video.limits import Size
+from parallelvlm.vision.frame_cache import frame_key
 from parallelvlm.vision.tower import Tower
 
 INPUT_NAMES = {
@@ -54,7 +56,7 @@ class Vlm:
         self.name = str(model.name_or_path)
         self.model, self.processor, self.tokenizer = model, processor, processor.tokenizer
         self.template, self.hooks = Template(processor, self.family), Hooks(model)
-        self.ranks, self.turns = Ranks(model.tp_size or 1), ModelLock(model)
+        self.ranks, self.lock = Ranks(model.tp_size or 1), ModelLock(model)
 
         embedding = model.get_input_embeddings()
         packer = packer_for(model, device_of(embedding), dtype or embedding.weight.dtype, ours, precision)
@@ -72,24 +74,47 @@ class Vlm:
         inputs = self.template.opening(video, "?", None)[1] if self.family.size_shapes_prompt else {}
         return FrameSource(video, self.family, self.processor, self.family.model_size(inputs))
 
-    def layout(
-        self, video: Video | VideoFile | FrameSource, question: str, system: str | None, size: Size | None = None
-    ) -> PromptLayout:
-        source = video if isinstance(video, FrameSource) else self.frame_source(video)
-        ids, inputs = self.template.opening(source, question, system, size)
-        return lay_out(self.family, self.tower.model, torch.tensor(ids), inputs, source)
+    def lay_out(
+        self,
+        messages: Sequence[Message],
+        videos: Sequence[FrameSource],
+        images: Sequence[Picture] = (),
+        size: Size | None = None,
+    ) -> tuple[list[int], PromptLayout]:
+        """A conversation's ids, and where its videos and images are among them."""
+        family, expanded = self.family, self.template.prompt(messages, videos, list(map(Image.fromarray, images)), size)
+        ids = torch.tensor(expanded.ids)
+        rows = self._placeholders(ids)
+        runs = expanded.runs or [(True, len(rows))] * len(videos)
+        parts = list(zip(runs, rows.split([count for _, count in runs]) if runs else (), strict=True))
+        video_rows = [own for (is_video, _), own in parts if is_video]
+        media = [Medium.of_video(family, *each) for each in zip(video_rows, expanded.videos, videos, strict=True)]
+        if expanded.images:
+            image_rows = torch.cat([own for (is_video, _), own in parts if not is_video])
+            media.append(Medium.of_inputs(family, image_rows, expanded.images, frame_key(images, (0, 0))))
+        shapes = {**family.joined([*expanded.videos, expanded.images or {}]), **family.token_types(ids)}
+        return expanded.ids, PromptLayout.of(ids, family.positions(self.tower.model, ids, shapes), media)
 
-    def layout_of_some(
-        self, source: FrameSource, frames: Sequence[int], question: str, system: str | None
-    ) -> PromptLayout:
+    def lay_out_some(
+        self, messages: Sequence[Message], source: FrameSource, frames: Sequence[int]
+    ) -> tuple[list[int], PromptLayout]:
         """Only these frames, which for Qwen are pairs of pictures, at their times and their size in the whole video."""
-        layout = self.layout(source.some(frames), question, system, source.model_size)
+        ids, layout = self.lay_out(messages, [source.some(frames)], (), source.model_size)
         if not self.family.times_are_positions:
-            return layout
-        whole = self.layout(source, question, system)  # its processor spaces frames evenly
-        return replace(layout, positions=whole.positions[:, torch.isin(whole.frames, torch.tensor([TEXT, *frames]))])
+            return ids, layout
+        whole = self.lay_out(messages, [source])[1]  # its processor spaces frames evenly
+        shown = torch.isin(whole.frames, torch.tensor([TEXT, *frames]))
+        return ids, replace(layout, positions=whole.positions[:, shown])
 
-    def layout_from_inputs(self, given: Inputs) -> PromptLayout:
+    def layout(self, video: Video | FrameSource, question: str, system: str | None) -> PromptLayout:
+        """Of one question about one video."""
+        source = video if isinstance(video, FrameSource) else self.frame_source(video)
+        return self.lay_out(first_turn(question, system), [source])[1]
+
+    def _placeholders(self, ids: Tensor) -> Tensor:
+        return torch.isin(ids, torch.tensor(self.family.placeholder_ids)).nonzero()[:, 0]
+
+    def lay_out_inputs(self, given: Inputs) -> tuple[list[int], PromptLayout]:
         if not hasattr(given, "keys") or not isinstance(given.get("input_ids"), Tensor):
             raise OptionError("inputs must be the processor's output with return_tensors='pt'")
         inputs = {name: value for name, value in given.items() if value is not None and name != "video_metadata"}
@@ -107,21 +132,28 @@ class Vlm:
         ids = inputs.pop("input_ids")[0]
         if not len(ids) or not 0 <= ids.min() <= ids.max() < self.stack.vocabulary:
             raise OptionError(f"input_ids must be one or more ids below {self.stack.vocabulary}")
-        return lay_out(self.family, self.tower.model, ids, inputs)
+        has_pixels = any(name.startswith("pixel_values") for name in inputs)
+        media = (
+            [Medium.of_inputs(self.family, self._placeholders(ids), self.family.in_one_row(inputs))]
+            if has_pixels
+            else []
+        )
+        return ids.tolist(), PromptLayout.of(ids, self.family.positions(self.tower.model, ids, inputs), media)
 
     def encode(
         self,
         layout: PromptLayout,
         monitor: Monitor,
-        on_frames: Callable[[int, int], None],
         keep: Tensor | None = None,
         lane: str = "target",
         cache: LruCache | None = None,
-    ) -> Prompt:
-        """The prompt with its frames encoded. With `keep` [rows], only those rows, and only their frames."""
+        others_wait: Callable[[], bool] = bool,
+    ) -> Generator[Progress | None, None, Prompt]:
+        """The prompt with its frames encoded, in chunks. With `keep` [rows], only those rows, and only their frames."""
+        shown = None
         if keep is not None:
             layout, keep = layout.unpruned_rows(keep)
-        visual = layout.frames != TEXT
-        shown = layout.frames[visual if keep is None else visual & keep].unique().tolist()
-        prompt = encode_frames(self.tower, layout, self.stack.embed(layout.ids), shown, cache, monitor, lane, on_frames)
+            shown = layout.frames[keep & (layout.frames != TEXT)].unique().tolist() if layout.grid else None
+        encoder = PromptEncoder(self.tower, layout, self.stack.embed(layout.ids), cache, monitor, lane, others_wait)
+        prompt = yield from encoder.run(shown)
         return prompt if keep is None else prompt.select(keep)

@@ -1,33 +1,41 @@
 """One decoder layer: through the model's own submodules, and as one call of the CPU kernel."""
 
-from itertools import pairwise
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from parallelvlm.kernels.cpu import CpuBackend, FusedLayer
+from parallelvlm.kernels.cpu import CpuBackend, FusedLayer, PassPlan
 from parallelvlm.runtime import ops
+from parallelvlm.runtime.cache import Segment
 from parallelvlm.runtime.hooks import is_stock_layer
 from parallelvlm.runtime.packing import Packer, is_plain, is_plain_linear
 from parallelvlm.runtime.placement import device_of
 
-FUSED_ROWS = 1024  # a longer prompt goes through the kernel in parts, which bounds its scratch memory
 
-
-class Rows(NamedTuple):
+@dataclass(frozen=True)
+class Rows:
     """Where the rows of a pass stand. The same for every layer."""
 
     cos: Tensor  # [rows, head size]
     sin: Tensor
-    start: int  # the cache slot of the first
-    slots: Tensor | None  # the slots attended to; None for all up to the last row's
-    mask: Tensor | None  # [rows, tail]: which of the last slots each row sees; None for causal
-    rounded: range = range(0)  # the rows of a prefill that may run in 8 bits
+    segments: Sequence[Segment]  # in the order of the rows
+    rounded: bool = False  # whether they may run in 8 bits
 
     def to(self, device: torch.device) -> "Rows":
-        slots = None if self.slots is None else self.slots.to(device)
-        return self._replace(cos=self.cos.to(device), sin=self.sin.to(device), slots=slots)
+        return replace(self, cos=self.cos.to(device), sin=self.sin.to(device))
+
+    def by_segment(self, heads: Tensor) -> Iterator[tuple[Segment, Tensor]]:
+        """Each segment with its part of [..., rows, head size]."""
+        return zip(self.segments, heads.split([segment.span.rows for segment in self.segments], -2), strict=True)
+
+    @cached_property
+    def cpu_plan(self) -> PassPlan:
+        spans, caches = [each.span for each in self.segments], [each.describe() for each in self.segments]
+        return PassPlan(self.cos, self.sin, spans, caches)
 
 
 class ModuleLayer:
@@ -63,19 +71,24 @@ class ModuleLayer:
         normed = self._module.input_layernorm(hidden[None])
         return ops.rope(self._heads(self._project_queries(normed), "q_norm"), cos, sin)
 
-    def attend(self, queries: Tensor, rows: Rows, cache: Tensor) -> Tensor:
-        """[heads, rows, head size] to [rows, heads * head size], once the cache has the rows' own keys."""
-        end = rows.start + queries.shape[1]
-        keys, values = cache[:, :, :end] if rows.slots is None else cache.index_select(2, rows.slots)
-        return ops.attention(queries, keys, values, self.scale, rows.mask).transpose(0, 1).flatten(1)
+    def attend(self, queries: Tensor, rows: Rows, index: int) -> Tensor:
+        """[heads, rows, head size] to [rows, heads * head size], once the caches have the rows' own keys."""
+        mixed = []
+        for segment, own in rows.by_segment(queries):
+            keys, values = segment.read(index)
+            mixed.append(ops.attention(own, keys, values, self.scale, segment.span.mask).transpose(0, 1).flatten(1))
+        return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
 
-    def __call__(self, hidden: Tensor, rows: Rows, cache: Tensor) -> Tensor:
-        module, attention, end = self._module, self._attention, rows.start + len(hidden)
+    def __call__(self, hidden: Tensor, rows: Rows, index: int) -> Tensor:
+        """`index` is this layer's place in the caches."""
+        module, attention = self._module, self._attention
         normed = module.input_layernorm(hidden[None])  # a hook expects a batch
         queries = ops.rope(self._heads(attention.q_proj(normed), "q_norm"), rows.cos, rows.sin)
-        cache[0, :, rows.start : end] = ops.rope(self._heads(attention.k_proj(normed), "k_norm"), rows.cos, rows.sin)
-        cache[1, :, rows.start : end] = self._heads(attention.v_proj(normed))
-        hidden = hidden + attention.o_proj(self.attend(queries, rows, cache)[None])
+        keys = ops.rope(self._heads(attention.k_proj(normed), "k_norm"), rows.cos, rows.sin)
+        values = self._heads(attention.v_proj(normed))
+        for (segment, own_keys), (_, own_values) in zip(rows.by_segment(keys), rows.by_segment(values), strict=True):
+            segment.write(index, own_keys, own_values)
+        hidden = hidden + attention.o_proj(self.attend(queries, rows, index)[None])
         return torch.add(hidden, module.mlp(module.post_attention_layernorm(hidden)))[0]
 
 
@@ -121,19 +134,6 @@ class PackedLayer(ModuleLayer):
     def _project_queries(self, normed: Tensor) -> Tensor:
         return self._fused.matrices[0](normed)[..., : self._query_width]
 
-    def __call__(self, hidden: Tensor, rows: Rows, cache: Tensor) -> Tensor:
-        rounded = rows.rounded if self._int8 and rows.rounded else range(0)
-        if (len(hidden) <= FUSED_ROWS and not rounded) or rows.slots is not None or rows.mask is not None:
-            self._fused(hidden, rows.cos, rows.sin, cache, rows.start, rows.slots, rows.mask)
-            return hidden
-        for span in (range(rounded.start), rounded, range(rounded.stop, len(hidden))):
-            kernel = self._int8 if span is rounded else None
-            for part in _even_parts(span):
-                self._fused(hidden[part], rows.cos[part], rows.sin[part], cache, rows.start + part.start, kernel=kernel)
+    def __call__(self, hidden: Tensor, rows: Rows, index: int) -> Tensor:
+        self._fused(hidden, rows.cpu_plan, index, self._int8 if rows.rounded else None)
         return hidden
-
-
-def _even_parts(rows: range) -> list[slice]:
-    count = -(-len(rows) // FUSED_ROWS)
-    edges = [rows.start + len(rows) * index // count for index in range(count + 1)] if rows else []
-    return [slice(*pair) for pair in pairwise(edges)]

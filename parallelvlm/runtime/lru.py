@@ -22,17 +22,17 @@ class LruCache:
             return self._entries[key][0]
 
     def take(self, key: Hashable) -> Any:
-        """Removes the value, so that no two threads share one that changes."""
+        """Removes the value, and returns it."""
         with self._lock:
             value, size = self._entries.pop(key, (None, 0))
             self.nbytes -= size
             return value
 
     def put(self, key: Hashable, value: Any) -> None:
-        if (size := value.nbytes) > self.limit:
-            return
         with self._lock:
             self.take(key)
+            if (size := value.nbytes) > self.limit or not self.limit:
+                return
             self._entries[key], self.nbytes = (value, size), self.nbytes + size
             while self.nbytes > self.limit:
                 self.take(next(iter(self._entries)))

@@ -1,11 +1,11 @@
 """Where a model's parts are: on which device, offloaded, or sharded over processes."""
 
 import threading
-from collections.abc import Generator
-from contextlib import closing, nullcontext
-from itertools import islice
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from accelerate.utils import align_module_device
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from parallelvlm.errors import OptionError
 
 Value = TypeVar("Value")
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def device_of(module: nn.Module) -> torch.device:
@@ -40,17 +41,25 @@ class ModelLock:
 
     def __init__(self, model: nn.Module) -> None:
         self.needed = not all(map(is_resident, model.parameters()))
-        self.turn = threading.RLock() if self.needed else nullcontext()
+        self._lock = threading.RLock()
 
-    def over(self, work: Generator[Value, None, None]) -> Generator[Value, None, None]:
-        """Each step of `work` is a turn."""
-        with closing(work):
-            while True:
-                with self.turn:
-                    step = list(islice(work, 1))
-                if not step:
-                    return
-                yield step[0]
+    def __enter__(self) -> None:
+        if self.needed:
+            self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        if self.needed:
+            self._lock.release()
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):  # outside a container there is no such file, or it says "max"
+        free = min(free, int(CONTAINER_LIMIT.read_text("ascii")) - psutil.Process().memory_info().rss)
+    return max(free, 0)
 
 
 class Ranks:

@@ -1,15 +1,18 @@
 """The language model's layer loop. It keeps no state: the caller owns the cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from itertools import pairwise
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from parallelvlm.kernels.cpu import PackedMatrix
 from parallelvlm.runtime import ops
-from parallelvlm.runtime.cache import KVCache
+from parallelvlm.runtime.cache import KVCache, Segment
 from parallelvlm.runtime.layers import ModuleLayer, PackedLayer, Rows
 from parallelvlm.runtime.packing import Packer, is_plain_linear
 from parallelvlm.runtime.placement import device_of, is_resident, whole_weight
@@ -18,7 +21,33 @@ from parallelvlm.runtime.prompt import Prompt, text_positions
 # Called with a layer's index and its output [rows, width]. The next layer may overwrite that: copy what you keep.
 Tap = Callable[[int, Tensor], None]
 Ids = Sequence[int] | Tensor
+Result = TypeVar("Result")
+# Long work that can be put aside between its chunks. After each it yields how many layers are done.
+Chunks = Generator[int, None, Tensor]
+CHUNK_ROWS = 1024  # a layer on the CPU kernels takes a longer prompt in parts, which also bounds its scratch memory
 EXACT_OPENING_ROWS = 16  # every later row attends heavily to a prompt's first few, so those are never rounded
+
+
+def run_to_end(work: Generator[Any, None, Result], between: Callable[[], object] = lambda: None) -> Result:
+    """Runs all the chunks of some work. `between` may stop it by raising."""
+    with closing(work):
+        while True:
+            try:
+                next(work)
+            except StopIteration as end:
+                result: Result = end.value
+                return result
+            between()
+
+
+def _parts(count: int, rounded: range) -> list[tuple[slice, bool]]:
+    """Even runs of at most CHUNK_ROWS rows, each with whether it is among the `rounded`."""
+    parts = []
+    for rows in filter(None, (range(rounded.start), rounded, range(rounded.stop, count))):
+        number = -(-len(rows) // CHUNK_ROWS)
+        edges = [rows.start + len(rows) * index // number for index in range(number + 1)]
+        parts += [(slice(*pair), rows is rounded) for pair in pairwise(edges)]
+    return parts
 
 
 class Recorder:
@@ -32,10 +61,10 @@ class Recorder:
         if layer in self._layers:
             self._outputs[layer] = hidden.clone()
 
-    def states(self) -> Tensor:
-        """[rows, layers * width], from the last pass."""
-        device = self._outputs[self._layers[0]].device
-        return torch.cat([self._outputs[layer].to(device) for layer in self._layers], 1)
+    def states(self, layers: Sequence[int] = ()) -> Tensor:
+        """[rows, layers * width] from the last pass, of these layers or else of all that it keeps."""
+        outputs = [self._outputs[layer] for layer in layers or self._layers]
+        return torch.cat([output.to(outputs[0].device) for output in outputs], 1)
 
 
 class TextStack:
@@ -54,6 +83,7 @@ class TextStack:
         ]
         self.head = packer.pack_head(head, self._embedding) if packer and is_plain_linear(head) else head
         packed = any(isinstance(layer, PackedLayer) for layer in self.layers)
+        self._rounds = bool(packer and packer.int8)
         self.dtype: torch.dtype = torch.float32 if packer else self._embedding.weight.dtype  # of the activations
         self.backend = packer.backend.instruction_set if packer and packed else "pytorch"
 
@@ -62,6 +92,11 @@ class TextStack:
         """Of the weights that every step reads."""
         head = [self.head] if isinstance(self.head, PackedMatrix) else self.head.parameters()
         return sum(part.nbytes for part in (*self.layers, *head))
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """Of one row in a KV cache."""
+        return self.new_cache(1).nbytes
 
     @torch.inference_mode(False)
     def new_cache(self, capacity: int) -> KVCache:
@@ -84,25 +119,45 @@ class TextStack:
 
     @torch.no_grad()
     def forward(
-        self,
-        embeddings: Tensor,
-        positions: Tensor,
-        cache: KVCache,
-        tap: Tap | None = None,
-        mask: Tensor | None = None,
-        rounded: range = range(0),
+        self, embeddings: Tensor, positions: Tensor, segments: Sequence[Segment], tap: Tap | None = None
     ) -> Tensor:
-        """Appends the rows to `cache`, and returns the last layer's output. `mask` and `rounded` are as in `Rows`."""
-        rows = Rows(*self.rotation(positions), cache.length, cache.slots(len(embeddings)), mask, rounded)
-        hidden = embeddings.clone()
-        for index, (layer, layer_cache) in enumerate(zip(self.layers, cache.layers, strict=True)):
+        """One pass: appends each segment's rows to its cache, and returns the last layer's output."""
+        hidden, rows = embeddings.clone(), Rows(*self.rotation(positions), segments)
+        for index, layer in enumerate(self.layers):
             if layer.device != hidden.device:
                 hidden, rows = hidden.to(layer.device), rows.to(layer.device)
-            hidden = layer(hidden, rows, layer_cache)
+            hidden = layer(hidden, rows, index)
             if tap:
                 tap(index, hidden)
-        cache.length += len(embeddings)
+        for cache, span in segments:
+            cache.length += span.rows
         return hidden
+
+    @torch.no_grad()
+    def _forward_in_chunks(
+        self, embeddings: Tensor, positions: Tensor, cache: KVCache, tap: Tap | None, rounded: range = range(0)
+    ) -> Chunks:
+        """`forward` for one sequence, a layer at a time. It returns the logits after the last row, [1, vocabulary]."""
+        hidden, (cos, sin) = embeddings.clone(), self.rotation(positions)
+        whole, parts = Rows(cos, sin, [cache.segment(len(hidden))]), []
+        for part, is_rounded in _parts(len(hidden), rounded):
+            ahead = replace(cache, length=cache.length + part.start)
+            parts.append((part, Rows(cos[part], sin[part], [ahead.segment(part.stop - part.start)], is_rounded)))
+        for index, layer in enumerate(self.layers):
+            if layer.device != hidden.device:
+                hidden, whole = hidden.to(layer.device), whole.to(layer.device)
+            if isinstance(layer, PackedLayer):
+                for part, rows in parts:
+                    if part.start:
+                        yield index
+                    layer(hidden[part], rows, index)
+            else:
+                hidden = layer(hidden, whole, index)
+            if tap:
+                tap(index, hidden)
+            yield index + 1
+        cache.length += len(hidden)
+        return self.logits(hidden[-1:])
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
@@ -112,8 +167,8 @@ class TextStack:
         """The head's weights for some tokens, [ids, width]."""
         return self.head.rows(ids) if isinstance(self.head, PackedMatrix) else whole_weight(self.head)[ids]
 
-    def prefill(self, prompt: Prompt, cache: KVCache, tap: Tap | None = None) -> Tensor:
-        """The logits after the prompt, [1, vocabulary]."""
+    def prefill(self, prompt: Prompt, cache: KVCache, tap: Tap | None = None) -> Chunks:
+        """Fills an empty cache, and returns the logits after the prompt."""
 
         def after_layer(index: int, hidden: Tensor) -> None:
             if index < len(prompt.deepstack):
@@ -123,20 +178,22 @@ class TextStack:
 
         # The text after the video runs exactly, as it does for a later question, so reuse changes no token.
         rounded = range(EXACT_OPENING_ROWS, max(prompt.visual.nonzero()[-1:, 0].tolist(), default=0) + 1)
-        return self.logits(self.forward(prompt.embeddings, prompt.positions, cache, after_layer, None, rounded)[-1:])
+        rounded = rounded if self._rounds and rounded else range(0)
+        return self._forward_in_chunks(prompt.embeddings, prompt.positions, cache, after_layer, rounded)
 
-    def step(
-        self, ids: Ids, positions: Tensor, cache: KVCache, tap: Tap | None = None, mask: Tensor | None = None
-    ) -> Tensor:
+    def prefill_text(self, ids: Ids, position: int, cache: KVCache, tap: Tap | None = None) -> Chunks:
+        """Appends text whose first token stands at `position`, and returns the logits after it."""
+        return self._forward_in_chunks(self.embed(ids), text_positions(position, len(ids)), cache, tap)
+
+    def extend(self, ids: Ids, position: int, cache: KVCache) -> Tensor:
+        return run_to_end(self.prefill_text(ids, position, cache))
+
+    def step(self, ids: Ids, positions: Tensor, segments: Sequence[Segment], tap: Tap | None = None) -> Tensor:
         """A decode pass: the logits after each of these tokens. It does not wait for the device."""
-        return self.logits(self.forward(self.embed(ids), positions, cache, tap, mask))
+        return self.logits(self.forward(self.embed(ids), positions, segments, tap))
 
     def keep_path(self, cache: KVCache, start: int, rows: Sequence[int]) -> None:
         cache.keep_path(start, rows)
-
-    def extend(self, ids: Ids, position: int, cache: KVCache, tap: Tap | None = None) -> Tensor:
-        """The logits after more text, [1, vocabulary]."""
-        return self.logits(self.forward(self.embed(ids), text_positions(position, len(ids)), cache, tap)[-1:])
 
     def uv_scores(self, before: Tensor, after: Tensor, visual: Tensor, directions: Tensor) -> Tensor:
         return ops.uv_scores(before, after, visual, directions)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from parallelvlm.kernels import gpu
-from parallelvlm.kernels.plan import describe_cache, describe_pass
+from parallelvlm.kernels.plan import Span, describe_cache, describe_pass
 from parallelvlm.runtime import ops
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # of the largest value
@@ -39,6 +39,9 @@ def results(
     def random(*size: int) -> Tensor:
         return torch.randn(size, generator=chance).to(device, dtype)
 
+    def plan_of(*spans: Span) -> Tensor:
+        return ops.to_device(describe_pass(spans), device)
+
     hidden, update, gain = random(rows, shape.width), random(rows, shape.width), random(shape.width)
     for addend in (None, update):
         ours, theirs = (torch.stack(side.add_rms_norm(hidden, addend, gain, EPSILON)) for side in (gpu, ops))
@@ -62,22 +65,33 @@ def results(
     angles = random(rows, size // 2).repeat(1, 2)
     gains = (random(size), random(size)) if shape.head_norms else None
     cache = random(2, shape.key_heads, end + 3, size)
-    wanted, where = cache.clone(), ops.to_device(describe_cache(cache, end), device)
+    wanted, where = cache.clone(), ops.to_device(torch.tensor([describe_cache(cache, end)]), device)
     turned = (heads[0], heads[1], heads[2], angles.cos(), angles.sin())
-    queries = gpu.rope_and_cache(*turned, ops.to_device(describe_pass(context, rows), device), where, gains, EPSILON)
+    queries = gpu.rope_and_cache(*turned, plan_of(Span(rows, context)), where, gains, EPSILON)
     yield "rope_and_cache", queries, ops.rope_and_cache(*turned, context, wanted, gains, EPSILON)
     yield "rope_and_cache", cache, wanted
 
     tree = (torch.rand(rows, rows, generator=chance) < 0.5).tril() | torch.eye(rows, dtype=torch.bool)
     kept = torch.cat([torch.arange(0, context, 3), torch.arange(context, end)]).to(device)
     for name, slots, mask in (("attention", None, None), ("attention", None, tree), ("pruned attention", kept, tree)):
-        plan = ops.to_device(describe_pass(context, rows, slots, mask), device)
+        plan = plan_of(Span(rows, context, 0, slots, mask))
         keys, values = cache[:, :, :end] if slots is None else cache[:, :, slots]
         ours = gpu.attention(queries, plan, where, shape.key_heads, size**-0.5, slots is not None)
         yield name, ours, ops.attention(queries.transpose(0, 1), keys, values, size**-0.5, mask).transpose(0, 1)
 
+    # Two requests in one pass. The second has a prefix, and its own buffer is as yet unwritten where its rows go.
+    shared, tail = context * 2 // 3, cache[:, :, context * 2 // 3 :].clone()
+    tail[:, :, context - shared :] = torch.nan
+    buffers = [describe_cache(cache, end), describe_cache(tail, end - shared, wanted)]
+    plan, both = plan_of(Span(1, context), Span(rows, context, shared)), ops.to_device(torch.tensor(buffers), device)
+    q, k, v, cos, sin = (torch.cat([part[:1], part]) for part in turned)
+    together = gpu.rope_and_cache(q, k, v, cos, sin, plan, both, gains, EPSILON)
+    ours, (keys, values) = gpu.attention(together, plan, both, shape.key_heads, size**-0.5, False), cache[:, :, :end]
+    theirs = ops.attention(queries.transpose(0, 1), keys, values, size**-0.5).transpose(0, 1)
+    yield "batched attention", ours, torch.cat([theirs[:1], theirs])
+
     path, wanted = torch.arange(rows, device=device)[torch.arange(rows) % 3 != 1], cache.clone()
-    gpu.keep_path(where[None], context, path, cache)
+    gpu.keep_path(where, context, path, cache)
     ops.keep_path(wanted, context, path)
     yield "keep_path", cache, wanted
 

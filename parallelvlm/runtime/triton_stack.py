@@ -10,16 +10,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from parallelvlm.kernels import gpu
-from parallelvlm.kernels.plan import MAX_ROWS, describe_cache, describe_pass
+from parallelvlm.kernels.plan import MAX_ROWS, Span, describe_cache, describe_pass
 from parallelvlm.runtime import ops
-from parallelvlm.runtime.cache import KVCache
+from parallelvlm.runtime.cache import KVCache, Segment
 from parallelvlm.runtime.graphs import Replay, can_capture, padded_rows
 from parallelvlm.runtime.hooks import is_stock_layer
 from parallelvlm.runtime.layers import ModuleLayer, Rows
 from parallelvlm.runtime.packing import is_plain_linear
 from parallelvlm.runtime.placement import is_resident
 from parallelvlm.runtime.prompt import text_positions
-from parallelvlm.runtime.stack import Ids, Tap, TextStack
+from parallelvlm.runtime.stack import Chunks, Ids, Tap, TextStack
 
 
 class ModuleProducts:
@@ -86,11 +86,12 @@ class TritonLayer(ModuleLayer):
             and not any(part._forward_hooks or part._forward_pre_hooks for part in (module.mlp, *norms))
         )
 
-    def __call__(self, hidden: Tensor, rows: Rows, cache: Tensor) -> Tensor:
+    def __call__(self, hidden: Tensor, rows: Rows, index: int) -> Tensor:
         """A pass of any length, such as a prefill, with PyTorch's flash attention."""
-        plan = ops.to_device(describe_pass(rows.start, len(hidden)), self.device)
-        where = ops.to_device(describe_cache(cache, rows.start + len(hidden)), self.device)
-        return self._run(hidden, rows.cos, rows.sin, plan, where, lambda q: self.attend(q.transpose(0, 1), rows, cache))
+        plan = describe_pass([span._replace(slots=None, mask=None) for _, span in rows.segments])
+        where = torch.tensor([describe_cache(cache.layers[index], span.own_end) for cache, span in rows.segments])
+        plan, where = ops.to_device(plan, self.device), ops.to_device(where, self.device)
+        return self._run(hidden, rows.cos, rows.sin, plan, where, lambda q: self.attend(q.transpose(0, 1), rows, index))
 
     def step(self, hidden: Tensor, cos: Tensor, sin: Tensor, plan: Tensor, cache: Tensor, pruned: bool) -> Tensor:
         """A decode pass, which reads where it stands from the device: `plan` and `cache` are as in plan.py."""
@@ -145,50 +146,55 @@ class TritonStack(TextStack):
             outputs.append(hidden.to(self.device))
         return self.logits(hidden), torch.stack(outputs)
 
-    def _replay(self, ids: Ids, positions: Tensor, cache: KVCache, tap: Tap | None, mask: Tensor | None) -> Tensor:
-        rows, slots = len(ids), cache.slots(len(ids))
-        logits, outputs = self.passes[slots is not None](
+    def _replay(self, ids: Ids, positions: Tensor, segments: Sequence[Segment], tap: Tap | None) -> Tensor:
+        rows, spans, idle = len(ids), [span for _, span in segments], padded_rows(len(segments)) - len(segments)
+        if pruned := any(span.slots is not None for span in spans):
+            spans = [self._with_slots(span) for span in spans]
+        caches = torch.tensor([segment.describe() for segment in segments]).transpose(0, 1)
+        logits, outputs = self.passes[pruned](
             *(pad(torch.as_tensor(part), (0, padded_rows(rows) - rows)) for part in (ids, positions[:1])),
-            describe_pass(cache.length, rows, slots, mask),
-            _describe(cache, cache.length + rows),
+            describe_pass([*spans, *[Span(0, 0)] * idle]),
+            pad(caches, (0, 0, 0, idle)),
         )
         if tap:
             for index, hidden in enumerate(outputs[:, :rows]):
                 tap(index, hidden)
-        cache.length += rows
+        for cache, span in segments:
+            cache.length += span.rows
         return logits[:rows]
 
-    def _replays(self, ids: Ids, cache: KVCache) -> bool:
-        """A plan holds one address for the kept slots, which layers on another device could not read."""
-        return len(ids) <= MAX_ROWS and (
-            cache.seen is None or all(layer.device == self.device for layer in self.layers)
-        )
+    def _with_slots(self, span: Span) -> Span:
+        if span.slots is not None:
+            return span
+        return span._replace(slots=torch.arange(span.start + span.rows, device=self.device))
 
-    def step(
-        self, ids: Ids, positions: Tensor, cache: KVCache, tap: Tap | None = None, mask: Tensor | None = None
-    ) -> Tensor:
-        if not self._replays(ids, cache):
-            return super().step(ids, positions, cache, tap, mask)
-        return self._replay(ids, positions, cache, tap, mask)
+    def _replays(self, rows: int, caches: Sequence[KVCache]) -> bool:
+        """A plan holds one address for the kept slots, which layers on another device could not read."""
+        unpruned = all(cache.seen is None for cache in caches)
+        return rows <= MAX_ROWS and (unpruned or all(layer.device == self.device for layer in self.layers))
+
+    def step(self, ids: Ids, positions: Tensor, segments: Sequence[Segment], tap: Tap | None = None) -> Tensor:
+        if not self._replays(len(ids), [cache for cache, _ in segments]):
+            return super().step(ids, positions, segments, tap)
+        return self._replay(ids, positions, segments, tap)
 
     def keep_path(self, cache: KVCache, start: int, rows: Sequence[int]) -> None:
         if rows[-1] == len(rows) - 1 or not self.is_whole:
             cache.keep_path(start, rows)
             return
-        caches, kept = (ops.to_device(part, self.device) for part in (_describe(cache, start + rows[-1] + 1), rows))
+        written = Segment(cache, Span(rows[-1] + 1, start, cache.shared))
+        caches, kept = (ops.to_device(torch.tensor(part), self.device) for part in (written.describe(), rows))
         with torch.cuda.device_of(kept):
-            gpu.keep_path(caches, start, kept, cache.layers[0])
+            gpu.keep_path(caches, start - cache.shared, kept, cache.layers[0])
         cache.length = start + len(rows)
 
-    def extend(self, ids: Ids, position: int, cache: KVCache, tap: Tap | None = None) -> Tensor:
-        if not self._replays(ids, cache):
-            return super().extend(ids, position, cache, tap)
-        return self._replay(ids, text_positions(position, len(ids)), cache, tap, None)[-1:]
+    def prefill_text(self, ids: Ids, position: int, cache: KVCache, tap: Tap | None = None) -> Chunks:
+        if not self._replays(len(ids), [cache]):
+            return (yield from super().prefill_text(ids, position, cache, tap))
+        logits = self._replay(ids, text_positions(position, len(ids)), [cache.segment(len(ids))], tap)
+        yield len(self.layers)
+        return logits[-1:]
 
     def uv_scores(self, before: Tensor, after: Tensor, visual: Tensor, directions: Tensor) -> Tensor:
         with torch.cuda.device_of(before):
             return gpu.uv_scores(before, after, visual, directions)
-
-
-def _describe(cache: KVCache, end: int) -> Tensor:
-    return torch.tensor([describe_cache(layer, end) for layer in cache.layers])

@@ -9,9 +9,10 @@ from parallelvlm.drafting import Draft
 from parallelvlm.drafting.block.model import Rejection
 from parallelvlm.models import Vlm
 from parallelvlm.runtime.prompt import TEXT, text_positions
-from parallelvlm.runtime.stack import Recorder
+from parallelvlm.runtime.stack import Recorder, run_to_end
+from parallelvlm.stats import Monitor
+from parallelvlm.training import prompts
 from parallelvlm.training.learner import Learner
-from parallelvlm.training.scenes import prefill_video
 from parallelvlm.training.shards import Example
 from parallelvlm.video import Video
 
@@ -30,13 +31,18 @@ class LiveTarget:
         if self._example is example:
             return
         if self._example is None or self._example.scene != example.scene:
-            self._layout, self._cache, *_ = prefill_video(self._model, self._video_of(example.scene), self._taps)
+            self._layout = self._model.layout(self._video_of(example.scene), prompts.DESCRIBE[0], None)
+            prompt = run_to_end(self._model.encode(self._layout, Monitor()))
+            self._cache = self._model.stack.new_cache(len(prompt.ids))
+            run_to_end(self._model.stack.prefill(prompt, self._cache))
         layout, stack, count = self._layout, self._model.stack, len(example.tokens)
         self._shared = (torch.eq(layout.frames[: layout.end], TEXT) | (not example.blind)).nonzero()[:, 0]
         self._cache.length = layout.end
         self._cache.reserve(layout.end + count)
         view = self._cache.view(self._shared.to(stack.device), layout.end)
-        stack.forward(stack.embed(example.tokens), text_positions(layout.end + layout.shift, count), view)
+        stack.forward(
+            stack.embed(example.tokens), text_positions(layout.end + layout.shift, count), [view.segment(count)]
+        )
         self._cache.length, self._example = view.length, example
 
     def states(self, example: Example, anchors: Tensor, tokens: Tensor, depths: Tensor, related: Tensor) -> Tensor:
@@ -47,10 +53,9 @@ class LiveTarget:
         seen = torch.cat([self._shared, torch.arange(layout.end, cache.length)])
         mask = torch.cat([torch.arange(len(example.tokens)) <= anchors[:, None], related], 1)
         positions = layout.end + layout.shift + anchors + depths
+        segment = cache.view(seen.to(stack.device), cache.length).segment(len(tokens), mask)
         with torch.autocast(stack.device.type, enabled=False):
-            stack.forward(
-                stack.embed(tokens), positions[None], cache.view(seen.to(stack.device), cache.length), recorder, mask
-            )
+            stack.forward(stack.embed(tokens), positions[None], [segment], recorder)
         return recorder.states()
 
     def verify(self, example: Example, anchor: int, draft: Draft) -> Tensor:

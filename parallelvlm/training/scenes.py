@@ -2,24 +2,25 @@
 
 import hashlib
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from parallelvlm.drafting.block.context import VISUAL_ROWS, video_context
-from parallelvlm.drafting.pruning import PruneScores, TokenScorer, prune
+from parallelvlm.drafting.listeners import StateRecorder
+from parallelvlm.drafting.pruning import prune
+from parallelvlm.engine.call import Call, run
+from parallelvlm.engine.core import Engine
+from parallelvlm.engine.request import Request
 from parallelvlm.engine.sampling import Sampler
-from parallelvlm.models import PromptLayout, Vlm
-from parallelvlm.options import FrameOptions, GenerationOptions
-from parallelvlm.runtime.cache import KVCache
+from parallelvlm.models import Vlm
+from parallelvlm.options import DraftOptions, FrameOptions, GenerationOptions, MemoryOptions
 from parallelvlm.runtime.prompt import TEXT
-from parallelvlm.runtime.stack import Recorder
 from parallelvlm.stats import Monitor
 from parallelvlm.training import prompts
-from parallelvlm.training.answers import Reply, answer_all
+from parallelvlm.training.answers import Reply
 from parallelvlm.training.shards import write_shard
 from parallelvlm.video import Video, VideoFile
 from parallelvlm.video.source import Source
@@ -61,41 +62,36 @@ def read_take(folder: Path, take: Take, num_frames: int) -> Video:
     return file.load()
 
 
-def prefill_video(model: Vlm, video: Video, taps: Sequence[int]) -> tuple[PromptLayout, KVCache, PruneScores, Tensor]:
-    """The cache up to the end of the video, the pruning scores, and the taps at every row."""
-    layout = model.layout(video, prompts.DESCRIBE[0], None)
-    prompt, cache = model.encode(layout, Monitor(), lambda *_: None), model.stack.new_cache(len(layout.ids))
-    scorer, recorder, guides = TokenScorer(model.stack, prompt, cache, "uv"), Recorder(taps), []
-
-    def tap(layer: int, hidden: Tensor) -> None:
-        recorder(layer, hidden)
-        guides.append(scorer(layer, hidden))
-
-    model.stack.prefill(prompt, cache, tap)
-    cache.length = layout.end
-    return layout, cache, next(filter(None, guides)), recorder.states()
-
-
 def make_shard(
     model: Vlm, video: Video, take: Take, taps: Sequence[int], answers: int, length: int, path: Path
 ) -> None:
-    layout, cache, guide, states = prefill_video(model, video, taps)
+    engine = Engine(model, DraftOptions("none"), MemoryOptions(0), always_score=True)
+    layout, recorder = model.layout(video, prompts.DESCRIBE[0], None), StateRecorder(taps)
+    ids = layout.ids.tolist()
+    sampler = engine.sampler(ids, GenerationOptions(1, do_sample=False))
+    prefill = Request(layout, ids, sampler, None, Monitor(), take.name, listeners=[recorder])  # it builds the prefix
+    replies = list(_replies(model, video, take, taps, answers, length))
+    requests = [prefill, *(reply.request(layout, take.name) for reply in replies)]
+    run(*(Call(engine, request) for request in requests))
+
+    assert prefill.prefix.scores
     keep = layout.frames == TEXT
     # Longer videos will fill the cap, so the drafter has to have seen anything up to it.
-    keep[~keep] = prune(guide, min(1, random.Random(take.name).uniform(0.25, 1) * VISUAL_ROWS / layout.visual_tokens))
+    ratio = min(1, random.Random(take.name).uniform(0.25, 1) * VISUAL_ROWS / layout.visual_tokens)
+    keep[~keep] = prune(prefill.prefix.scores, ratio)
     rows = video_context(layout, keep, VISUAL_ROWS)
+    about: dict[str, object] = {"video": take.video, "timestamps": video.timestamps, "taps": list(taps)}
+    write_shard(path, recorder.states()[rows], torch.ne(layout.frames[rows], TEXT), replies, about)
 
-    replies = []
+
+def _replies(model: Vlm, video: Video, take: Take, taps: Sequence[int], answers: int, length: int) -> Iterator[Reply]:
     count = min(answers, HELD_OUT_ANSWERS) if take.held_out else answers
-    for index, request in enumerate(prompts.requests(count, take.held_out, take.name)):
-        ids = model.template.opening(video, request.question, None)[0]
-        ids += model.template.answer_ids(request.opening) if request.opening else []
+    for index, asked in enumerate(prompts.requests(count, take.held_out, take.name)):
+        ids = model.template.opening(video, asked.question, None)[0]
+        ids += model.template.answer_ids(asked.opening) if asked.opening else []
         seed = random.Random(f"{take.name} {index}").getrandbits(32)
         options = GenerationOptions(length, do_sample=False)
-        if request.temperature:
-            options = GenerationOptions(length, None, True, request.temperature, top_k=50, top_p=1, seed=seed)
+        if asked.temperature:
+            options = GenerationOptions(length, None, True, asked.temperature, top_k=50, top_p=1, seed=seed)
         sampler = Sampler(model.model.generation_config, options, ids, model.tokenizer, model.stack.vocabulary)
-        replies.append(Reply(ids[layout.end :], sampler, request.blind))
-    answer_all(model.stack, cache, layout, taps, replies)
-    about: dict[str, object] = {"video": take.video, "timestamps": video.timestamps, "taps": list(taps)}
-    write_shard(path, states[rows], torch.ne(layout.frames[rows], TEXT), replies, about)
+        yield Reply(ids, sampler, taps, asked.blind)

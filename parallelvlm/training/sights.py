@@ -12,13 +12,16 @@ from torch import Tensor
 from tqdm import tqdm
 
 from parallelvlm.drafting.block.context import tap_layers
-from parallelvlm.engine.prefill import prefill
-from parallelvlm.engine.prefix import Prefix
+from parallelvlm.engine.call import Call, run
+from parallelvlm.engine.core import Engine
+from parallelvlm.engine.request import Request
 from parallelvlm.errors import ParallelVLMError, VideoError
 from parallelvlm.locating.features import HeadFeatures
 from parallelvlm.locating.notation import question_for
 from parallelvlm.locating.shapes import BOX
 from parallelvlm.models import Vlm
+from parallelvlm.models.template import first_turn
+from parallelvlm.options import DraftOptions, GenerationOptions, MemoryOptions
 from parallelvlm.stats import Monitor
 from parallelvlm.storage import read_tensors, reading, write_tensors
 from parallelvlm.training.manifest import Clip, Label
@@ -46,21 +49,21 @@ class Lesson(NamedTuple):
 
 
 def see(target: Vlm, taps: list[int], video: Video, queries: Sequence[str]) -> Seen:
-    scene, states = None, {}
+    engine, source = (
+        Engine(target, DraftOptions("none"), MemoryOptions(0), visual_taps=taps),
+        target.frame_source(video),
+    )
+    features = {}
     for query in queries:
-        question, (first, stop) = question_for(target, query, BOX)
-        layout = target.layout(video, question, None)
-        if scene is None:
-            scene = Prefix(layout, target.stack.new_cache(0), keep_ratio=1)
-            scene.sight = HeadFeatures(taps, layout)
-        assert scene.sight and layout.grid
-        ids = layout.ids.tolist()
-        target.family.room_after(len(ids))
-        scene.cache.reserve(len(ids))
-        del scene.held[len(ids) - first :]
-        prefill(target, scene, ids, None, lambda _: None, Monitor())
-        states[query], seen = scene.sight.query(first, stop), (scene.sight.visual, layout.grid)
-    return Seen(*seen, states)
+        question, query_rows = question_for(target, query, BOX)
+        ids, layout = target.lay_out(first_turn(question, None), [source])
+        request = Request(
+            layout, ids, engine.sampler(ids, GenerationOptions(1, do_sample=False)), None, Monitor(), "clip"
+        )
+        features[query] = HeadFeatures(request, taps, [len(ids) - back for back in query_rows])
+    run(*(Call(engine, each.request) for each in features.values()))
+    assert layout.grid
+    return Seen(features[queries[0]].visual, layout.grid, {query: each.query for query, each in features.items()})
 
 
 def write_seen(path: Path, seen: Seen) -> None:

@@ -1,13 +1,21 @@
 """From what a caller gives as a video to its chosen frames."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Any, cast
 
-from parallelvlm.errors import memory_advice
+import numpy as np
+from PIL import Image
+
+from parallelvlm.errors import VideoError, memory_advice
 from parallelvlm.options import FrameOptions
 from parallelvlm.video.file import VideoFile
 from parallelvlm.video.frames import Video, subsample
+from parallelvlm.video.sequence import Picture, is_sequence, read_sequence
 from parallelvlm.video.source import Source, VideoSource
 from parallelvlm.video.stills import read_still
+
+AnyVideo = VideoSource | Video | Sequence[Any]  # the last is a list of frames: files, PIL images or arrays
 
 
 def reading_frames() -> AbstractContextManager[None]:
@@ -27,14 +35,30 @@ def open_video(source: Source | VideoFile, options: FrameOptions) -> Video | Vid
     return read_still(source, options) or VideoFile(source, options)
 
 
-def read_video(source: VideoSource | Video, options: FrameOptions) -> Video:
+def read_video(source: AnyVideo, options: FrameOptions) -> Video:
     with reading_frames():
-        video = subsample(source, options) if isinstance(source, Video) else open_video(Source(source), options)
+        if is_sequence(source):
+            return read_sequence(source, options, read_picture)
+        video = (
+            subsample(source, options) if isinstance(source, Video) else open_video(Source(cast(Any, source)), options)
+        )
         return video if isinstance(video, Video) else video.load()
 
 
+def read_picture(given: Any, max_pixels: int | None = None) -> Picture:
+    """A picture file, a PIL image or an array, read as a video's frame would be."""
+    options = FrameOptions(2, max_pixels=max_pixels)
+    if isinstance(given, Image.Image | np.ndarray):
+        return np.array(subsample(Video([given]), options).frames[0])
+    with reading_frames():
+        video = open_video(source := Source(given), options)
+        if len(video.timestamps) > 1:
+            raise VideoError(f"{source.name} has several frames, where a single picture is expected")
+        return np.asarray((video if isinstance(video, Video) else video.load()).frames[0])
+
+
 def load_video(
-    source: VideoSource | Video,
+    source: AnyVideo,
     num_frames: int | None = None,
     *,
     fps: float | None = None,

@@ -16,6 +16,7 @@ from transformers import AttentionInterface
 from parallelvlm.runtime.packing import PackedLinear, Packer, is_plain, is_plain_linear
 from parallelvlm.runtime.placement import device_of
 from parallelvlm.vision.int8 import Int8Forward
+from parallelvlm.vision.pausing import pause
 from parallelvlm.vision.windows import WindowedAttention
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
@@ -96,6 +97,8 @@ def _on_kernels(module: Any, packer: Packer) -> nn.Module:
         return shadow  # type: ignore[no-any-return]
     for name, child in module.named_children():
         setattr(shadow, name, _on_kernels(child, packer))
+        if isinstance(module, nn.ModuleList) and getattr(shadow, name) is not child:
+            getattr(shadow, name).register_forward_pre_hook(pause)
     for projection, activation in GELU_TANH_MLPS.items():
         packed, gelu = getattr(shadow, projection, None), getattr(shadow, activation, shadow)
         if isinstance(packed, PackedLinear) and type(gelu).__name__ == "GELUTanh" and is_plain(gelu):
@@ -119,6 +122,7 @@ class Tower:
         embedding = model.get_input_embeddings()
         self._device, self._dtype = device_of(embedding), torch.float32 if packer else embedding.weight.dtype
         self.parameters, self._packed = 0, packer is not None
+        self.can_pause = self._packed  # between its layers; see pausing.py
         for name, child in model.base_model.named_children():
             if child is model.get_decoder():
                 child = _shadow(child)

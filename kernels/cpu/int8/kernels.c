@@ -37,6 +37,6 @@ bool pvlm_encoder_layer(const Int8Layer *layer, const Patches *patches, int thre
     return encoder_layer(layer, patches, threads);
 }
 
-bool pvlm_prefill_layer(const Layer *layer, const Rows *rows, float *cache, int64_t capacity, int threads) {
-    return prefill_layer(layer, rows, cache, capacity, threads);
+bool pvlm_prefill_layer(const Layer *layer, const Rows *rows, int threads) {
+    return prefill_layer(layer, rows, threads);
 }

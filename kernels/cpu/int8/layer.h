@@ -82,8 +82,12 @@ static bool run_int8_layer(Int8Job *job, int threads) {
     Attention *a = &job->attention.attention;
     a->rows = rows, a->heads = layer->heads, a->head_size = size, a->scale = layer->scale;
     a->queries = (Heads){job->qkv, size, qkv_width}, a->out = (Heads){job->mixed, size, mixed_width};
-    if (job->decoder) job->decoder->attention = *a;
-    else a->keys = (Heads){job->qkv + mixed_width, size, qkv_width}, a->values = (Heads){job->qkv + 2 * mixed_width, size, qkv_width};
+    if (job->decoder) {
+        job->decoder->qkv = job->qkv, job->decoder->mixed = job->mixed;
+    } else {
+        a->keys = (Heads){job->qkv + mixed_width, size, qkv_width};
+        a->values = (Heads){job->qkv + 2 * mixed_width, size, qkv_width};
+    }
 
     size_t scratch = attention_scratch(&job->attention);
     Int8Matrix matrices[] = {layer->qkv, layer->output, layer->up, layer->down};
@@ -98,19 +102,15 @@ static bool encoder_layer(const Int8Layer *layer, const Patches *patches, int th
     return run_int8_layer(&(Int8Job){layer, patches, NULL, {attention, patches->bounds, patches->windows}}, threads);
 }
 
-// As decoder_layer, for rows that see all before them.
-static bool prefill_layer(const Layer *exact, const Rows *rows, float *cache, int64_t capacity, int threads) {
+// As decoder_layer, for one request with no prefix, whose rows see all before them.
+static bool prefill_layer(const Layer *exact, const Rows *rows, int threads) {
     int64_t size = exact->head_size;
     Int8Layer layer = {
         {exact->qkv}, {exact->output}, {exact->gate_up}, {exact->down},
         {exact->attention_norm, NULL, exact->epsilon}, {exact->mlp_norm, NULL, exact->epsilon},
         exact->heads, size, exact->scale,
     };
-    Attention attention = {
-        .keys = {cache, capacity * size, size},
-        .values = {cache + exact->key_heads * capacity * size, capacity * size, size},
-        .key_heads = exact->key_heads, .context = rows->start, .tail = rows->rows,
-    };
+    LayerJob decoder = {exact, rows};
     Patches patches = {.hidden = rows->hidden, .rows = rows->rows};
-    return run_int8_layer(&(Int8Job){&layer, &patches, &(LayerJob){exact, rows}, {attention}}, threads);
+    return run_int8_layer(&(Int8Job){&layer, &patches, &decoder, {attention_of(&decoder, 0, 0)}}, threads);
 }

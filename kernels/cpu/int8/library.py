@@ -55,5 +55,5 @@ def load(build: str) -> ctypes.CDLL:
         ("quantize", c_bool, [POINTER(Int8Matrix), c_int]),
         ("linear", c_bool, [POINTER(Int8Matrix), c_void_p, c_void_p, c_int64, c_int]),
         ("encoder_layer", c_bool, [POINTER(Int8Layer), POINTER(Patches), c_int]),
-        ("prefill_layer", c_bool, [POINTER(Layer), POINTER(Rows), c_void_p, c_int64, c_int]),
+        ("prefill_layer", c_bool, [POINTER(Layer), POINTER(Rows), c_int]),
     )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,50 +11,45 @@ from torch import Tensor
 from parallelvlm.drafting.block.context import video_context
 from parallelvlm.drafting.block.model import BlockModel, Noise, Rejection, rejection_of
 from parallelvlm.drafting.device import DeviceDraft
-from parallelvlm.drafting.protocol import Draft, DraftContext
+from parallelvlm.drafting.protocol import Draft, DraftContext, Drafter
 from parallelvlm.runtime import ops
-from parallelvlm.runtime.stack import Recorder
 
 
-class BlockDrafter:
-    """It lives as long as its video's prefill. Its context has a row for each of the target's after the video."""
-
-    name = "block"
-
-    def __init__(self, model: BlockModel) -> None:
-        self._model, self._taps = model, model.config.taps
-        self._recorder = Recorder(self._taps)
-        self._memory: list[Tensor] = []
-        self._skipped: int | None = None  # how many of the target's rows it lacks, once it has taken in the video
-        self._unread: list[Tensor] = []  # the target's states that are not in `_memory` yet
-        self._rejection: Rejection | None = None
-        self._context: DraftContext | None = None
-        self._answer: list[int] = []
-        self._reading: Future[None] | None = None
-        self._thread: ThreadPoolExecutor | None = None
+class Memory(NamedTuple):
+    layers: list[Tensor]  # the context's keys and values
+    skipped: int  # how many of the target's rows it lacks
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (*self._memory, *self._unread))
+        return sum(layer.nbytes for layer in self.layers)
 
-    def rewind(self, rows: int) -> None:
-        if rows:
-            self._read()
-            self._memory = [layer[:, :, : rows - (self._skipped or 0)] for layer in self._memory]
-        else:
-            self._memory, self._skipped, self._unread = [], None, []
-        self._context, self._rejection = None, None
 
-    def tap(self, layer: int, hidden: Tensor) -> None:
-        self._recorder(layer, hidden)
-        if layer == max(self._taps):
-            self._join()
-            self._unread.append(self._recorder.states())
-            self._recorder = Recorder(self._taps)
-            self._read_video_early()
+class BlockDrafter(Drafter):
+    """Its context has a few rows of the video, and one for each of the target's after the video."""
 
-    def start(self, context: DraftContext) -> None:
-        self._context, self._answer = context, []
+    name, needs_model = "block", True
+
+    def __init__(self, model: BlockModel, context: DraftContext) -> None:
+        self._model, self._context, self.taps = model, context, model.config.taps
+        self._memory: list[Tensor] = []
+        self._skipped: int | None = None  # None until it has taken in the video
+        if context.reused:
+            layers, self._skipped = context.saved[self.name]
+            self._memory = [layer[:, :, : context.reused - self._skipped] for layer in layers]
+        self._unread: list[Tensor] = []  # the target's states that are not in `_memory` yet
+        self._rejection: Rejection | None = None
+        self._answer: list[int] = []
+        self._is_started = False
+        self._reading: Future[None] | None = None
+        self._thread: ThreadPoolExecutor | None = None
+
+    def observe(self, states: Tensor) -> None:
+        self._join()
+        self._unread.append(states)
+        self._read_video_early()
+
+    def start(self) -> None:
+        self._is_started = True
         self._read_video_early()
 
     def verified(self, draft: Draft, rows: Sequence[int]) -> None:
@@ -65,7 +61,6 @@ class BlockDrafter:
         self._answer += tokens
 
     def propose(self, size: int) -> Draft | DeviceDraft:
-        assert self._context
         sampler, config, noise = self._context.sampler, self._model.config, None
         if sampler.seed is not None:
             keys = [sampler.noise_key(len(self._answer) + slot) for slot in range(config.block_size - 1)]
@@ -76,12 +71,17 @@ class BlockDrafter:
             self._read()
             return self._model.queue(self._memory, self._answer[-1], size, self._rejection, noise)
 
+    def save(self) -> Memory:
+        self._join()
+        self._read()
+        return Memory(self._memory, self._skipped or 0)
+
     def close(self) -> None:
         self._join()
 
     def _read_video_early(self) -> None:
         """Once the last tap and the pruning scores are both in, builds the context while the prefill goes on."""
-        if self._context and self._unread and self._skipped is None:
+        if self._is_started and self._unread and self._skipped is None:
             monitor, device = self._context.monitor, self._unread[0].device
             stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
@@ -103,7 +103,6 @@ class BlockDrafter:
             return
         states, skipped = torch.cat(self._unread) if len(self._unread) > 1 else self._unread[0], self._skipped
         if skipped is None:
-            assert self._context
             layout = self._context.layout
             video = video_context(layout, self._context.keep(), self._model.config.visual_rows)
             states, skipped = torch.cat([states[video], states[layout.end :]]), layout.end - len(video)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from parallelvlm.drafting.block.network import BlockNetwork
 from parallelvlm.drafting.device import DeviceDraft
 from parallelvlm.drafting.protocol import Draft
-from parallelvlm.engine.sampling import gumbel
 from parallelvlm.kernels.cpu import PackedMatrix
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.backends import cpu_backend
+from parallelvlm.runtime.noise import gumbel
 from parallelvlm.runtime.packing import PackedLinear
 from parallelvlm.runtime.stack import TextStack
 

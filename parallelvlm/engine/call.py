@@ -1,0 +1,164 @@
+"""A client's side of a request: it takes the engine's events on the caller's own thread, and makes the answer."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext, suppress
+
+from parallelvlm.engine.accept import Verdict
+from parallelvlm.engine.core import Engine
+from parallelvlm.engine.detokenizer import Detokenizer
+from parallelvlm.engine.request import Request
+from parallelvlm.errors import Cancelled, OptionError, memory_advice
+from parallelvlm.stats import Answer, OnProgress, Progress, Stats
+from parallelvlm.video import Reindexed
+
+WHAT_TO_LOWER = "lower num_frames, max_pixels, max_new_tokens or prefill_cache_mb"
+
+
+class Call:
+    """Nothing is submitted until it is started. The answer has what the caller took, even if the engine got further."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        request: Request,
+        on_progress: OnProgress | None = None,
+        remake: Callable[[], Request] | None = None,
+    ) -> None:
+        """`remake` gives the request anew if a damaged file turns out to have other frames than it promised."""
+        if not (on_progress is None or callable(on_progress)):
+            raise OptionError(f"on_progress must be a function; got {on_progress!r}")
+        self.engine, self._on_progress, self._remake = engine, on_progress, remake
+        self.request: Request | None = request  # None once the call has ended, which frees its cache
+        self.on_start: Callable[[], object] = lambda: None
+        self.on_end: Callable[[Request, Answer | None], object] = lambda *_: None  # only if `on_start` returned
+        self.answer: Answer | None = None
+        self._text, self._is_started = Detokenizer(engine.target.tokenizer), False
+        self._tokens, self._verdicts = list[int](), list[Verdict]()
+
+    def start(self) -> None:
+        if self.request and not self._is_started:
+            request, self.request = self.request, None  # one that cannot start has ended
+            self.on_start()
+            self.request, self._is_started = request, True
+            self.engine.submit(request)
+
+    def has_news(self, streaming: bool) -> bool:
+        """Whether `take` would not have to wait. A caller who looks only at the end is not woken before it."""
+        request = self.request
+        return not request or request.is_finished or (bool(request.events) and (streaming or bool(self._on_progress)))
+
+    def take(self) -> str:
+        """Handles the next event, or the end. Returns any new text, and raises the request's error."""
+        if not (request := self.request):
+            return ""
+        is_finished = request.is_finished  # read first: it is set after the last event
+        if request.events:
+            event = request.events.popleft()
+            if isinstance(event, Verdict):
+                return self._add(event, request)
+            self._report(event)
+        elif is_finished and isinstance(request.error, Reindexed) and self._remake:  # no text has been given out yet
+            self.request = self._remake()
+            self.engine.submit(self.request)
+        elif is_finished:
+            self.close()
+            with memory_advice(f"answering a prompt of {len(request.ids)} tokens", WHAT_TO_LOWER):
+                if request.error:
+                    raise request.error
+        return ""
+
+    def _add(self, verdict: Verdict, request: Request) -> str:
+        self._verdicts.append(verdict)
+        self._tokens += verdict.tokens
+        piece = self._text.piece(self._tokens, final=verdict.finish_reason is not None)
+        with suppress(Cancelled) if verdict.finish_reason else nullcontext():  # too late to cancel
+            self._report(Progress("decode", len(self._tokens), request.sampler.max_new_tokens))
+        return piece
+
+    def _report(self, progress: Progress) -> None:
+        if self._on_progress and self._on_progress(progress) is False:
+            raise Cancelled(f"cancelled during {progress.stage}")
+
+    def close(self, wait: bool = True) -> None:
+        """Cancels whatever is left of the request."""
+        request, self.request, self._remake = self.request, None, None
+        if not (request and self._is_started):
+            return
+        try:
+            if not request.is_finished:
+                self.engine.cancel(request, wait)
+            is_whole = not (request.picker or request.error or request.is_cancelled)  # a prefill alone
+            if request.is_finished and (self._verdicts or is_whole):
+                self.answer = self._answer(request)
+        finally:
+            self.on_end(request, self.answer)
+
+    def _answer(self, request: Request) -> Answer:
+        assert request.policy
+        verdicts, visual_tokens = self._verdicts, request.layout.visual_tokens
+        drafter, schedule = request.policy.choice
+        saw_video = drafter in self.engine.drafters.seeing_video and visual_tokens > 0
+        monitor, times = request.monitor, request.times[: len(verdicts)] or [request.monitor.now()]
+        stats = Stats(
+            drafter=drafter,
+            schedule=schedule,
+            backend=self.engine.target.stack.backend,
+            seed=request.sampler.seed,
+            prompt_tokens=len(request.ids),
+            reused_tokens=request.reused,
+            visual_tokens=visual_tokens,
+            kept_visual_tokens=visual_tokens - int((~request.prefix.keep()).sum()) if saw_video else 0,
+            new_tokens=len(self._tokens),
+            target_passes=len(verdicts[1:]),
+            drafted_tokens=sum(verdict.drafted for verdict in verdicts),
+            accepted_tokens=sum(verdict.accepted for verdict in verdicts),
+            read_seconds=monitor.seconds("read"),
+            vision_seconds=monitor.seconds("vision"),
+            prefill_seconds=monitor.seconds("prefill"),
+            first_token_seconds=times[0],
+            decode_seconds=times[-1] - times[0],
+            total_seconds=times[-1],
+            encoded_frames=monitor.encoded_frames,
+            lossy=(*self.engine.target.lossy, *request.redundancy.lossy),
+        )
+        return Answer(
+            text=self._text.text,
+            token_ids=self._tokens,
+            finish_reason=(verdicts[-1].finish_reason or "cancelled") if verdicts else "length",
+            stats=stats,
+            drafted=[index < verdict.accepted for verdict in verdicts for index in range(len(verdict.tokens))],
+            gaps=[gap for verdict in verdicts for gap in verdict.gaps],
+            kept=request.prefix.kept_patches().tolist() if saw_video else None,
+            timeline=sorted(monitor.timeline, key=lambda span: span.start),
+        )
+
+
+def run_together(calls: Sequence[Call], return_exceptions: bool = False) -> list[Answer | Exception]:
+    """Runs calls to one engine as a batch. Unless errors are to be returned, the first one cancels the rest."""
+    errors: dict[Call, Exception] = {}
+    with ExitStack() as closing:
+        for call in calls:
+            closing.callback(call.close)
+            call.start()
+        while unfinished := [call for call in calls if call.request]:
+            unfinished[0].engine.wait(lambda: any(call.has_news(streaming=False) for call in unfinished))
+            for call in unfinished:
+                try:
+                    while call.request and call.has_news(streaming=False):
+                        call.take()
+                except Exception as error:
+                    if not return_exceptions:
+                        raise
+                    errors[call] = error
+                    call.close()
+    return [errors.get(call) or _answer_of(call) for call in calls]
+
+
+def run(*calls: Call) -> list[Answer]:
+    run_together(calls)
+    return [_answer_of(call) for call in calls]
+
+
+def _answer_of(call: Call) -> Answer:
+    assert call.answer
+    return call.answer

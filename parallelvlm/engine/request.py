@@ -1,0 +1,72 @@
+"""A request: all that the engine knows of one answer."""
+
+from collections import deque
+from collections.abc import Generator, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
+
+from parallelvlm.drafting import DeviceDraft, Draft, Listener
+from parallelvlm.drafting.costs import RowBudget
+from parallelvlm.drafting.policy import DraftPolicy
+from parallelvlm.engine.accept import Picker, Verdict
+from parallelvlm.engine.device_sampling import DeviceSampler
+from parallelvlm.engine.prefix import Prefix, Tail
+from parallelvlm.engine.sampling import Sampler
+from parallelvlm.models import PromptLayout
+from parallelvlm.options import RedundancyOptions
+from parallelvlm.runtime.cache import KVCache
+from parallelvlm.stats import Monitor, Progress
+
+
+class Proposer(Protocol):
+    """Where drafts come from: a `DraftPolicy`, or a constraint that leaves no choice."""
+
+    def propose(self, room: int, budget: RowBudget) -> Draft | DeviceDraft: ...
+    def commit(self, tokens: Sequence[int], rows: int, seconds: float) -> None: ...
+
+
+@dataclass(eq=False)
+class Request:
+    """A client fills in the first group of fields and submits it. From then on, only the engine writes to it."""
+
+    layout: PromptLayout
+    ids: list[int]  # the layout's, and any text after them
+    sampler: Sampler
+    picker: Picker | None  # the sampler, or rules built on it; with None, the request ends after its prefill
+    monitor: Monitor
+    prefix_key: Hashable = None  # equal for requests that can share a prefix; None shares with no other
+    redundancy: RedundancyOptions = field(default_factory=RedundancyOptions)
+    proposer: Proposer | None = None  # the draft policy, unless one is given
+    listeners: list[Listener] = field(default_factory=list)  # they see the states of every row that is computed
+    max_reused: int | None = None  # rows from this one on are computed even if a cache has them
+    blind: bool = False  # its text does not attend to the visual rows
+
+    is_cancelled: bool = field(default=False, init=False)  # any thread may set this
+    is_finished: bool = field(default=False, init=False)
+    error: BaseException | None = field(default=None, init=False)
+    events: deque[Progress | Verdict] = field(default_factory=deque, init=False)  # for the client to take, in order
+
+    prefix: Prefix = field(init=False)  # from its submission on
+    prefill: Generator[Progress | None, None, Tensor] | None = field(default=None, init=False)  # while under way
+    cache: KVCache = field(init=False)  # these three from the start of its prefill on
+    policy: DraftPolicy | None = field(default=None, init=False)
+    reused: int = field(default=0, init=False)  # rows that a cache already had
+    tail: Tail | None = field(default=None, init=False)  # what it leaves for later requests
+
+    tokens: list[int] = field(default_factory=list, init=False)
+    times: list[float] = field(default_factory=list, init=False)  # of each verdict, less the engine's idle time
+    idle_before: float = field(default=0.0, init=False)  # the engine's idle time at the first verdict
+    uncommitted: tuple[list[int], int, float] = field(init=False)  # the arguments of the proposer's next `commit`
+    draft: Draft | DeviceDraft | None = field(default=None, init=False)  # proposed, and not yet verified
+    device_sampler: DeviceSampler | None = field(default=None, init=False)
+
+    @property
+    def is_decoding(self) -> bool:
+        return bool(self.tokens)
+
+    @property
+    def anchor_slot(self) -> int:
+        """The cache holds every token but the newest, the anchor, which the next pass writes here."""
+        return len(self.ids) + len(self.tokens) - 1

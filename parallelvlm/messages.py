@@ -1,0 +1,122 @@
+"""A caller's messages, in transformers' form or in OpenAI's, checked and taken apart."""
+
+import base64
+import binascii
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+import numpy as np
+
+from parallelvlm.errors import OptionError
+from parallelvlm.models.template import Message
+from parallelvlm.options import MAX_TEXT, FrameOptions, check_choice, check_text
+from parallelvlm.video import Video
+
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+MAX_MEDIA = 256
+FRAME_OPTIONS = {option.name for option in fields(FrameOptions)}
+# What a part may say besides where its medium is. OpenAI's `detail` changes nothing at "auto".
+SETTINGS = {"video": FRAME_OPTIONS, "image": {"max_pixels"}}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message] = field(default_factory=list)  # with a bare part in the place of each medium
+    videos: list[tuple[Any, FrameOptions]] = field(default_factory=list)
+    images: list[tuple[Any, FrameOptions]] = field(default_factory=list)
+
+    @classmethod
+    def about(cls, video: Any, system: str | None, frames: FrameOptions) -> "Conversation":
+        """The medium of questions about one video."""
+        if system is not None and system != "":
+            check_text("system", system)
+        return cls(videos=[(video, frames)])
+
+    @classmethod
+    def of(cls, messages: Any, frames: FrameOptions) -> "Conversation":
+        """`frames` holds for each video whose part does not say otherwise."""
+        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+            raise OptionError('messages must be a list such as [{"role": "user", "content": "Hello"}]')
+        conversation = cls()
+        for index, message in enumerate(messages):
+            conversation._add(f"messages[{index}]", message, frames)
+        if conversation.messages[-1]["role"] != "user":
+            raise OptionError("the last message must be the user's")
+        if (count := len(conversation.videos) + len(conversation.images)) > MAX_MEDIA:
+            raise OptionError(f"the messages have {count} videos and images; the limit is {MAX_MEDIA}")
+        texts = (part.get("text", "") for message in conversation.messages for part in message["content"])
+        if (length := sum(map(len, texts))) > MAX_TEXT:
+            raise OptionError(f"the messages have {length:,} characters; the limit is {MAX_TEXT:,}")
+        return conversation
+
+    def _add(self, where: str, message: Any, frames: FrameOptions) -> None:
+        if not isinstance(message, Mapping):
+            raise OptionError(f"{where} must be a dict with a role and a content; got {type(message).__name__}")
+        _refuse_others(where, message, {"role", "content"})
+        check_choice(f"the role of {where}", message.get("role"), list(ROLES))
+        role, content = ROLES[message["role"]], message.get("content")
+        content = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        if not (isinstance(content, list | tuple) and content):
+            raise OptionError(f"the content of {where} must be a string or a list of parts")
+        parts = [self._part(f"{where}.content[{index}]", part, frames) for index, part in enumerate(content)]
+        if role != "user" and any("text" not in part for part in parts):
+            raise OptionError(f"{where} has a video or an image, which only the user's messages can")
+        if role == "user" and not any(part.get("text", "a medium").strip() for part in parts):
+            raise OptionError(f"{where} is empty")
+        self.messages.append({"role": role, "content": parts})
+
+    def _part(self, where: str, part: Any, frames: FrameOptions) -> dict[str, str]:
+        if not isinstance(part, Mapping):
+            raise OptionError(f"{where} must be a dict with a type; got {type(part).__name__}")
+        check_choice(f"the type of {where}", part.get("type"), ("text", "image", "image_url", "video", "video_url"))
+        if (kind := part["type"].removesuffix("_url")) == "text":
+            _refuse_others(where, part, {"type", "text"})
+            if not isinstance(text := part.get("text"), str) or text.strip():
+                check_text(f"the text of {where}", text)
+            return {"type": "text", "text": str(text)}
+
+        if isinstance(inner := part.get(part["type"]), Mapping):  # OpenAI's form
+            part = {**part, part["type"]: None, **inner}
+        places = [name for name in (part["type"], "url", "path") if part.get(name) is not None]
+        if len(places) != 1:
+            raise OptionError(f"{where} must give its {kind} once, as {part['type']}, url or path")
+        _refuse_others(where, part, {"type", *places, *SETTINGS[kind], *["detail"] * (part.get("detail") == "auto")})
+        own = {name: part[name] for name in SETTINGS[kind] if part.get(name) is not None}
+        if own.keys() & {"num_frames", "fps"}:
+            own = {"num_frames": None, "fps": None} | own
+        source = _source(where, part[places[0]])
+        if kind == "video":
+            self.videos.append((Video(source) if isinstance(source, np.ndarray) else source, replace(frames, **own)))
+        else:
+            self.images.append((source, replace(FrameOptions(max_pixels=frames.max_pixels), **own)))
+        return {"type": kind}
+
+
+def _refuse_others(where: str, given: Mapping[str, Any], known: set[str]) -> None:
+    """OpenAI's client writes its unused fields as None or as an empty list."""
+    for name, value in given.items():
+        if name not in known and not (value is None or (isinstance(value, list) and not value)):
+            raise OptionError(f"{name!r} in {where} is not supported")
+
+
+def _source(where: str, given: Any) -> Any:
+    """Resolves data: and file: URLs. Nothing is ever fetched."""
+    if isinstance(given, list | tuple):
+        return [_source(where, frame) for frame in given]
+    if isinstance(given, str) and given.startswith("file://"):
+        return url2pathname(urlsplit(given).path) if urlsplit(given).netloc in ("", "localhost") else given
+    if not (isinstance(given, str) and given.startswith("data:")):
+        return given
+    head, _, encoded = given.partition(",")
+    try:
+        file = io.BytesIO(base64.b64decode("".join(encoded.split()), validate=True))
+    except (binascii.Error, ValueError):
+        head = ""
+    if not head.endswith(";base64"):
+        raise OptionError(f"the data: URL in {where} is not valid base64")
+    file.name = where
+    return file

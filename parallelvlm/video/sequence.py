@@ -1,0 +1,66 @@
+"""A folder or a list of picture files as a video. They have no times, so they stand a second apart."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from parallelvlm.errors import VideoError
+from parallelvlm.options import FrameOptions
+from parallelvlm.video.frames import Video, sample, scaled, stacked, subsample, within
+from parallelvlm.video.limits import check_kept, fitted
+from parallelvlm.video.source import VideoSource
+
+SUFFIXES = {".avif", ".bmp", ".heic", ".heif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+Picture = NDArray[np.uint8]
+
+
+def is_sequence(given: object) -> bool:
+    if isinstance(given, str | os.PathLike):
+        return os.path.isdir(os.path.expanduser(given))  # noqa: PTH111, PTH112 - these two never raise
+    return isinstance(given, list | tuple)
+
+
+def _by_number(path: Path) -> list[tuple[int, str]]:
+    """So that frame2 comes before frame10."""
+    return [(int(digits or -1), text) for digits, text in re.findall(r"([0-9]*)([^0-9]*)", path.stem.casefold())]
+
+
+def _pictures_in(folder: Path) -> list[Path]:
+    try:
+        files = sorted(path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES)
+    except OSError as error:
+        raise VideoError(f"cannot read {folder}: {(error.strerror or str(error)).lower()}") from error
+    if not (files := [path for path in files if not path.name.startswith(".")]):
+        raise VideoError(f"{folder} is a directory, and has no pictures to take as frames")
+    return sorted(files, key=_by_number)
+
+
+def read_sequence(given: Any, options: FrameOptions, read: Callable[[VideoSource], Picture]) -> Video:
+    """A folder is sampled as a file is. A list is used whole, as a `Video` is, unless the options ask for less."""
+    is_list = isinstance(given, list | tuple)
+    files: Sequence[Any] = given if is_list else _pictures_in(Path(given).expanduser())
+    if not files:
+        raise VideoError("a list of frames must have at least one")
+    if not any(isinstance(file, str | os.PathLike) or hasattr(file, "read") for file in files):
+        return subsample(Video(files), options)
+    times = np.arange(len(files), dtype=float)
+    is_whole = is_list and not (options.num_frames or options.fps)
+    chosen = within(times, options).tolist() if is_whole else sample(times, options)
+    first = read(files[chosen[0]])
+    size = fitted((first.shape[0], first.shape[1]), options.max_pixels)
+    check_kept(len(chosen), size)
+
+    def pictures() -> Iterator[Picture]:
+        for index in chosen:
+            picture = first if index == chosen[0] else read(files[index])
+            if picture.shape != first.shape:
+                sizes = " and ".join(f"{each.shape[1]}x{each.shape[0]}" for each in (first, picture))
+                raise VideoError(f"frames {chosen[0] + 1} and {index + 1} are {sizes}; a video's are all of one size")
+            yield scaled(picture, size)
+
+    return Video(stacked(pictures(), len(chosen), size), times[chosen].tolist(), len(files))
