@@ -7,7 +7,6 @@ from parallelvlm import ParallelVLMError, VideoSpecDecoder
 from parallelvlm.draft_models import kind_of
 from parallelvlm.drafting.block.checkpoint import BUNDLED
 from parallelvlm.drafting.block.config import BlockConfig
-from parallelvlm.locating.notation import trained_to_locate
 from parallelvlm.locating.shapes import Shape
 from parallelvlm.models.loading import Checkpoint, read_config
 from parallelvlm.options import DRAFTERS
@@ -42,7 +41,7 @@ def describe(checkpoint: Checkpoint, decoder: VideoSpecDecoder, drafter: str, dr
         name=Path(checkpoint.name).name,
         drafters=tuple(name for name in DRAFTERS if loaded.get(name, True)),
         block_patches=BlockConfig(configs["block"]).visual_rows,
-        trained_to_locate=trained_to_locate(checkpoint.family),
+        trained_to_locate=checkpoint.family.trained_to_locate,
         head_shapes=tuple(Shape(*shape) for shape in head.get("shapes", ())),
         head_frames=head.get("num_frames", 0),
     )

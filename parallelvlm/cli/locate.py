@@ -47,11 +47,9 @@ def figures(location: Location) -> str:
 
 def _warn_if_untrained(family: "Family", options: ShapeOptions) -> None:
     """It is no error, since the checkpoint may have been fine-tuned."""
-    from parallelvlm.locating.notation import trained_to_locate
-
-    if (trained_to_locate(family) and options.shape == "box") or (options.one_pass and not options.guard):
+    if (family.trained_to_locate and options.shape == "box") or (options.one_pass and not options.guard):
         return
-    skill = "write paths" if trained_to_locate(family) else "locate things"
+    skill = "write paths" if family.trained_to_locate else "locate things"
     if options.one_pass:
         advice = "--guard 0 keeps it from redoing what the head is unsure of"
     else:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from parallelvlm.locating.shapes import BOX, Shape
 from parallelvlm.models import Vlm
-from parallelvlm.models.families import Family, Qwen3Vl, Qwen25Vl
+from parallelvlm.models.families import Family
 
 LEAD = "Locate this:"  # the query comes next, so that the model's states for it are the same for every shape
 THOUSANDTHS = 1000
@@ -70,15 +70,7 @@ def notation_of(family: Family, grid: tuple[int, int, int] = (1, 1, 1)) -> Notat
 
     Only the extents depend on the `grid`.
     """
-    if isinstance(family, Qwen25Vl):  # pixels of the resized frame
-        patch, merge, _ = family.geometry
-        return QwenNotation((grid[2] * patch * merge, grid[1] * patch * merge, THOUSANDTHS))
-    return QwenNotation() if isinstance(family, Qwen3Vl) else Notation()
-
-
-def trained_to_locate(family: Family) -> bool:
-    """Whether its released models were taught boxes. None was taught paths."""
-    return isinstance(notation_of(family), QwenNotation)
+    return (QwenNotation if family.trained_to_locate else Notation)((*family.coordinate_extents(grid), THOUSANDTHS))
 
 
 def question_for(target: Vlm, query: str, shape: Shape) -> tuple[str, tuple[int, int]]:

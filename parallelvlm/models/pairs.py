@@ -4,17 +4,13 @@ from pathlib import PurePath
 from typing import Any
 
 from parallelvlm.errors import ParallelVLMError
-from parallelvlm.models.families import Family
+from parallelvlm.models.families import FAMILIES, Family
 
-_QWEN25, _QWEN3 = "Qwen/Qwen2.5-VL-{}-Instruct", "Qwen/Qwen3-VL-{}-Instruct"
-_LLAVA, _SMOL = "llava-hf/llava-onevision-qwen2-{}-ov-hf", "HuggingFaceTB/SmolVLM2-{}-Video-Instruct"
-_SIZES = {
-    _SMOL: {"500M": "256M"},
-    _LLAVA: {"7b": "0.5b", "72b": "7b"},
-    _QWEN25: {"7B": "3B", "32B": "7B", "72B": "7B"},
-    _QWEN3: {"8B": "2B", "32B": "4B"},
+PAIRS = {
+    family.hub_name.format(large): family.hub_name.format(small)
+    for family in FAMILIES.values()
+    for large, small in family.small_sizes
 }
-PAIRS = {name.format(large): name.format(small) for name, sizes in _SIZES.items() for large, small in sizes.items()}
 
 
 def known_drafter(model: str) -> str | None:

@@ -1,0 +1,93 @@
+"""What a model family has to say: how a video is cut into frames, and how rows are placed."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.image_utils import SizeDict
+
+from parallelvlm.errors import ParallelVLMError
+
+Inputs = Mapping[str, Any]  # a processor's output, or the visual part of one
+
+
+class Family:
+    """The defaults suit a family whose frames are encoded one by one, at one size, with one rotary axis."""
+
+    name: str
+    hub_name: str  # with a place for the size
+    small_sizes: tuple[tuple[str, str], ...] = ()  # each size that has a small drafter, with that drafter's
+    pixel_names: tuple[str, ...]  # the inputs that hold a video, each [1, frames, ...]
+    shape_names: tuple[str, ...] = ()  # the inputs that positions depend on, with an entry for each video or image
+    axes = 1
+    pictures_per_frame = 1
+    closing_rows = 0  # placeholders after the last frame that show no picture
+    size_shapes_prompt = False
+    times_are_positions = False  # the model learns when a frame is from its rotary position, and not from text
+    trained_to_locate = False  # its released models were taught boxes, in Qwen's JSON. None was taught paths
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+        self.video_id: int = getattr(config, "video_token_id", None) or config.image_token_id
+        self.placeholder_ids = sorted({self.video_id, config.image_token_id})
+
+    @property
+    def geometry(self) -> tuple[int, ...]:
+        """Two models of a family can share preprocessed frames if this is equal."""
+        return self.config.vision_config.image_size, self.config.vision_config.patch_size
+
+    def room_after(self, prompt_tokens: int) -> int:
+        """How many tokens the context has left. Raises if it has none."""
+        context = int(self.config.get_text_config().max_position_embeddings)
+        if prompt_tokens >= context:
+            problem = f"the prompt has {prompt_tokens} tokens and the model's context holds {context}"
+            raise ParallelVLMError(f"{problem}; use fewer frames or less text")
+        return context - prompt_tokens
+
+    def grid(self, inputs: Inputs) -> tuple[int, int, int] | None:
+        """Frames, and tokens down and across each; None unless the inputs hold exactly one video."""
+        raise NotImplementedError
+
+    def in_one_row(self, inputs: Inputs) -> Inputs:
+        """A processor's output for one prompt, in the form that `grid` and `slice` take."""
+        return inputs
+
+    def slice(self, inputs: Inputs, frames: list[int]) -> Inputs:
+        return {name: inputs[name][:, frames] for name in self.pixel_names if name in inputs}
+
+    def pictures_of(self, frame: int, count: int) -> range:
+        """Which of a video's `count` pictures make up a frame."""
+        return range(count)[frame * self.pictures_per_frame : (frame + 1) * self.pictures_per_frame]
+
+    def model_size(self, inputs: Inputs) -> tuple[int, int]:
+        """The height and width at which the tower takes the pictures of the video in `inputs`."""
+        return self.geometry[0], self.geometry[0]
+
+    def resize(self, processor: Any, pictures: Tensor, size: tuple[int, int]) -> Tensor:
+        """The processor's first step, on uint8 [count, 3, height, width]. `size` is `model_size`."""
+        videos = processor.video_processor
+        if not videos.do_resize:
+            return pictures
+        return torch.as_tensor(videos.resize(pictures, size=SizeDict(**dict(videos.size)), resample=videos.resample))
+
+    def preprocess(self, processor: Any, pictures: Tensor) -> Inputs:
+        """The processor's other steps, on resized pictures."""
+        pictures = torch.cat([pictures, *[pictures[-1:]] * (-len(pictures) % self.pictures_per_frame)])
+        videos = processor.video_processor
+        return dict(videos(videos=[pictures], do_resize=False, do_sample_frames=False, return_tensors="pt"))
+
+    def coordinate_extents(self, grid: tuple[int, int, int]) -> tuple[int, int]:
+        """The numbers that stand for a frame's width and its height when the model writes a shape."""
+        return 1000, 1000
+
+    def token_types(self, ids: Tensor) -> Inputs:
+        return {}
+
+    def joined(self, parts: Sequence[Inputs]) -> Inputs:
+        """What `positions` needs of the processor's outputs, for media that it was given one by one."""
+        given = {name: [torch.as_tensor(part[name]) for part in parts if name in part] for name in self.shape_names}
+        return {name: torch.cat(values) for name, values in given.items() if values}
+
+    def positions(self, model: Any, ids: Tensor, inputs: Inputs) -> Tensor:
+        return torch.arange(len(ids))[None]

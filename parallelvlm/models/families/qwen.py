@@ -1,0 +1,61 @@
+"""What Qwen's families have in common."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import BaseVideoProcessor
+from transformers.image_utils import SizeDict
+
+from parallelvlm.models.families.base import Family, Inputs
+
+
+class Qwen(Family):
+    """A frame here is a pair of pictures, and its size depends on the video's size and length."""
+
+    shape_names = ("image_grid_thw", "video_grid_thw", "second_per_grid_ts")
+    axes = 3
+    size_shapes_prompt = True
+    trained_to_locate = True
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.pictures_per_frame = config.vision_config.temporal_patch_size
+
+    @property
+    def geometry(self) -> tuple[int, ...]:
+        vision = self.config.vision_config
+        return vision.patch_size, vision.spatial_merge_size, vision.temporal_patch_size
+
+    def grid(self, inputs: Inputs) -> tuple[int, int, int] | None:
+        if "pixel_values" in inputs or len(inputs.get("video_grid_thw", ())) != 1:
+            return None
+        frames, down, across = inputs["video_grid_thw"][0].tolist()
+        return frames, down // self.geometry[1], across // self.geometry[1]
+
+    def slice(self, inputs: Inputs, frames: list[int]) -> Inputs:
+        total, down, across = inputs["video_grid_thw"][0].tolist()
+        patches = inputs["pixel_values_videos"].unflatten(0, (total, -1))[frames].flatten(0, 1)
+        return {"pixel_values_videos": patches, "video_grid_thw": torch.tensor([[len(frames), down, across]])}
+
+    def resize(self, processor: Any, pictures: Tensor, size: tuple[int, int]) -> Tensor:
+        videos = processor.video_processor
+        if not videos.do_resize:
+            return pictures
+        return BaseVideoProcessor.resize(videos, pictures, SizeDict(*size), resample=videos.resample)
+
+    def model_size(self, inputs: Inputs) -> tuple[int, int]:
+        height, width = (inputs["video_grid_thw"][0, 1:] * self.geometry[0]).tolist()
+        return height, width
+
+    def token_types(self, ids: Tensor) -> Inputs:
+        return {"mm_token_type_ids": (2 * (ids == self.video_id) + (ids == self.config.image_token_id))[None]}
+
+    def positions(self, model: Any, ids: Tensor, inputs: Inputs) -> Tensor:
+        given = {name: inputs[name] for name in ("mm_token_type_ids", *self.shape_names) if name in inputs}
+        if "image_grid_thw" in given or "video_grid_thw" in given:
+            if "mm_token_type_ids" in given:
+                return torch.as_tensor(model.get_rope_index(ids[None], **given)[0][:, 0])
+            warnings.warn("the inputs lack mm_token_type_ids, so frames get the positions of text", stacklevel=2)
+        return super().positions(model, ids, inputs)
