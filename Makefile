@@ -19,6 +19,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # lmms-eval's pins clash with ours, so it gets an environment of its own, on top of the usual one.
 lmms-eval: $(VENV)/.installed

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import runpy
 import signal
 import socket
 import sys
@@ -33,7 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-frames", type=int, metavar="N", help="the page's first setting (default: 8 on a CPU, 32 on a GPU)")
     add("--max-new-tokens", type=int, default=256, metavar="N", help="likewise (default: %(default)s)")
     add("--max-upload-mb", type=int, default=1024, metavar="N", help="(default: %(default)s)")
-    add("--cached-videos", type=int, default=4, metavar="N", help="chats kept encoded (default: %(default)s)")
+    add(
+        "--cached-videos",
+        type=int,
+        default=4,
+        metavar="N",
+        help="chats kept encoded, and answered at once (default: %(default)s)",
+    )
     add("--trained-to-locate", action="store_true", help="offer Locate with a model that was fine-tuned for it")
     shared.add_model_options(parser)
     shared.add_spread_options(parser, tensor_parallel=False)
@@ -109,6 +116,5 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 if __name__ == "__main__":
-    from parallelvlm.cli import main
-
-    sys.exit(main(["demo", *sys.argv[1:]]))
+    sys.argv.insert(1, "demo")
+    runpy.run_module("parallelvlm", run_name="__main__")

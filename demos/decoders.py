@@ -1,6 +1,7 @@
 """Loads the demo's models. Precision is fixed when a model is loaded, so each precision has a copy of its own."""
 
 import argparse
+import threading
 from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any
@@ -49,7 +50,7 @@ class Decoders:
         self.first_precision = first.precision
         switchable = self.first_precision == arguments.precision and _can_be_fast(self._checkpoint, self.device)
         self.precisions = PRECISIONS if switchable else (self.first_precision,)
-        self._loaded = {self.first_precision: first}
+        self._loaded, self._lock = {self.first_precision: first}, threading.Lock()
         self._drafting = lru_cache(4)(
             lambda precision, drafter, keep_ratio: self._loaded[precision].with_drafter(drafter, keep_ratio=keep_ratio)
         )
@@ -77,7 +78,11 @@ class Decoders:
         return decoder.with_drafter("auto")  # which loads the bundled drafter if it suits
 
     def get(self, settings: Settings, report: Callable[[str], None]) -> VideoSpecDecoder:
-        """The other precision is loaded when it is first asked for."""
+        """The other precision is loaded when it is first asked for. Visitors with equal settings get one decoder."""
+        with self._lock:
+            return self._get(settings, report)
+
+    def _get(self, settings: Settings, report: Callable[[str], None]) -> VideoSpecDecoder:
         precision = settings.precision
         if precision not in self._loaded:
             report(f"Loading the model for {precision.title()}. This happens only once.")

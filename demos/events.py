@@ -131,6 +131,7 @@ class Events:
         work: Callable[[], object],
         draw: Callable[[], Updates],
         finish: Callable[[], Updates],
+        alone: bool = False,
     ) -> Iterator[Updates]:
         """Runs a job, and draws what has changed until it is over or the visitor has moved on."""
         if not self._service.visits.begin(visit, job):
@@ -140,7 +141,7 @@ class Events:
         shown: Updates = {}
         sent = monotonic()
         try:
-            with closing(self._service.run(job, work)) as moments:
+            with closing(self._service.run(job, work, alone)) as moments:
                 for _ in takewhile(lambda _: visit.job is job, moments):
                     stage = views.status("Stopping" if job.stop.is_set() else job.stage, job.share)
                     now = draw() | {status: stage} | self._buttons(visit)
@@ -217,7 +218,9 @@ class Events:
         def draw() -> Updates:
             return {self._parts.race: views.race(question, job.runs, self._service.tokenizer)}
 
-        return self._show(visit, job, partial(self._service.race, job, path, question, settings), draw, draw)
+        return self._show(
+            visit, job, partial(self._service.race, job, path, question, settings), draw, draw, alone=True
+        )
 
     def locate(
         self, request: gr.Request, path: str | None, query: str, shape: str, writer: str, *values: Any

@@ -1,4 +1,4 @@
-"""One piece of work for the model's thread, as the page sees it."""
+"""One piece of work for the model, as the page sees it."""
 
 import threading
 from dataclasses import dataclass, field

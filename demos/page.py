@@ -8,10 +8,10 @@ from typing import Any
 
 import gradio as gr
 
-from parallelvlm.cli.ask import QUESTION
 from parallelvlm.demos import scripts, views
 from parallelvlm.demos.events import Events, Parts
 from parallelvlm.demos.service import HEAD, MODEL, Service
+from parallelvlm.options import QUESTION
 from parallelvlm.video.render import Mover, sample_clip, shapes_clip
 
 WAITING = 16  # jobs that may be queued for the model, and as many again behind them

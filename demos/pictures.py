@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from parallelvlm import Answer, Location, Video
-from parallelvlm.cli.locate import figures as location_figures
+from parallelvlm.console.terminal import location_figures
 
 THUMBNAIL, LARGE = 224, 720
 DIMMED = 0.3

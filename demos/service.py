@@ -1,11 +1,12 @@
-"""The model behind the page. One thread runs every job in turn, so no answer or race shares the cores with another."""
+"""The model behind the page. Visitors' answers run together, and the decoder batches them. A race runs alone."""
 
 import io
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,14 +50,16 @@ class Service:
         self.shapes = {str(shape): shape for shape in sorted(offered.union(info.head_shapes))}
 
         self.visits = Visits(cached, uploads)
-        self._race, self._thread = Race(decoders), ThreadPoolExecutor(1, "demo")
+        self._race, self._threads = Race(decoders), ThreadPoolExecutor(cached, "demo")
+        self._at_once, self._places = cached, threading.Semaphore(cached)  # each running job holds a video
+        self._entering, self._reading = threading.Semaphore(), threading.Lock()
 
     def __enter__(self) -> "Service":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.visits.close()
-        self._thread.shutdown(cancel_futures=True)
+        self._threads.shutdown(cancel_futures=True)
 
     def check(self, path: str | None, question: str, settings: Settings) -> None:
         """The page's controls have bounds too, but a client need not use them."""
@@ -72,9 +75,9 @@ class Service:
         settings.check_range()
         GenerationOptions(**settings.generation)
 
-    def run(self, job: Job, work: Callable[[], object]) -> Generator[None, None, None]:
+    def run(self, job: Job, work: Callable[[], object], alone: bool = False) -> Generator[None, None, None]:
         """Queues `work`, and yields each time that the page should be drawn again. Closing it stops the work."""
-        future = self._thread.submit(work)
+        future = self._threads.submit(self._in_turn, job, work, alone)
         try:
             yield
             while not wait([future], REFRESH_SECONDS).done and not (job.stop.is_set() and future.cancel()):
@@ -92,11 +95,26 @@ class Service:
             if not future.done():
                 job.stop.set()
 
+    def _in_turn(self, job: Job, work: Callable[[], object], alone: bool) -> None:
+        """A job that runs `alone` takes every place, and keeps later ones out while it waits for them."""
+
+        def take(semaphore: threading.Semaphore, holder: ExitStack) -> None:
+            while not semaphore.acquire(timeout=REFRESH_SECONDS):
+                job.report(job.stage)  # which raises if it has been stopped
+            holder.callback(semaphore.release)
+
+        with ExitStack() as running:
+            with ExitStack() as entering:
+                take(self._entering, entering)
+                for _ in range(self._at_once if alone else 1):
+                    take(self._places, running)
+            work()
+
     def read(self, job: Job, path: str, settings: Settings) -> Video:
         job.report("Reading the video")
         if not Path(path).is_file():
             raise OptionError("That video is no longer on the server. Add it again.")
-        with io.FileIO(path) as file, warnings.catch_warnings(record=True) as caught:
+        with self._reading, io.FileIO(path) as file, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             file.name = Path(path).name  # messages name it, and not the server's folder
             job.video = load_video(file, **settings.frames, max_pixels=MAX_PIXELS)
@@ -104,6 +122,10 @@ class Service:
         return job.video
 
     def answer(self, job: Job, visit: Visit, path: str, question: str, settings: Settings) -> None:
+        with visit.answering:  # an answer that was stopped may not have ended yet
+            self._answer(job, visit, path, question, settings)
+
+    def _answer(self, job: Job, visit: Visit, path: str, question: str, settings: Settings) -> None:
         turns, chat = visit.turns, visit.chat
         wanted = (path, *settings.frames.values(), settings.drafter, settings.keep_ratio, settings.precision)
         if not chat or visit.made_with != wanted:

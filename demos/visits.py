@@ -18,7 +18,7 @@ SWEEP_SECONDS = 60
 
 @dataclass
 class Visit:
-    """One browser tab. The model's thread writes it, and the page reads it."""
+    """One browser tab. Its job's thread writes it, and the page reads it."""
 
     path: str | None = None
     player: str = ""  # HTML, once the file has proved to be readable
@@ -29,6 +29,7 @@ class Visit:
     made_with: Hashable = None  # the settings that `chat` and `video` are for
     finder: tuple[Hashable, VideoSpecDecoder] | None = None  # likewise: its settings, and what holds the prefill
     job: Job | None = None  # a visitor has one at a time
+    answering: threading.Lock = field(default_factory=threading.Lock)
     connected: bool = True
     last_seen: float = 0.0
 

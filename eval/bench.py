@@ -7,13 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from parallelvlm.cli.ask import QUESTION
 from parallelvlm.console import arguments as shared
 from parallelvlm.console.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError
 from parallelvlm.eval.shapes import SHAPES
 from parallelvlm.eval.tables import lossy_lines, machine_line
-from parallelvlm.options import DraftOptions, check_choice, check_integer, check_text
+from parallelvlm.options import QUESTION, DraftOptions, check_choice, check_integer, check_text
 
 STOCK = ("stock", "stock-bf16", "stock-lookup", "stock-assistant")
 OURS = ("none", "lookup", "self", "small", "block", "auto")

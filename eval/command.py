@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import runpy
 import sys
 import warnings
 from collections import defaultdict
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from parallelvlm.console import arguments as shared
 from parallelvlm.console.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError
-from parallelvlm.eval import bench  # not its names: importing it imports this module, through `cli`
+from parallelvlm.eval import bench
 from parallelvlm.eval.sets.folder import SetFolder, download
 from parallelvlm.eval.sets.own import read_own, read_plain_columns
 from parallelvlm.eval.sets.sample import Benchmark, Sample, as_descriptions
@@ -198,6 +199,5 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 if __name__ == "__main__":
-    from parallelvlm.cli import main
-
-    sys.exit(main(["eval", *sys.argv[1:]]))
+    sys.argv.insert(1, "eval")
+    runpy.run_module("parallelvlm", run_name="__main__")

@@ -17,7 +17,6 @@ from torch import Tensor
 from transformers import AutoModelForImageTextToText
 
 from parallelvlm import ParallelVLMError, Video, load_video
-from parallelvlm.cli.ask import QUESTION
 from parallelvlm.console.terminal import note, quiet_loading
 from parallelvlm.engine.call import Call, run
 from parallelvlm.engine.core import Engine
@@ -31,6 +30,7 @@ from parallelvlm.models.loading import Checkpoint
 from parallelvlm.models.template import first_turn
 from parallelvlm.options import (
     DEFAULT_MODEL,
+    QUESTION,
     DraftOptions,
     FrameOptions,
     GenerationOptions,

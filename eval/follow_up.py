@@ -6,9 +6,8 @@ python -m parallelvlm.eval.follow_up VIDEO
 import argparse
 
 from parallelvlm import Video, VideoSpecDecoder, load_video
-from parallelvlm.cli.ask import QUESTION
 from parallelvlm.eval.tables import table
-from parallelvlm.options import DEFAULT_MODEL
+from parallelvlm.options import DEFAULT_MODEL, QUESTION
 
 
 def main() -> None:

@@ -1,6 +1,8 @@
 """llama.cpp as a peer: a Llama text model written as GGUF, and passes over it through the C interface."""
 
-from collections.abc import Callable, Iterator
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import gguf
 import llama_cpp
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AutoModelForImageTextToText
 
@@ -46,37 +49,71 @@ def write_gguf(model_name: str, path: Path, kind: str) -> None:
     writer.close()
 
 
-@contextmanager
-def their_pass(path: Path, context: list[int], flash_attention: bool) -> Iterator[Callable[[list[int]], Tensor]]:
-    llama_cpp.llama_backend_init()
-    llama_cpp._logger.set_verbose(False)
-    settings = llama_cpp.llama_context_default_params()
-    settings.n_ctx = settings.n_batch = len(context) + 64
-    settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
-    settings.flash_attn_type = int(flash_attention)
-    with ExitStack() as cleanup:
+class Session:
+    """A context of `cells` cache rows in one buffer, so that its sequences can share a prefix."""
+
+    def __init__(self, path: Path, cells: int, sequences: int, flash_attention: bool, cleanup: ExitStack) -> None:
+        logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+        llama_cpp.llama_backend_init()
+        settings = llama_cpp.llama_context_default_params()
+        settings.n_ctx = settings.n_batch = cells
+        settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+        settings.flash_attn_type, settings.n_seq_max, settings.kv_unified = int(flash_attention), sequences, True
         model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
         cleanup.callback(llama_cpp.llama_model_free, model)
-        session, batch = (
-            llama_cpp.llama_init_from_model(model, settings),
-            llama_cpp.llama_batch_init(settings.n_batch, 0, 1),
-        )
-        cleanup.callback(llama_cpp.llama_free, session)
-        cleanup.callback(llama_cpp.llama_batch_free, batch)
-        vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        self._context = llama_cpp.llama_init_from_model(model, settings)
+        cleanup.callback(llama_cpp.llama_free, self._context)
+        self._batch = llama_cpp.llama_batch_init(cells, 0, 1)
+        cleanup.callback(llama_cpp.llama_batch_free, self._batch)
+        self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        self.memory = llama_cpp.llama_get_memory(self._context)
 
-        def decode(tokens: list[int], first: int) -> None:
-            llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(session), 0, first, -1)
-            batch.n_tokens = len(tokens)
-            for row, token in enumerate(tokens):
-                batch.token[row], batch.pos[row], batch.logits[row] = token, first + row, first > 0
-                batch.n_seq_id[row], batch.seq_id[row][0] = 1, 0
-            if code := llama_cpp.llama_decode(session, batch):
-                raise RuntimeError(f"llama_decode returned {code}")
+    def decode(self, rows: Sequence[tuple[int, int, int]], wants_logits: bool = True) -> None:
+        """Each row is a token, its position and its sequence."""
+        batch = self._batch
+        batch.n_tokens = len(rows)
+        for row, (token, position, sequence) in enumerate(rows):
+            batch.token[row], batch.pos[row], batch.logits[row] = token, position, wants_logits
+            batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+        if code := llama_cpp.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode returned {code}")
 
-        def run(tokens: list[int]) -> Tensor:
-            decode(tokens, len(context))
-            return torch.tensor(np.ctypeslib.as_array(llama_cpp.llama_get_logits(session), (len(tokens), vocabulary)))
+    def logits(self) -> NDArray[np.float32]:
+        """Of the last pass. The next one overwrites them."""
+        shape = (self._batch.n_tokens, self._vocabulary)
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)
 
-        decode(context, 0)
+
+@contextmanager
+def their_pass(path: Path, context: list[int], flash_attention: bool) -> Iterator[Callable[[list[int]], Tensor]]:
+    def run(tokens: list[int]) -> Tensor:
+        llama_cpp.llama_memory_seq_rm(session.memory, 0, len(context), -1)
+        session.decode([(token, position, 0) for position, token in enumerate(tokens, len(context))])
+        return torch.tensor(session.logits())
+
+    with ExitStack() as cleanup:
+        session = Session(path, len(context) + 64, 1, flash_attention, cleanup)
+        session.decode([(token, position, 0) for position, token in enumerate(context)], wants_logits=False)
         yield run
+
+
+@contextmanager
+def their_sequences(
+    path: Path, context: int, sequences: int, longest: int, flash_attention: bool
+) -> Iterator[Callable[[int], float]]:
+    """Tokens a second over so many greedy steps of sequences that share a prefix. Text stands in for the video."""
+
+    def rate(steps: int) -> float:
+        llama_cpp.llama_memory_seq_rm(session.memory, -1, context, -1)
+        tokens, began = list(range(100, 100 + sequences)), time.perf_counter()
+        for position in range(context, context + steps):
+            session.decode([(token, position, sequence) for sequence, token in enumerate(tokens)])
+            tokens = session.logits().argmax(1).tolist()
+        return sequences * steps / (time.perf_counter() - began)
+
+    with ExitStack() as cleanup:
+        session = Session(path, context + sequences * longest, sequences, flash_attention, cleanup)
+        session.decode([(100 + position, position, 0) for position in range(context)], wants_logits=False)
+        for sequence in range(1, sequences):
+            llama_cpp.llama_memory_seq_cp(session.memory, 0, sequence, -1, -1)
+        yield rate

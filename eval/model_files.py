@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 from transformers.utils.hub import cached_file
 
 from parallelvlm.errors import ParallelVLMError, first_line
-from parallelvlm.models.loading import _NoBar, read_config
+from parallelvlm.models.loading import SilentBar, read_config
 from parallelvlm.storage import reading
 
 # In the order that transformers looks for them.
@@ -47,7 +47,7 @@ def model_files(source: str) -> dict[str, Path]:
     source = os.path.expanduser(source)  # noqa: PTH111 - a hub id must stay as it is
     if not Path(source).exists():  # in one request; offline, the cache has those that loading needs
         with suppress(OSError):
-            snapshot_download(source, allow_patterns=list(OTHERS), tqdm_class=_NoBar)
+            snapshot_download(source, allow_patterns=list(OTHERS), tqdm_class=SilentBar)
     folder = (_fetch(source, "config.json") or Path(source, "config.json")).parent
     files = {name: folder / name for name in OTHERS if (folder / name).exists()}
     for name in [own_name] if own_name else WEIGHTS:

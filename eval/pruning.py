@@ -13,13 +13,12 @@ import torch
 from torch import Tensor
 
 from parallelvlm import load_video
-from parallelvlm.cli.ask import QUESTION
 from parallelvlm.draft_models import DraftModels, open_draft_models
 from parallelvlm.drafting.pruning import PruneScores, TokenScorer, guide_layer, prune, uv_scores
 from parallelvlm.eval.tables import table
 from parallelvlm.models import Vlm
 from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype
-from parallelvlm.options import DEFAULT_MODEL, SELECTORS
+from parallelvlm.options import DEFAULT_MODEL, QUESTION, SELECTORS
 from parallelvlm.runtime.prompt import Prompt, text_positions
 from parallelvlm.runtime.stack import Recorder, run_to_end
 from parallelvlm.stats import Monitor

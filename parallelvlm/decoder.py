@@ -137,6 +137,11 @@ class VideoSpecDecoder:
         return self._engine.target.precision
 
     @property
+    def family(self) -> str:
+        """The name of the model's family, such as "Qwen2.5-VL"."""
+        return self._engine.target.family.name
+
+    @property
     def weight_bytes(self) -> int:
         """How much of the weights a decode step reads, which is what bounds its speed."""
         return self._engine.target.stack.nbytes

@@ -11,6 +11,7 @@ from typing import Any
 
 from parallelvlm.errors import OptionError
 
+QUESTION = "Describe this video in detail."
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 # The registry of drafters: each one's class in `parallelvlm.drafting`, which is imported only when it is needed.
 DRAFTER_CLASSES = {

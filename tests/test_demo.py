@@ -310,12 +310,12 @@ def test_two_visitors_have_a_chat_each_and_leave_nothing(demo, plain, clip, othe
     for guest, path in zip(guests, paths, strict=True):
         guest.upload(path)
     demo.hold = "Answering"
-    for guest, state in zip(guests, ["Answering", "Waiting for its turn"], strict=True):
+    for guest in guests:
         guest.ask("Why?")
-        expect(guest.status).to_contain_text(state)
+        expect(guest.status).to_contain_text("Answering")
 
     visit = demo.visit(guests[0])
-    guests[0].page.close()  # which ends its job, and lets the other's begin
+    guests[0].page.close()  # which ends its job, and not the other's
     expect(guests[1].status).to_contain_text("Answering")
     demo.hold = None
     assert shown(guests[1].answer(0)) == shown(plain.generate(paths[1], "Why?", **LENGTH))

@@ -5,7 +5,9 @@ import re
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,6 +23,7 @@ from parallelvlm.demos import decoders, visits
 from parallelvlm.demos.job import Job
 from parallelvlm.demos.service import MODEL
 from parallelvlm.demos.settings import Settings
+from parallelvlm.engine import core
 
 LENGTH = {"max_new_tokens": 24}
 SETTINGS = Settings(8, "", "", "none", 0.1, 24, 0.0, "")
@@ -170,6 +173,38 @@ def test_a_visit_ends_by_itself_once_it_is_disconnected_and_silent(tmp_path, mon
     until(lambda: not (tmp_path / "gone").exists())
     assert (tmp_path / "idle").exists()
     kept.close()
+
+
+def test_visitors_answers_run_as_one_batch_and_a_race_runs_alone(smol, plain, clip, other_clip, tmp_path, monkeypatch):
+    sizes, verify, meeting = [], core.verify, threading.Barrier(2, timeout=60)
+    monkeypatch.setattr(core, "verify", lambda stack, batch: sizes.append(len(batch)) or verify(stack, batch))
+    jobs, running = [Job(), Job(), Job()], []
+
+    def answer(job, visit, path):
+        def on_progress(progress, report=job.on_progress):
+            report(progress)
+            if progress[:2] == ("decode", 1):
+                meeting.wait()
+
+        running.append(job)
+        job.on_progress = on_progress
+        service.answer(job, visit, str(path), "Why?", SETTINGS._replace(max_new_tokens=200))
+        running.remove(job)
+
+    with service_for(smol, tmp_path, "--cached-videos=3") as service:
+        visits_, seen = [service.visits["a"], service.visits["b"]], []
+        moments = [
+            service.run(job, partial(answer, job, *each))
+            for job, *each in zip(jobs, visits_, (clip, other_clip), strict=False)
+        ]
+        next(moments[0]), next(moments[1]), until(lambda: len(running) == 2 or sizes)
+        moments.append(service.run(jobs[2], lambda: seen.append(list(running)), alone=True))
+        for each in reversed(moments):
+            list(each)
+        answers = [visit.turns[0][1].token_ids for visit in visits_]
+    assert ([job.problem for job in jobs], seen, max(sizes)) == ([""] * 3, [[]], 2)
+    wanted = [plain.generate(path, "Why?", max_new_tokens=200).token_ids for path in (clip, other_clip)]
+    assert answers == wanted
 
 
 def test_any_failure_is_shown(service):

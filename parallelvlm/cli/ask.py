@@ -5,9 +5,7 @@ from contextlib import closing
 
 from parallelvlm.console import arguments as shared
 from parallelvlm.console.terminal import Bars, note, show
-from parallelvlm.options import check_text
-
-QUESTION = "Describe this video in detail."
+from parallelvlm.options import QUESTION, check_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

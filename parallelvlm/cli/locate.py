@@ -4,16 +4,12 @@ import argparse
 import json
 import warnings
 from contextlib import closing
-from typing import TYPE_CHECKING
 
 from parallelvlm.console import arguments as shared
-from parallelvlm.console.terminal import Bars, lossy, note
+from parallelvlm.console.terminal import Bars, location_figures, note
 from parallelvlm.errors import OptionError
-from parallelvlm.locating.shapes import SHAPES, Location, ShapeOptions
+from parallelvlm.locating.shapes import SHAPES, ShapeOptions
 from parallelvlm.options import check_text
-
-if TYPE_CHECKING:
-    from parallelvlm.models.families import Family
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,17 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--draft-model", metavar="MODEL", help="a shape head's hub id or folder")
 
 
-def figures(location: Location) -> str:
-    stats = location.stats
-    doubtful = f", {location.doubtful} coordinates by the model" * bool(location.doubtful)
-    verdict = "verified" if location.verified else f"not verified{doubtful}"
-    parts = [verdict if location.found else "nothing found", f"{stats.target_passes} target passes"]
-    return " | ".join(
-        [*parts, f"decoded in {stats.decode_seconds:.2f} s", f"{stats.total_seconds:.1f} s in all", *lossy(stats)]
-    )
+def _warn_if_untrained(name: str, options: ShapeOptions) -> None:
+    from parallelvlm.models.families import FAMILIES
 
-
-def _warn_if_untrained(family: "Family", options: ShapeOptions) -> None:
+    family = next(family for family in FAMILIES.values() if family.name == name)
     """It is no error, since the checkpoint may have been fine-tuned."""
     if (family.trained_to_locate and options.shape == "box") or (options.one_pass and not options.guard):
         return
@@ -68,12 +57,12 @@ def run(arguments: argparse.Namespace) -> int:
     if "guard" in shape and not arguments.one_pass:
         raise OptionError("--guard needs --one-pass")
     decoder, about, _ = shared.prepare(arguments, arguments.query, locating=True)
-    _warn_if_untrained(decoder._engine.target.family, ShapeOptions(**shape))
+    _warn_if_untrained(decoder.family, ShapeOptions(**shape))
     with closing(Bars()) as bars:
         location = decoder.locate(query=arguments.query, on_progress=bars, **shape, **about)
     if arguments.json:
         print(json.dumps(vars(location) | {"found": location.found, "stats": location.stats.to_dict()}))
     elif location.found:
         print("\n".join(" ".join(f"{value:.4f}" for value in point) for point in location.points))
-    note(figures(location))
+    note(location_figures(location))
     return 0

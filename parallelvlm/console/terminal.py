@@ -7,6 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from parallelvlm.errors import printable
+from parallelvlm.locating.shapes import Location
 from parallelvlm.stats import Answer, Progress, Stats
 
 if TYPE_CHECKING:
@@ -97,3 +98,13 @@ def show(stream: "Stream", arguments: argparse.Namespace) -> None:
     if arguments.precision == "exact" and would_gain_from_fast(answer.stats):
         note("hint: --precision fast gives the first token sooner, in 8 bits and so not exactly")
     note(figures(answer))
+
+
+def location_figures(location: Location) -> str:
+    stats = location.stats
+    doubtful = f", {location.doubtful} coordinates by the model" * bool(location.doubtful)
+    verdict = "verified" if location.verified else f"not verified{doubtful}"
+    parts = [verdict if location.found else "nothing found", f"{stats.target_passes} target passes"]
+    return " | ".join(
+        [*parts, f"decoded in {stats.decode_seconds:.2f} s", f"{stats.total_seconds:.1f} s in all", *lossy(stats)]
+    )

@@ -106,7 +106,7 @@ def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
     return settings
 
 
-class _NoBar(tqdm):
+class SilentBar(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
@@ -115,7 +115,7 @@ def _small_files(name: str) -> str:
     """A folder with all but the weights. Given a hub id, transformers would ask the hub for each possible file."""
     if not Path(name).exists():
         try:
-            return snapshot_download(name, allow_patterns=SMALL_FILES, tqdm_class=_NoBar)
+            return snapshot_download(name, allow_patterns=SMALL_FILES, tqdm_class=SilentBar)
         except OSError as error:  # offline, the cache may hold just what transformers needs
             _refuse_full_disk(name, error)
     return name
