@@ -32,10 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _warn_if_untrained(name: str, options: ShapeOptions) -> None:
+    """It is no error, since the checkpoint may have been fine-tuned."""
     from parallelvlm.models.families import FAMILIES
 
     family = next(family for family in FAMILIES.values() if family.name == name)
-    """It is no error, since the checkpoint may have been fine-tuned."""
     if (family.trained_to_locate and options.shape == "box") or (options.one_pass and not options.guard):
         return
     skill = "write paths" if family.trained_to_locate else "locate things"
