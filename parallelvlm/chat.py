@@ -8,7 +8,7 @@ from typing import Any, overload
 from parallelvlm.engine.call import Call, run
 from parallelvlm.engine.prefix import Tail
 from parallelvlm.engine.request import Request
-from parallelvlm.errors import ParallelVLMError
+from parallelvlm.errors import OptionError, ParallelVLMError
 from parallelvlm.history import Turn, as_record
 from parallelvlm.models.template import first_turn
 from parallelvlm.options import GenerationOptions, check_text
@@ -25,7 +25,7 @@ class Chat:
         self._session, self._system, self._turns = session, system, turns
         self._tail: Tail | None = None  # the rows of its turns, held here so that the cache's bound cannot drop them
         self._answering = threading.Lock()  # held while an answer is being written
-        self._asking = threading.Lock()  # makes `ask` from several threads take turns
+        self._asking = threading.RLock()  # makes `ask` from several threads take turns
         session.hold_prefix()
 
     @property
@@ -39,6 +39,8 @@ class Chat:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes `to_dict` as JSON. `VideoSpecDecoder.chat` takes the path as `history`."""
+        if not isinstance(path, str | os.PathLike) or Path(path).expanduser().is_dir():
+            raise OptionError(f"a chat is saved to the path of a file; got {path!r}")
         write_json(Path(path).expanduser(), self.to_dict())
 
     @overload

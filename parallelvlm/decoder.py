@@ -17,7 +17,7 @@ from parallelvlm.errors import OptionError, ParallelVLMError
 from parallelvlm.history import History, read_history
 from parallelvlm.locating.locator import head_for, locate
 from parallelvlm.locating.shapes import Location, ShapeOptions
-from parallelvlm.messages import Conversation
+from parallelvlm.messages import Conversation, with_defaults
 from parallelvlm.models import Vlm
 from parallelvlm.models.loading import Checkpoint, DeviceMap, choose_device, choose_dtype
 from parallelvlm.models.template import first_turn
@@ -179,9 +179,9 @@ class VideoSpecDecoder:
         made: list[Call | Exception] = []
         for index, request in enumerate(requests):
             try:
-                if not isinstance(request, Mapping):
-                    raise OptionError(f"it must be a dict of arguments, not {type(request).__name__}")
-                made.append(self._call(**{**options, **request}))
+                if not (isinstance(request, Mapping) and all(isinstance(name, str) for name in request)):
+                    raise OptionError(f"it must be a dict of arguments by name; got {request!r:.60}")
+                made.append(self._call(**with_defaults(request, options)))
             except ParallelVLMError as error:
                 if not return_exceptions:
                     raise type(error)(f"request {index}: {error}") from error
@@ -217,7 +217,7 @@ class VideoSpecDecoder:
 
     def _call(self, video: AnyVideo | None = None, question: str | None = None, **options: Any) -> Call:
         if isinstance(question, list | tuple):
-            check_text("question", question)
+            raise OptionError("question must be a string here; `generate` and `generate_batch` take several")
         return self._calls(video, question, **options)[0]
 
     def _calls(
@@ -239,8 +239,8 @@ class VideoSpecDecoder:
             conversation = Conversation.of(messages, frames)
             prompts = [conversation.messages]
         else:
-            if video is None and question is None:
-                raise OptionError("give a video and a question, or messages")
+            if question is None and (video is None or isinstance(video, list)):
+                raise OptionError("give a video and a question, or messages=[...]")
             questions = question if isinstance(question, list | tuple) else [question]
             for each in questions:
                 check_text("question", each)

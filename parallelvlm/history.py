@@ -36,8 +36,8 @@ def read_history(history: History, target: Vlm) -> list[Turn]:
         "history must be (question, answer) pairs, user and assistant messages in turn, or a saved chat"
     )
     given: Any = history
-    if isinstance(given, os.PathLike) or (isinstance(given, str) and given.endswith(".json")):
-        given = read_json(Path(given).expanduser(), "save the chat again")
+    if isinstance(given, str | os.PathLike):
+        given = read_json(Path(given).expanduser(), "give as history a chat that was saved, or its turns")
     if isinstance(given, Mapping):
         if given.get("format_version") != FORMAT_VERSION:
             raise OptionError(
@@ -48,10 +48,12 @@ def read_history(history: History, target: Vlm) -> list[Turn]:
         raise problem
     items: list[Any] = list(given)
     if all(isinstance(item, Mapping) for item in items):
+        if items and items[0].get("role") == "system":
+            raise OptionError("history has no place for a system message; pass its text as system")
         if [item.get("role") for item in items] != ["user", "assistant"] * (len(items) // 2):
             raise problem
         pairs = zip(items[::2], items[1::2], strict=True)
-        items = [(user.get("content"), _answer_in(assistant, target)) for user, assistant in pairs]
+        items = [(_text_of(user), _answer_in(assistant, target)) for user, assistant in pairs]
     for item in items:
         if isinstance(item, str) or not (isinstance(item, Sequence) and len(item) == 2):
             raise problem
@@ -61,9 +63,16 @@ def read_history(history: History, target: Vlm) -> list[Turn]:
     return [(question, answer) for question, answer in items]
 
 
+def _text_of(message: Mapping[str, Any]) -> Any:
+    """A content may be a string, or a list of one text part."""
+    match message.get("content"):
+        case [{"type": "text", "text": text}] | text:
+            return text
+
+
 def _answer_in(message: Mapping[str, Any], target: Vlm) -> Any:
     """Ids count only if they spell the text. So an edited answer, or another model's, is tokenised anew."""
-    text, ids = message.get("content"), message.get("token_ids")
+    text, ids = _text_of(message), message.get("token_ids")
     if not (isinstance(ids, list) and all(type(each) is int and 0 <= each < target.stack.vocabulary for each in ids)):
         return text
     if target.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False) != text:

@@ -4,7 +4,7 @@ import base64
 import binascii
 import io
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -19,8 +19,9 @@ from parallelvlm.video import Video
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 MAX_MEDIA = 256
 FRAME_OPTIONS = {option.name for option in fields(FrameOptions)}
-# What a part may say besides where its medium is. OpenAI's `detail` changes nothing at "auto".
-SETTINGS = {"video": FRAME_OPTIONS, "image": {"max_pixels"}}
+SETTINGS = {"video": FRAME_OPTIONS, "image": {"max_pixels"}}  # what a part may say besides where its medium is
+DETAILS: dict[str, dict[str, Any]] = {"auto": {}, "high": {}, "low": {"max_pixels": 512 * 512}}  # OpenAI's
+UNUSED = {"name", "token_ids"}  # of a message: no template shows a name, and a saved chat's answers have their ids
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Conversation:
     def _add(self, where: str, message: Any, frames: FrameOptions) -> None:
         if not isinstance(message, Mapping):
             raise OptionError(f"{where} must be a dict with a role and a content; got {type(message).__name__}")
-        _refuse_others(where, message, {"role", "content"})
+        _refuse_others(where, message, {"role", "content", *UNUSED})
         check_choice(f"the role of {where}", message.get("role"), list(ROLES))
         role, content = ROLES[message["role"]], message.get("content")
         content = [{"type": "text", "text": content}] if isinstance(content, str) else content
@@ -65,7 +66,7 @@ class Conversation:
         parts = [self._part(f"{where}.content[{index}]", part, frames) for index, part in enumerate(content)]
         if role != "user" and any("text" not in part for part in parts):
             raise OptionError(f"{where} has a video or an image, which only the user's messages can")
-        if role == "user" and not any(part.get("text", "a medium").strip() for part in parts):
+        if role == "user" and all("text" in part and not part["text"].strip() for part in parts):
             raise OptionError(f"{where} is empty")
         self.messages.append({"role": role, "content": parts})
 
@@ -79,21 +80,30 @@ class Conversation:
                 check_text(f"the text of {where}", text)
             return {"type": "text", "text": str(text)}
 
-        if isinstance(inner := part.get(part["type"]), Mapping):  # OpenAI's form
-            part = {**part, part["type"]: None, **inner}
-        places = [name for name in (part["type"], "url", "path") if part.get(name) is not None]
+        inner = part.get(part["type"])  # OpenAI's form nests the rest
+        flat = {**part, part["type"]: None, **inner} if isinstance(inner, Mapping) else part
+        places = [name for name in (part["type"], "url", "path", "base64") if flat.get(name) is not None]
         if len(places) != 1:
-            raise OptionError(f"{where} must give its {kind} once, as {part['type']}, url or path")
-        _refuse_others(where, part, {"type", *places, *SETTINGS[kind], *["detail"] * (part.get("detail") == "auto")})
-        own = {name: part[name] for name in SETTINGS[kind] if part.get(name) is not None}
-        if own.keys() & {"num_frames", "fps"}:
-            own = {"num_frames": None, "fps": None} | own
-        source = _source(where, part[places[0]])
+            raise OptionError(f"{where} must give its {kind} once, as {part['type']}, url, path or base64")
+        _refuse_others(where, flat, {"type", "detail", *places, *SETTINGS[kind]})
+        check_choice(f"the detail of {where}", detail := flat.get("detail") or "auto", list(DETAILS))
+        own = DETAILS[detail] | {name: flat[name] for name in SETTINGS[kind] if flat.get(name) is not None}
+        given = flat[places[0]]
+        is_bare = places == ["base64"] and isinstance(given, str) and not given.startswith("data:")
+        source = _source(where, f"data:;base64,{given}" if is_bare else given)
         if kind == "video":
-            self.videos.append((Video(source) if isinstance(source, np.ndarray) else source, replace(frames, **own)))
+            options = FrameOptions(**with_defaults(own, asdict(frames)))
+            self.videos.append((Video(source) if isinstance(source, np.ndarray) else source, options))
         else:
             self.images.append((source, replace(FrameOptions(max_pixels=frames.max_pixels), **own)))
         return {"type": kind}
+
+
+def with_defaults(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Some arguments exclude one another, so one that is given also sets aside the default of its rival."""
+    rivals = {"num_frames": ["fps"], "fps": ["num_frames"], "messages": ["video", "question", "system"]}
+    set_aside = {rival for name in rivals if own.get(name) is not None for rival in rivals[name]}
+    return {name: value for name, value in defaults.items() if name not in set_aside} | dict(own)
 
 
 def _refuse_others(where: str, given: Mapping[str, Any], known: set[str]) -> None:
@@ -108,7 +118,10 @@ def _source(where: str, given: Any) -> Any:
     if isinstance(given, list | tuple):
         return [_source(where, frame) for frame in given]
     if isinstance(given, str) and given.startswith("file://"):
-        return url2pathname(urlsplit(given).path) if urlsplit(given).netloc in ("", "localhost") else given
+        is_local = given.startswith(("file:///", "file://localhost/"))
+        return url2pathname(urlsplit(given).path) if is_local else given
+    if isinstance(given, bytes):
+        return io.BytesIO(given)
     if not (isinstance(given, str) and given.startswith("data:")):
         return given
     head, _, encoded = given.partition(",")

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 
 from parallelvlm.engine.call import Call
 from parallelvlm.errors import ParallelVLMError
@@ -38,6 +39,9 @@ class Stream(Iterator[str], AsyncIterator[str]):
         self._is_closing = True
         with self._reading:
             self._call.close()
+        if thread := self._thread:
+            self._thread = None
+            thread.shutdown(wait=False)  # this may be that thread
 
     @property
     def answer(self) -> Answer:
@@ -58,7 +62,7 @@ class Stream(Iterator[str], AsyncIterator[str]):
         """It waits on a thread of its own: in the loop's pool, a few long prefills would hold up every other stream."""
         self._thread = self._thread or ThreadPoolExecutor(1, "parallelvlm-stream")
         try:
-            piece = await asyncio.wrap_future(self._thread.submit(next, self, None))
+            piece = await asyncio.wrap_future(self._thread.submit(copy_context().run, lambda: next(self, None)))
         except BaseException:  # the task was cancelled, or the request failed
             await self.aclose()
             raise

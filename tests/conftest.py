@@ -31,6 +31,12 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that no worker is left alone with one at the end."""
+    slowest = ("test_triton", "test_real_model", "test_package", "test_large_models", "test_training", "test_eval")
+    items.sort(key=lambda item: item.path.stem not in slowest)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not (torch.cuda.is_available() or item.config.option.setuponly):
         pytest.skip("needs an NVIDIA card")

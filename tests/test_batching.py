@@ -213,6 +213,41 @@ def test_an_interrupt_during_a_pass_spares_the_other_requests(plain, monkeypatch
     assert text + "".join(other) == wanted
 
 
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, TimeoutError])
+def test_an_interrupt_is_raised_in_the_call_that_it_hit(plain, monkeypatch, interrupt):
+    other = plain.stream(VIDEOS[0], "Why?", **exactly(30))
+    next(other)
+
+    def interrupted(*_):
+        raise interrupt
+
+    with monkeypatch.context() as patch, pytest.raises(interrupt):
+        patch.setattr(core, "conclude", interrupted)
+        plain.generate(VIDEOS[0], "And?", **exactly(30))
+    with pytest.raises(ParallelVLMError, match=f"cut short by a {interrupt.__name__}"):
+        list(other)
+
+
+def test_questions_on_a_cached_video_do_not_starve_a_new_one(plain):
+    plain.generate(VIDEOS[0], "Why?", max_new_tokens=1)
+    streams = [plain.stream(VIDEOS[1], "Why?", max_new_tokens=1)]
+    streams += [plain.stream(VIDEOS[0], "And?", max_new_tokens=1) for _ in range(40)]
+    for stream in streams:
+        stream._call.start()
+    next(streams[0], None)
+    assert 0 < sum(stream._call.request.is_finished for stream in streams[1:]) < 40
+
+
+def test_a_faulty_progress_callback_is_an_error(plain):
+    async def on_progress(_):
+        return False
+
+    with pytest.raises(ParallelVLMError, match="not an async one"):
+        plain.stream(VIDEOS[1], "Why?", on_progress=on_progress)
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        list(plain.stream(VIDEOS[1], "Why?", on_progress=lambda _: next(iter(()))))
+
+
 def test_a_bad_request_is_refused_by_its_number_before_any_work(plain, passes, tmp_path):
     requests = [
         {"video": VIDEOS[1], "question": "Why?"},
@@ -288,13 +323,13 @@ def test_steps_may_come_from_threads_in_different_modes(smol, monkeypatch):
     monkeypatch.setenv("PARALLELVLM_KERNELS", "pytorch")
     decoder = VideoSpecDecoder.from_pretrained(smol, "none", prefill_cache_mb=0)
     wanted, stream = (
-        decoder.generate(VIDEOS[1], "Why?", **exactly(9)).text,
+        decoder.generate(VIDEOS[1], "Why?", **exactly(9)),
         decoder.stream(VIDEOS[1], "Why?", **exactly(9)),
     )
     stream._call.start()
-    with torch.inference_mode():
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
         decoder._engine.step(), decoder._engine.step()
-    assert "".join(stream) == wanted
+    assert ("".join(stream), stream.answer.gaps) == (wanted.text, wanted.gaps)
 
 
 def test_async_streams_are_batched_and_leave_the_loop_free(plain, passes):

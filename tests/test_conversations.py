@@ -155,14 +155,17 @@ def user(*parts):
         ({"messages": [{"role": "tool", "content": "4"}]}, r"role of messages\[0\] must be one of"),
         ({"messages": [{"role": "user"}]}, "string or a list of parts"),
         ({"messages": [{"role": "user", "content": " "}]}, "is empty"),
-        ({"messages": [{"role": "user", "content": "Hi", "name": "Al"}]}, "'name' in messages"),
+        ({"messages": [{"role": "user", "content": "Hi", "audio": "Al"}]}, "'audio' in messages"),
         ({"messages": [said("user", "Hi"), said("assistant", "Hi")]}, "last message must be the user's"),
         ({"messages": [said("system", CAT), said("user", "Hi")]}, "only the user's"),
         ({"messages": user({"type": "input_audio"})}, r"type of messages\[0\].content\[0\]"),
         ({"messages": user({"type": "text", "text": 3})}, "must be a string"),
         ({"messages": user({"type": "video"})}, "must give its video once"),
         ({"messages": user({"type": "image", "image": CAT, "min_pixels": 9})}, "'min_pixels' in"),
-        ({"messages": user({"type": "image_url", "image_url": {"url": "a.png", "detail": "low"}})}, "'detail' in"),
+        ({"messages": user({"type": "image_url", "image_url": {"url": "a.png", "detail": "fine"}})}, "detail of"),
+        ({"messages": user({"type": "image", "image": torch.ones(3)})}, "a picture is a path"),
+        ({"messages": user({"type": "image", "url": "file://[x"})}, "is an address"),
+        ({"video": user({"type": "text", "text": "Hi"})}, "messages="),
         ({"messages": user({"type": "image", "url": "data:image/png;base64,@@"})}, "not valid base64"),
         ({"messages": user({"type": "video", "url": "https://example.invalid/a.mp4"})}, "is an address"),
         ({"messages": user(*[{"type": "image", "image": CAT}] * 257)}, "the limit is 256"),
@@ -229,3 +232,41 @@ def test_an_edited_answer_is_tokenised_anew_and_a_bad_file_is_named(smol, clip, 
     ]:
         with pytest.raises(ParallelVLMError, match=problem):
             decoder.chat(clip, history=history)
+
+
+@pytest.mark.parametrize(
+    "names", [["0.0", "0.25", "0.5", "0.75", "1.0"], ["cam1.1", "cam1.2", "cam1.10"], ["t0.25", "t0.5"]]
+)
+def test_a_dot_in_frame_names_gives_the_right_order_or_an_error(tmp_path, names):
+    pictures = tiny.pictures(6, len(names))
+    for picture, name in zip(pictures, names, strict=True):
+        picture.save(tmp_path / f"{name}.png")
+    if names[0] == "t0.25":
+        with pytest.raises(VideoError, match="could come first"):
+            load_video(tmp_path)
+    else:
+        assert load_video(tmp_path).frames.tobytes() == Video(pictures).frames.tobytes()
+
+
+def test_what_clients_add_to_a_message_changes_nothing(smol, clip, tmp_path):
+    decoder, file = VideoSpecDecoder.from_pretrained(smol), io.BytesIO()
+    CAT.save(file, "PNG")
+    encoded, why = base64.b64encode(file.getvalue()).decode(), {"type": "text", "text": "Why?"}
+    parts = [
+        {"type": "image", "image": CAT},
+        {"type": "image", "image": file.getvalue()},
+        {"type": "image", "base64": encoded},
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded}", "detail": "high"}},
+    ]
+    requests = [{"messages": [user(part, why)[0] | {"name": "Al"}]} for part in parts]
+    *answers, by_rate = decoder.generate_batch(
+        [*requests, {"fps": 1}], video=clip, question="Why?", system="Be brief.", num_frames=2, **LONG
+    )
+    assert len({tuple(answer.token_ids) for answer in answers}) == 1
+    assert by_rate.token_ids == decoder.generate(clip, "Why?", system="Be brief.", fps=1, **LONG).token_ids
+
+    chat = decoder.chat(clip, history=[said("user", "What?"), said("assistant", "A ball")])
+    chat.save(path := str(tmp_path / "talk.chat"))
+    assert decoder.chat(clip, history=path).history == chat.history == [("What?", "A ball")]
+    with pytest.raises(ParallelVLMError, match="path of a file"):
+        chat.save(tmp_path)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
+from inspect import iscoroutinefunction
 
 from parallelvlm.engine.accept import Verdict
 from parallelvlm.engine.core import Engine
@@ -25,8 +26,8 @@ class Call:
         remake: Callable[[], Request] | None = None,
     ) -> None:
         """`remake` gives the request anew if a damaged file turns out to have other frames than it promised."""
-        if not (on_progress is None or callable(on_progress)):
-            raise OptionError(f"on_progress must be a function; got {on_progress!r}")
+        if not (on_progress is None or callable(on_progress)) or iscoroutinefunction(on_progress):
+            raise OptionError(f"on_progress must be a function, and not an async one; got {on_progress!r}")
         self.engine, self._on_progress, self._remake = engine, on_progress, remake
         self.request: Request | None = request  # None once the call has ended, which frees its cache
         self.on_start: Callable[[], object] = lambda: None
@@ -76,7 +77,11 @@ class Call:
         return piece
 
     def _report(self, progress: Progress) -> None:
-        if self._on_progress and self._on_progress(progress) is False:
+        try:
+            is_wanted = not self._on_progress or self._on_progress(progress) is not False
+        except StopIteration as error:  # a stream would take it for its own end
+            raise RuntimeError("on_progress raised StopIteration") from error
+        if not is_wanted:
             raise Cancelled(f"cancelled during {progress.stage}")
 
     def close(self, wait: bool = True) -> None:
@@ -87,8 +92,8 @@ class Call:
         try:
             if not request.is_finished:
                 self.engine.cancel(request, wait)
-            is_whole = not (request.picker or request.error or request.is_cancelled)  # a prefill alone
-            if request.is_finished and (self._verdicts or is_whole):
+            is_finished_prefill = not (request.picker or request.error or request.is_cancelled)
+            if request.is_finished and (self._verdicts or is_finished_prefill):
                 self.answer = self._answer(request)
         finally:
             self.on_end(request, self.answer)

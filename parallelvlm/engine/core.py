@@ -14,7 +14,7 @@ from torch import Tensor
 from parallelvlm.drafting import DeviceDraft, Draft
 from parallelvlm.drafting.registry import DrafterRegistry
 from parallelvlm.engine.accept import Verdict, accept
-from parallelvlm.engine.batch import conclude, propose, verify
+from parallelvlm.engine.batch import Verified, conclude, propose, verify
 from parallelvlm.engine.device_sampling import device_sampler
 from parallelvlm.engine.driver import Driver
 from parallelvlm.engine.prefill import Prefiller
@@ -22,6 +22,7 @@ from parallelvlm.engine.prefix import PrefixCache, Tail
 from parallelvlm.engine.request import Request
 from parallelvlm.engine.sampling import Sampler
 from parallelvlm.engine.scheduler import Scheduler
+from parallelvlm.errors import ParallelVLMError
 from parallelvlm.models import Vlm
 from parallelvlm.options import MAX_DRAFT_SIZE, DraftOptions, GenerationOptions, MemoryOptions
 from parallelvlm.runtime.placement import free_bytes
@@ -119,25 +120,31 @@ class Engine:
 
     def _verify(self, batch: Sequence[Request]) -> None:
         starts, drafts = [request.monitor.now() for request in batch], [request.draft or Draft() for request in batch]
-        try:
-            results = verify(self.target.stack, batch)
-        except Exception as error:  # there is no telling whose fault it was, so each tries alone
-            if len(batch) == 1:
-                return self._finish(batch[0], error)
-            results = []
-        if not results:
-            for request in batch:
+        is_alone, results = len(batch) == 1, self._try_pass(batch)
+        if results is None:
+            for request in () if is_alone else batch:  # there is no telling whose fault it was, so each tries alone
                 self._verify([request])
-            return None
+            return
 
         for request, began, draft, verified in zip(batch, starts, drafts, results, strict=True):
             with self._isolated(request):
                 verdict = conclude(self.target.stack, request, verified)
                 request.monitor.timeline.append(span := Span("target", "verify", began, request.monitor.now()))
-                self._emit(request, verdict, (len(draft) + 1) * (len(batch) == 1), span.end - began)
-        if len(batch) > 1 and not any(isinstance(draft, DeviceDraft) for draft in drafts):  # whose time is in it too
+                timed_rows = len(draft) + 1 if is_alone else 0  # a shared pass says nothing of one request's rows
+                self._emit(request, verdict, timed_rows, span.end - began)
+        if not (is_alone or any(isinstance(draft, DeviceDraft) for draft in drafts)):  # whose time is in it too
             rows = sum(len(draft) + 1 for draft in drafts)
             self.drafters.costs.record_batch(len(batch), rows, batch[0].monitor.now() - starts[0])
+
+    def _try_pass(self, batch: Sequence[Request]) -> list[Verified] | None:
+        """None if it failed, which ends a request that was alone in it."""
+        try:
+            return verify(self.target.stack, batch)
+        except Exception as error:
+            if _is_interrupt(error):
+                raise
+            if len(batch) == 1:
+                self._finish(batch[0], error)
         return None
 
     def _prefill(self, request: Request, seconds: float) -> None:
@@ -196,20 +203,28 @@ class Engine:
 
     @contextmanager
     def _isolated(self, request: Request) -> Iterator[None]:
-        """An error ends this request alone, and goes to its client. An interrupt goes on up as well."""
+        """An error ends this request alone, and goes to its client. An interrupt goes to the thread that it hit."""
         try:
             yield
         except BaseException as error:
+            is_interrupt = _is_interrupt(error)
             if not request.is_finished:
-                self._finish(request, error)
-            if not isinstance(error, Exception):
+                cut_short = f"the request was cut short by a {type(error).__name__} in another call; ask again"
+                self._finish(request, ParallelVLMError(cut_short) if is_interrupt else error)
+            if is_interrupt:
                 raise
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        """The next step may be on another thread, so tensors must not take on this one's inference mode."""
-        with self.target.lock, torch.inference_mode(False), torch.no_grad():
+        """A step works for other threads too, so it must not take on this one's inference mode or autocast."""
+        own_types = torch.autocast(self.target.stack.device.type, enabled=False)
+        with self.target.lock, torch.inference_mode(False), torch.no_grad(), own_types:
             yield
+
+
+def _is_interrupt(error: BaseException) -> bool:
+    """What a signal's handler raises, which has nothing to do with the work that it lands in."""
+    return isinstance(error, TimeoutError) or not isinstance(error, Exception)
 
 
 def _tail_of(request: Request) -> Tail:

@@ -1,6 +1,5 @@
 """The prefix cache: a video's rows are computed and stored once, however many requests use them."""
 
-import threading
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -87,7 +86,8 @@ class PrefixCache:
         self.recent, self._keep_ratio = LruCache(limit), keep_ratio
         self.frame_sources: WeakValueDictionary[Hashable, FrameSource] = WeakValueDictionary()  # of those prefixes
         self._in_use: dict[Hashable, Prefix] = {}
-        self._lock = threading.RLock()  # a chat lets go of its prefix when it is collected, which can be at any time
+        # A chat lets go of its prefix when it is collected, which can be inside `recent`. Two locks could deadlock.
+        self._lock = self.recent.lock
 
     def acquire(self, key: Hashable) -> Prefix:
         """The prefix of this key, which may not be built yet. Each call needs its `release`."""

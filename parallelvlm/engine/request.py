@@ -29,7 +29,7 @@ class Proposer(Protocol):
 
 @dataclass(eq=False)
 class Request:
-    """A client fills in the first group of fields and submits it. From then on, only the engine writes to it."""
+    """A client fills in the first group of fields and submits it. It then only takes `events`, or cancels."""
 
     layout: PromptLayout
     ids: list[int]  # the layout's, and any text after them

@@ -22,6 +22,7 @@ class Scheduler:
         self._max_rows, self._spare_rows, self._in_lockstep = max_rows, spare_rows, in_lockstep
         self.waiting: deque[Request] = deque()  # any thread may append to this
         self.running: list[Request] = []
+        self._last_was_text = False
 
     def cancelled(self) -> list[Request]:
         return [request for request in (*self.running, *self.waiting.copy()) if request.is_cancelled]
@@ -38,13 +39,19 @@ class Scheduler:
         decoding = [request for request in self.running if request.is_decoding]
         prefixes = [request.prefix for request in decoding]
         decoding.sort(key=lambda request: prefixes.index(request.prefix))  # neighbours share the reading of theirs
-        unstarted = [request for request in self.running if not request.is_decoding]
-        # Text on a built prefix is quick, so it goes first. Of the requests on one video, the earliest builds it.
-        prefilling = min(unstarted, key=lambda request: not request.prefix.is_built, default=None)
+        prefilling = self._next_prefill()
         if self._in_lockstep:
             return Schedule([] if prefilling else decoding, prefilling)
         ready = [request for request in decoding if request.policy and request.policy.is_ready]
         return Schedule(ready or decoding, prefilling)
+
+    def _next_prefill(self) -> Request | None:
+        """Text on a built prefix is quick, so it does not wait for a new video. The two kinds take turns."""
+        unstarted = [request for request in self.running if not request.is_decoding]
+        texts = [request for request in unstarted if request.prefix.is_built]
+        videos = [request for request in unstarted if not request.prefix.is_built]  # the earliest builds its prefix
+        self._last_was_text = bool(texts) and not (videos and self._last_was_text)
+        return next(iter(texts if self._last_was_text else videos), None)
 
     def _has_room_for(self, request: Request) -> bool:
         """One request is always let in. An answer counts at its longest, so that none is ever pushed out."""

@@ -12,10 +12,10 @@ class LruCache:
     def __init__(self, limit: float) -> None:
         self.limit, self.nbytes = limit, 0
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
 
     def get(self, key: Hashable) -> Any:
-        with self._lock:
+        with self.lock:
             if key not in self._entries:
                 return None
             self._entries.move_to_end(key)
@@ -23,13 +23,13 @@ class LruCache:
 
     def take(self, key: Hashable) -> Any:
         """Removes the value, and returns it."""
-        with self._lock:
+        with self.lock:
             value, size = self._entries.pop(key, (None, 0))
             self.nbytes -= size
             return value
 
     def put(self, key: Hashable, value: Any) -> None:
-        with self._lock:
+        with self.lock:
             self.take(key)
             if (size := value.nbytes) > self.limit or not self.limit:
                 return

@@ -1,5 +1,6 @@
 """From what a caller gives as a video to its chosen frames."""
 
+import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -50,6 +51,10 @@ def read_picture(given: Any, max_pixels: int | None = None) -> Picture:
     options = FrameOptions(2, max_pixels=max_pixels)
     if isinstance(given, Image.Image | np.ndarray):
         return np.array(subsample(Video([given]), options).frames[0])
+    if not (isinstance(given, str | os.PathLike) or hasattr(given, "read")):
+        raise VideoError(
+            f"a picture is a path, a binary file object, a PIL image or an array, not {type(given).__name__}"
+        )
     with reading_frames():
         video = open_video(source := Source(given), options)
         if len(video.timestamps) > 1:

@@ -3,6 +3,9 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +28,22 @@ def is_sequence(given: object) -> bool:
     return isinstance(given, list | tuple)
 
 
-def _by_number(path: Path) -> list[tuple[int, str]]:
-    """So that frame2 comes before frame10."""
-    return [(int(digits or -1), text) for digits, text in re.findall(r"([0-9]*)([^0-9]*)", path.stem.casefold())]
+def _by_number(path: Path, number: str) -> list[tuple[Decimal, str]]:
+    """So that frame2 comes before frame10. `number` is the pattern of one."""
+    parts = re.findall(f"({number})?([^0-9]*)", path.stem.casefold())
+    return [(Decimal(digits or -1), text) for digits, text in parts]
+
+
+def _in_order(files: list[Path]) -> list[Path]:
+    """A dot in a name may be a decimal point, as in 0.25 before 0.5, or part two numbers, as in 1.2 before 1.10."""
+    whole, decimal = (partial(_by_number, number=number) for number in ("[0-9]+", r"[0-9]+(?:\.[0-9]+)?"))
+    by_whole, by_decimal = sorted(files, key=whole), sorted(files, key=decimal)
+    if by_whole == by_decimal or any(decimal(one) == decimal(other) for one, other in pairwise(by_decimal)):
+        return by_whole
+    if all(re.fullmatch(r"[0-9]+(\.[0-9]+)?s?", path.stem) for path in files):  # plain seconds
+        return by_decimal
+    one, other = next(pair for pair in zip(by_whole, by_decimal, strict=True) if pair[0] != pair[1])
+    raise VideoError(f"either of {one} and {other.name} could come first; pass the frames as a list, in order")
 
 
 def _pictures_in(folder: Path) -> list[Path]:
@@ -37,7 +53,7 @@ def _pictures_in(folder: Path) -> list[Path]:
         raise VideoError(f"cannot read {folder}: {(error.strerror or str(error)).lower()}") from error
     if not (files := [path for path in files if not path.name.startswith(".")]):
         raise VideoError(f"{folder} is a directory, and has no pictures to take as frames")
-    return sorted(files, key=_by_number)
+    return _in_order(files)
 
 
 def read_sequence(given: Any, options: FrameOptions, read: Callable[[VideoSource], Picture]) -> Video:

@@ -38,8 +38,8 @@ def with_pauses(function: Callable[[], Result]) -> Generator[None, None, Result]
             has_paused.put(False)
 
     with ThreadPoolExecutor(1, "parallelvlm-tower") as thread:
-        job = thread.submit(run)
         try:
+            job = thread.submit(run)
             while has_paused.get():
                 yield
                 may_resume.put(True)
