@@ -122,6 +122,15 @@ def test_eight_questions_hold_one_copy_of_the_video(smol, passes, megabytes):
     assert [answer.stats.encoded_frames for answer in answers] == [8] + [0] * 7
 
 
+def test_short_questions_on_one_video_are_prefilled_in_one_pass(drafting, alone, monkeypatch):
+    shared, together = [], core.prefill_together
+    monkeypatch.setattr(core, "prefill_together", lambda stack, batch: shared.append(batch) or together(stack, batch))
+    questions = ["Why?", "How?", "Who?", "When?"]
+    answers = drafting.generate(VIDEOS[1], questions, do_sample=False, **exactly(5))
+    assert [answer.token_ids for answer in answers] == [alone(1, question, None, 5) for question in questions]
+    assert max(map(len, shared)) > 1
+
+
 def test_threads_are_batched_and_encode_their_video_once(plain, clip, passes):
     """No caller goes on from its first event until all have theirs, so they must be in the engine together."""
     meeting, met = threading.Barrier(4, timeout=60), threading.local()
@@ -230,12 +239,13 @@ def test_an_interrupt_is_raised_in_the_call_that_it_hit(plain, monkeypatch, inte
 
 def test_questions_on_a_cached_video_do_not_starve_a_new_one(plain):
     plain.generate(VIDEOS[0], "Why?", max_new_tokens=1)
-    streams = [plain.stream(VIDEOS[1], "Why?", max_new_tokens=1)]
-    streams += [plain.stream(VIDEOS[0], "And?", max_new_tokens=1) for _ in range(40)]
-    for stream in streams:
-        stream._call.start()
-    next(streams[0], None)
-    assert 0 < sum(stream._call.request.is_finished for stream in streams[1:]) < 40
+    new = plain.stream(VIDEOS[1], "Why?", max_new_tokens=1)
+    new._call.start()
+    for _ in range(60):
+        (cached := plain.stream(VIDEOS[0], "And?", max_new_tokens=1))._call.start()
+        plain._engine.step()
+    assert new._call.request.is_finished
+    cached.close()
 
 
 def test_a_faulty_progress_callback_is_an_error(plain):

@@ -20,6 +20,7 @@ LONGEST_CHAIN = 15
 DEAREST_PASS = 2.0  # a tree may grow until its pass costs this many plain ones: a few nodes on a CPU, dozens on a GPU
 SMALLEST_TREE = 3
 WORTH_DRAFTING = 1.03  # a smaller promised gain is within the error of the estimates
+FULL_PASS = 1.4  # a batch fills the machine if a second row for each request makes its pass this much dearer
 NEGLIGIBLE = 0.02  # of a plain pass
 
 
@@ -77,8 +78,9 @@ class DraftPolicy:
     def propose(self, room: int, budget: RowBudget) -> Draft | DeviceDraft:
         """A draft of at most `room` tokens, within this request's share of the pass."""
         self._begin_round()
-        room, draft = min(room, budget.draft_size), Draft()
-        chosen = self._choose(room, budget) if room and self._drafters else draft
+        room = min(room, budget.draft_size)
+        may_draft = room and self._drafters and (self._forced or not self._ranks.agree(_fills_machine(budget)))
+        chosen = self._choose(room, budget) if may_draft else Draft()
         self._proposed = time.perf_counter()
         return chosen
 
@@ -175,8 +177,13 @@ class DraftPolicy:
         return max(self._rounds, key=self._rounds.__getitem__, default=idle)
 
 
+def _fills_machine(budget: RowBudget) -> bool:
+    """Then even asking the drafters would cost more than they bring."""
+    return budget.requests > 1 and budget.passes[2] > FULL_PASS * budget.plain
+
+
 def _is_worth_asking(record: TreeRecord, size: int, budget: RowBudget) -> bool:
-    """In a batch that fills the machine, even a good drafter's rows cost as much as they bring."""
+    """In a batch, a drafter's own time is not shared as the pass is."""
     is_free = record.cost.value < NEGLIGIBLE * budget.plain
     pays = budget.requests == 1 or is_free or record.usual_rate(size, budget.passes) > WORTH_DRAFTING / budget.plain
     return pays and record.plays()

@@ -1,7 +1,8 @@
 """One round of speculative decoding for a batch: each request proposes, one pass verifies, and each accepts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from parallelvlm.engine.accept import Verdict, accept
 from parallelvlm.engine.device_sampling import Pick
 from parallelvlm.engine.request import Request
 from parallelvlm.runtime import ops
+from parallelvlm.runtime.cache import Segment
+from parallelvlm.runtime.prompt import text_positions
 from parallelvlm.runtime.stack import Recorder, TextStack
 
 
@@ -28,6 +31,9 @@ class Verified(NamedTuple):
     logits: Tensor  # [rows, vocabulary]
     picks: Sequence[Pick | None]  # by row, those that the device has already made
     states: Sequence[Tensor]  # [rows, taps * width] for each of its listeners
+
+
+Pass = Callable[[TextStack, Sequence[Request]], list[Verified]]
 
 
 def propose(request: Request, budget: RowBudget, scratch_rows: int) -> None:
@@ -61,18 +67,37 @@ def verify(stack: TextStack, batch: Sequence[Request]) -> list[Verified]:
         position = request.anchor_slot + request.layout.shift
         parts.append(draft_rows(request.draft, request.tokens[-1], position, stack.device))
         segments.append(request.cache.segment(len(request.draft) + 1, parts[-1].mask))
-    taps = {tuple(listener.taps) for request in batch for listener in request.listeners}
-    recorder, counts = (
-        Recorder(sorted({layer for layers in taps for layer in layers})),
-        [len(each.ids) for each in parts],
-    )
+    logits, states = _shared_pass(stack, batch, parts, segments)
+    fetched = _fetch(stack, batch, parts, logits)
+    return [Verified(*each, own_states) for each, own_states in zip(fetched, states, strict=True)]
 
+
+def prefill_together(stack: TextStack, batch: Sequence[Request]) -> list[Verified]:
+    """One pass over the few rows of text that each request's cache still lacks. If it fails, nothing has changed."""
+    parts, segments = [], []
+    for request in batch:
+        cache, text = request.cache, request.unwritten
+        cache.make_room(len(text))
+        parts.append(
+            DraftRows(torch.tensor(text), text_positions(cache.length + request.layout.shift, len(text)), None)
+        )
+        segments.append(replace(cache).segment(len(text)))
+    logits, states = _shared_pass(stack, batch, parts, segments)
+    return [Verified(own[-1:], (), own_states) for own, own_states in zip(logits, states, strict=True)]
+
+
+def _shared_pass(
+    stack: TextStack, batch: Sequence[Request], parts: Sequence[DraftRows], segments: Sequence[Segment]
+) -> tuple[Sequence[Tensor], list[list[Tensor]]]:
+    """Each request's logits, and its states for each of its listeners."""
+    taps = {tuple(listener.taps) for request in batch for listener in request.listeners}
+    recorder = Recorder(sorted({layer for layers in taps for layer in layers}))
     ids, positions = _joined([each.ids for each in parts]), _joined([each.positions for each in parts])
+    counts = [len(each.ids) for each in parts]
     logits = stack.step(ids, positions, segments, recorder if taps else None).split(counts)
     states = {layers: recorder.states(layers).split(counts) for layers in taps}
-    return [
-        Verified(own, picks, [states[tuple(listener.taps)][index] for listener in request.listeners])
-        for index, (request, (own, picks)) in enumerate(zip(batch, _fetch(stack, batch, parts, logits), strict=True))
+    return logits, [
+        [states[tuple(listener.taps)][index] for listener in request.listeners] for index, request in enumerate(batch)
     ]
 
 

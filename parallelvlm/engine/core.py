@@ -14,7 +14,7 @@ from torch import Tensor
 from parallelvlm.drafting import DeviceDraft, Draft
 from parallelvlm.drafting.registry import DrafterRegistry
 from parallelvlm.engine.accept import Verdict, accept
-from parallelvlm.engine.batch import Verified, conclude, propose, verify
+from parallelvlm.engine.batch import Pass, Verified, conclude, prefill_together, propose, verify
 from parallelvlm.engine.device_sampling import device_sampler
 from parallelvlm.engine.driver import Driver
 from parallelvlm.engine.prefill import Prefiller
@@ -23,10 +23,11 @@ from parallelvlm.engine.request import Request
 from parallelvlm.engine.sampling import Sampler
 from parallelvlm.engine.scheduler import Scheduler
 from parallelvlm.errors import ParallelVLMError
+from parallelvlm.kernels.plan import MAX_ROWS
 from parallelvlm.models import Vlm
 from parallelvlm.options import MAX_DRAFT_SIZE, DraftOptions, GenerationOptions, MemoryOptions
 from parallelvlm.runtime.placement import free_bytes
-from parallelvlm.stats import Span
+from parallelvlm.stats import Progress, Span
 
 PREFILL_SECONDS = 0.05  # between two passes, a prefill begins no new chunk after this long
 KV_SHARE = 0.5  # of the free memory, for running requests; the rest is for activations and the prefix cache
@@ -98,15 +99,15 @@ class Engine:
             self._driver.run_if_free(self._drop_cancelled)
 
     def step(self) -> None:
-        """Every running answer gets one pass, and then one prompt gets a little further."""
+        """Every running answer gets one pass, and then one prompt, or several short ones, get a little further."""
         self._idle_seconds += time.perf_counter() - self._last_step
         self._drop_cancelled()
         with self._working():
             decoding, prefilling = self.scheduler.schedule()
             if decoding:
                 self._decode(decoding)
-            if prefilling:
-                self._prefill(prefilling, PREFILL_SECONDS if decoding else 0.0)
+            if prefilling and not self._prefill_texts(prefilling):
+                self._prefill(prefilling[0], PREFILL_SECONDS if decoding else 0.0)
         self._last_step = time.perf_counter()
 
     def _decode(self, batch: Sequence[Request]) -> None:
@@ -120,7 +121,7 @@ class Engine:
 
     def _verify(self, batch: Sequence[Request]) -> None:
         starts, drafts = [request.monitor.now() for request in batch], [request.draft or Draft() for request in batch]
-        is_alone, results = len(batch) == 1, self._try_pass(batch)
+        is_alone, results = len(batch) == 1, self._try_pass(verify, batch)
         if results is None:
             for request in () if is_alone else batch:  # there is no telling whose fault it was, so each tries alone
                 self._verify([request])
@@ -136,16 +137,41 @@ class Engine:
             rows = sum(len(draft) + 1 for draft in drafts)
             self.drafters.costs.record_batch(len(batch), rows, batch[0].monitor.now() - starts[0])
 
-    def _try_pass(self, batch: Sequence[Request]) -> list[Verified] | None:
+    def _try_pass(self, run: Pass, batch: Sequence[Request]) -> list[Verified] | None:
         """None if it failed, which ends a request that was alone in it."""
         try:
-            return verify(self.target.stack, batch)
+            return run(self.target.stack, batch)
         except Exception as error:
             if _is_interrupt(error):
                 raise
             if len(batch) == 1:
                 self._finish(batch[0], error)
         return None
+
+    def _prefill_texts(self, waiting: Sequence[Request]) -> bool:
+        """Questions on built prefixes share a pass. False if there were not two that could."""
+        batch, rows = list[Request](), 0
+        for request in waiting if len(waiting) > 1 and not waiting[0].prefill else ():
+            with self._isolated(request):
+                self._prefiller.resume(request)
+            if request.is_finished:
+                return True
+            if request.prefill or (rows := rows + len(request.unwritten)) > MAX_ROWS:
+                break
+            batch.append(request)
+        starts = [request.monitor.now() for request in batch]
+        if len(batch) < 2 or (results := self._try_pass(prefill_together, batch)) is None:
+            return False
+        layers = len(self.target.stack.layers)
+        for request, began, (logits, _, states) in zip(batch, starts, results, strict=True):
+            with self._isolated(request):
+                request.cache.length = len(request.ids)
+                for listener, own in zip(request.listeners, states, strict=True):
+                    listener.observe(own)
+                request.monitor.timeline.append(Span("target", "prefill", began, request.monitor.now()))
+                request.events.append(Progress("prefill", layers, layers))
+                self._first_token(request, logits)
+        return True
 
     def _prefill(self, request: Request, seconds: float) -> None:
         deadline = time.perf_counter() + seconds
@@ -185,7 +211,7 @@ class Engine:
 
     def _finish(self, request: Request, error: BaseException | None = None) -> None:
         """Ends its threads, and leaves what it computed to later requests."""
-        is_prefilled = request.policy is not None and request.prefill is None
+        is_prefilled = request.policy is not None and not request.unwritten
         try:
             if request.prefill:
                 request.prefill.close()

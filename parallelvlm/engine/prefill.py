@@ -40,18 +40,20 @@ class Prefiller:
             prefix.layout, prefix.cache = request.layout, stack.new_cache(0)
             prefix.first_tail = Tail([], prefix.cache.layers)
         if prefix.is_built:
-            self._resume(request)
+            self.resume(request)
         else:
             logits = yield from self._build(request)
-            if request.cache.length == len(request.ids):
+            if not request.unwritten:
                 return logits
         cache = request.cache
-        text, position = request.ids[cache.length :], cache.length + request.layout.shift
+        text, position = request.unwritten, cache.length + request.layout.shift
         cache.make_room(len(text))
         return (yield from self._layers(request, stack.prefill_text(text, position, cache, tap_for(request.listeners))))
 
-    def _resume(self, request: Request) -> None:
-        """Gives the request the prefix, and a copy of the longest run of its text that is known."""
+    def resume(self, request: Request) -> None:
+        """Gives the request its built prefix, and a copy of the longest run of its text that is known."""
+        if request.policy:
+            return
         prefix = request.prefix
         request.layout, request.ids, end = prefix.layout, prefix.layout.shorten(request.ids), prefix.layout.end
         limit = len(request.ids) - 1 if request.max_reused is None else request.max_reused  # the last row's logits

@@ -67,6 +67,11 @@ class Request:
         return bool(self.tokens)
 
     @property
+    def unwritten(self) -> list[int]:
+        """During its prefill: the end of the prompt, which its cache does not have yet."""
+        return self.ids[self.cache.length :]
+
+    @property
     def anchor_slot(self) -> int:
         """The cache holds every token but the newest, the anchor, which the next pass writes here."""
         return len(self.ids) + len(self.tokens) - 1

@@ -140,6 +140,15 @@ class Sampler:
         return "length" if len(answer) >= self.max_new_tokens else None
 
 
+class _MinLength(hf.MinLengthLogitsProcessor):
+    """In place. transformers' builds a mask of the whole vocabulary for each token."""
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        if input_ids.shape[-1] < self.min_length:
+            scores[:, self.eos_token_id[self.eos_token_id < scores.shape[1]]] = -math.inf
+        return scores
+
+
 def _processors(settings: dict[str, Any], prompt_length: int, eos: list[int]) -> list[list[Callable[..., Tensor]]]:
     """transformers' own logits processors in generate's order: those before temperature and top-k, and those after."""
     if "min_new_tokens" in settings:
@@ -150,7 +159,7 @@ def _processors(settings: dict[str, Any], prompt_length: int, eos: list[int]) ->
         ("repetition_penalty", 1, lambda penalty: hf.RepetitionPenaltyLogitsProcessor(float(penalty))),
         ("no_repeat_ngram_size", 0, hf.NoRepeatNGramLogitsProcessor),
         ("bad_words_ids", None, lambda words: hf.NoBadWordsLogitsProcessor(words, eos or None)),
-        *([("min_length", 0, lambda length: hf.MinLengthLogitsProcessor(int(length), eos))] if eos else []),
+        *([("min_length", 0, lambda length: _MinLength(int(length), eos))] if eos else []),
         ("forced_eos_token_id", None, lambda token: hf.ForcedEOSTokenLogitsProcessor(last, token)),
         ("remove_invalid_values", False, lambda _: hf.InfNanRemoveLogitsProcessor()),
         ("suppress_tokens", None, hf.SuppressTokensLogitsProcessor),

@@ -11,7 +11,7 @@ MAX_RUNNING = MAX_ROWS  # each needs a row in every pass
 
 class Schedule(NamedTuple):
     decoding: list[Request]  # they share one pass
-    prefilling: Request | None  # it advances by a chunk or a few
+    prefilling: list[Request]  # the first advances by a chunk or a few, and short texts share a pass
 
 
 class Scheduler:
@@ -39,19 +39,19 @@ class Scheduler:
         decoding = [request for request in self.running if request.is_decoding]
         prefixes = [request.prefix for request in decoding]
         decoding.sort(key=lambda request: prefixes.index(request.prefix))  # neighbours share the reading of theirs
-        prefilling = self._next_prefill()
+        prefilling = self._next_prefills()
         if self._in_lockstep:
             return Schedule([] if prefilling else decoding, prefilling)
         ready = [request for request in decoding if request.policy and request.policy.is_ready]
         return Schedule(ready or decoding, prefilling)
 
-    def _next_prefill(self) -> Request | None:
+    def _next_prefills(self) -> list[Request]:
         """Text on a built prefix is quick, so it does not wait for a new video. The two kinds take turns."""
         unstarted = [request for request in self.running if not request.is_decoding]
         texts = [request for request in unstarted if request.prefix.is_built]
         videos = [request for request in unstarted if not request.prefix.is_built]  # the earliest builds its prefix
         self._last_was_text = bool(texts) and not (videos and self._last_was_text)
-        return next(iter(texts if self._last_was_text else videos), None)
+        return texts if self._last_was_text else videos[:1]
 
     def _has_room_for(self, request: Request) -> bool:
         """One request is always let in. An answer counts at its longest, so that none is ever pushed out."""
