@@ -1,6 +1,7 @@
 """The block drafter: its network, its checkpoints, and its place in the engine."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -222,6 +223,63 @@ def test_a_reduced_vocabulary_in_vllms_form(plain):
         model.draft(model.remember([], states), 7, 6) for model in (ours.model(stack), theirs.model(stack))
     )
     assert first == second
+
+
+def as_speculators(checkpoint, folder, **changes):
+    """As the `speculators` package writes a drafter with a reduced vocabulary."""
+    layer, ids = dict(checkpoint.public()[0].config.settings), checkpoint.tensors["parallelvlm.vocabulary"].long()
+    dflash = dict(layer.pop("dflash_config"))
+    for name in ("architectures", "num_target_layers", "block_size"):
+        del layer[name]
+    settings = {
+        "speculators_model_type": "dflash2" if "selector_rank" in dflash else "dflash",
+        "speculators_config": {"algorithm": "dflash", "verifier": {"name_or_path": "some/model"}},
+        "transformer_layer_config": layer,
+        "aux_hidden_state_layer_ids": [tap + 1 for tap in dflash.pop("target_layer_ids")],
+        "target_hidden_size": None,
+    }
+    extras = {"d2t": ids - torch.arange(len(ids)), "verifier_norm.weight": torch.ones(layer["hidden_size"])}
+    BlockCheckpoint(BlockConfig(settings | dflash | changes), checkpoint.public()[0].tensors | extras).save(folder)
+    return folder
+
+
+@pytest.mark.parametrize("parts", ["dflash", "dflash2"])
+def test_the_speculators_format_gives_the_same_drafts(plain, video, tmp_path, parts):
+    sliding = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 4}
+    ours = random_checkpoint(plain, parts, sliding | ({"is_causal": False} if parts == "dflash2" else {}))
+    theirs, states = plain.with_drafter("block", as_speculators(ours, tmp_path)), torch.randn(9, 96)
+    models = (ours.model(plain._engine.target.stack), theirs._models.block)
+    first, second = (model.draft(model.remember([], states), 7, 6) for model in models)
+    assert (first, models[1].config.taps) == (second, [0, 2])
+
+    anchored = plain.with_drafter("block", as_speculators(ours, tmp_path, sample_from_anchor=True))
+    model, sampled = anchored._models.block, {"do_sample": True, "seed": 1, **LONG}
+    assert len(model.draft(model.remember([], states), 7, 9, branches=1)) == 5
+    assert anchored.generate(video, "Why?", **sampled).token_ids == plain.generate(video, "Why?", **sampled).token_ids
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"speculators_model_type": "eagle3"}, "of the kind eagle3"),
+        ({"aux_hidden_state_layer_ids": [1, 30]}, "it reads layer 29"),
+        ({"transformer_layer_config": {}}, "config.json is damaged"),
+    ],
+)
+def test_a_speculator_that_cannot_serve_is_refused(plain, tmp_path, changes, problem):
+    with pytest.raises(ParallelVLMError, match=problem):
+        plain.with_drafter("auto", as_speculators(random_checkpoint(plain, "dflash"), tmp_path, **changes))
+
+
+def test_vllms_names_for_windows_and_causality(plain):
+    def layers(**dflash):
+        settings = random_checkpoint(plain, "dflash").config.settings
+        config = BlockConfig(settings | {"dflash_config": settings["dflash_config"] | dflash})
+        return {config.attention(layer) for layer in range(2)}
+
+    assert layers() == {(math.inf, False)}
+    assert layers(causal=True) == {(math.inf, True)}
+    assert layers(use_swa=True, swa_window_size=6) == {(6, False)}
 
 
 def test_the_bundled_drafter_is_small_and_has_a_card():

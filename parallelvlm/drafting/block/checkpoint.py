@@ -14,6 +14,7 @@ from parallelvlm.drafting.block.config import FORMAT_VERSION, OURS, BlockConfig
 from parallelvlm.drafting.block.graphed import block_model
 from parallelvlm.drafting.block.model import BlockModel
 from parallelvlm.drafting.block.network import BlockNetwork
+from parallelvlm.drafting.block.speculators import as_dflash, is_speculators_config
 from parallelvlm.errors import ParallelVLMError, first_line
 from parallelvlm.models.loading import safetensors_files
 from parallelvlm.runtime.stack import TextStack
@@ -22,6 +23,7 @@ from parallelvlm.storage import read_json, reading, replacing, write_tensors
 BUNDLED = Path(__file__).with_name("bundled")
 VOCABULARY = f"{OURS}.vocabulary"
 REPAIR = "copy or download it again, or repeat the `parallelvlm train` that wrote it"
+OUTSIDE_NETWORK = ("vocabulary", "d2t", "t2d", "lm_head", "embed_tokens", "verifier_lm_head", "verifier_norm")
 Network = TypeVar("Network", bound=BlockNetwork)
 
 
@@ -58,8 +60,8 @@ class BlockCheckpoint:
     @classmethod
     def read(cls, source: str, settings: dict[str, Any]) -> "BlockCheckpoint":
         """`source` is a folder or a hub id, and `settings` its config."""
-        config = BlockConfig(settings)
         with reading(Path(source, "config.json"), REPAIR):
+            config = BlockConfig(as_dflash(settings, source) if is_speculators_config(settings) else settings)
             if (version := config.ours.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
                 raise ParallelVLMError(f"{source} is a drafter of format {version}; upgrade parallelvlm to read it")
         with reading(Path(source, "model.safetensors.index.json"), REPAIR):
@@ -93,12 +95,15 @@ class BlockCheckpoint:
 
     def mismatch(self, text_config: Any, stack: TextStack | None = None) -> str | None:
         """What it "was made for", if not this target. A published drafter records only the target's shape."""
-        settings = self.config.settings | {"hidden_size": self.config.target_width}
+        layers = text_config.num_hidden_layers  # the `speculators` format does not record this
+        settings = {"num_target_layers": layers} | self.config.settings | {"hidden_size": self.config.target_width}
         target = self.config.ours.get("target", {})
         made_for = f"was made for {target.get('name') or 'another model'}"
         for ours, theirs in {"hidden_size": "hidden_size", "num_target_layers": "num_hidden_layers"}.items():
             if settings.get(ours) != getattr(text_config, theirs):
                 return f"{made_for}: its {ours} is {settings.get(ours)}, not {getattr(text_config, theirs)}"
+        if outside := [tap for tap in self.config.value("target_layer_ids") or () if tap not in range(layers)]:
+            return f"{made_for}: it reads layer {outside[0]}, and this model's are 0 to {layers - 1}"
         if settings.get("vocab_size") != text_config.vocab_size:
             return f"{made_for}: its vocab_size is {settings.get('vocab_size')}, not {text_config.vocab_size}"
         if stack and "signature" in target and not same_weights(target["signature"], stack):
@@ -108,8 +113,7 @@ class BlockCheckpoint:
     def network(self, kind: type[Network]) -> Network:
         weights = {name.removeprefix(f"{OURS}."): tensor for name, tensor in self.tensors.items()}
         weights = {name.replace("_codebook.weight", "_codebook"): tensor for name, tensor in weights.items()}
-        for name in ("vocabulary", "d2t", "t2d", "lm_head.weight", "embed_tokens.weight"):
-            weights.pop(name, None)
+        weights = {name: tensor for name, tensor in weights.items() if name.partition(".")[0] not in OUTSIDE_NETWORK}
         try:
             if not isinstance(self.config.value("mask_token_id"), int):
                 raise ValueError("it has no mask_token_id")

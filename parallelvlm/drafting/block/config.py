@@ -1,5 +1,6 @@
 """A block drafter's shape, as DFlash's `config.json` gives it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,13 +8,15 @@ from typing import Any
 from transformers import Qwen3Config
 
 from parallelvlm.drafting.block.context import VISUAL_ROWS, tap_layers
+from parallelvlm.drafting.block.speculators import is_speculators_config
 
 FORMAT_VERSION = 1
 OURS = "parallelvlm"  # the config section, and the tensor prefix, of all that the public formats lack
 
 
 def is_block_config(settings: Mapping[str, Any]) -> bool:
-    return "dflash_config" in settings or any("DFlash" in name for name in settings.get("architectures") or ())
+    is_named = any("DFlash" in name for name in settings.get("architectures") or ())
+    return is_named or "dflash_config" in settings or is_speculators_config(settings)
 
 
 @dataclass(frozen=True)
@@ -70,8 +73,8 @@ class BlockConfig:
 
     @property
     def taps(self) -> list[int]:
-        default = tap_layers(self.settings["num_target_layers"], self.settings["num_hidden_layers"])
-        return list(self.value("target_layer_ids", default))
+        listed = self.value("target_layer_ids")
+        return list(listed or tap_layers(self.settings["num_target_layers"], self.settings["num_hidden_layers"]))
 
     @property
     def target_width(self) -> int:
@@ -81,6 +84,20 @@ class BlockConfig:
     @property
     def block_size(self) -> int:
         return int(self.value("block_size", 16))
+
+    @property
+    def slots(self) -> int:
+        """How many of a block's rows, the last ones, score a token. In some published drafters the anchor's does."""
+        return self.block_size - (not self.value("sample_from_anchor"))
+
+    def attention(self, layer: int) -> tuple[float, bool]:
+        """A layer's window, and whether it is causal inside a block."""
+        qwen3 = self.qwen3
+        slides = qwen3.layer_types[layer] == "sliding_attention"
+        all_slide = self.value("use_swa") and "sliding_attention" not in qwen3.layer_types
+        size = self.value("swa_window_size") or (self.value("sliding_window") if all_slide else qwen3.sliding_window)
+        causal = next(each for each in (self.value("causal"), self.value("is_causal"), slides) if each is not None)
+        return size if size and (slides or all_slide) else math.inf, bool(causal)
 
     @property
     def visual_rows(self) -> int:

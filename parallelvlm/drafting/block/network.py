@@ -41,7 +41,7 @@ class TwoTapConvolution(nn.Module):
 
 
 class BlockAttention(nn.Module):
-    def __init__(self, config: Any, index: int) -> None:
+    def __init__(self, config: Any, window: float, causal: bool) -> None:
         super().__init__()
         width, self.size, bias = config.hidden_size, config.head_dim, config.attention_bias
         self.q_proj = nn.Linear(width, config.num_attention_heads * self.size, bias)
@@ -49,9 +49,7 @@ class BlockAttention(nn.Module):
         self.v_proj = nn.Linear(width, config.num_key_value_heads * self.size, bias)
         self.o_proj = nn.Linear(config.num_attention_heads * self.size, width, bias)
         self.q_norm, self.k_norm = (RmsNorm(self.size, config.rms_norm_eps) for _ in range(2))
-        sliding = config.layer_types[index] == "sliding_attention"
-        self.window = config.sliding_window if sliding and config.sliding_window else math.inf
-        self.causal = sliding if getattr(config, "is_causal", None) is None else config.is_causal
+        self.window, self.causal = window, causal
 
     def _heads(self, projected: Tensor) -> Tensor:
         return torch.transpose(projected.unflatten(-1, (-1, self.size)), 0, 1)
@@ -109,7 +107,10 @@ class BlockLayer(nn.Module):
         super().__init__()
         qwen3, taps = config.qwen3, config.value("conv_kernel_size")
         width = qwen3.hidden_size
-        self.self_attn, self.mlp = BlockAttention(qwen3, index), SwiGlu(width, qwen3.intermediate_size)
+        self.self_attn, self.mlp = (
+            BlockAttention(qwen3, *config.attention(index)),
+            SwiGlu(width, qwen3.intermediate_size),
+        )
         self.input_layernorm, self.post_attention_layernorm = (RmsNorm(width, qwen3.rms_norm_eps) for _ in range(2))
         self.attention_conv, self.mlp_conv = (
             TwoTapConvolution(width, taps, config.value("conv_group_size")) if taps else None for _ in range(2)
@@ -181,4 +182,4 @@ class BlockNetwork(nn.Module):
         rotation = self._rotation(blocks, anchors[:, None] + torch.arange(blocks.shape[1], device=blocks.device))
         for layer, context in zip(self.layers, memory, strict=True):
             blocks = layer(blocks, *rotation, anchors, context)
-        return torch.as_tensor(self.norm(blocks[:, 1:]))
+        return torch.as_tensor(self.norm(blocks if self.config.value("sample_from_anchor") else blocks[:, 1:]))

@@ -1,0 +1,41 @@
+"""The config of a drafter in the `speculators` format, rewritten as DFlash's own. The tensors have the same names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from parallelvlm.errors import ParallelVLMError
+
+ARCHITECTURES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel"}
+DEFAULTS = {"block_size": 8, "sample_from_anchor": False}
+SECOND_DEFAULTS = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
+OPTIONAL = ("mask_token_id", "input_embedding_scale", "output_multiplier", "final_logit_softcapping")
+
+
+def is_speculators_config(settings: Mapping[str, Any]) -> bool:
+    return "speculators_model_type" in settings or "transformer_layer_config" in settings
+
+
+def as_dflash(settings: Mapping[str, Any], source: str) -> dict[str, Any]:
+    if (kind := settings.get("speculators_model_type", "dflash")) not in ARCHITECTURES:
+        raise ParallelVLMError(f"{source} is a speculator of the kind {kind}; only dflash and dflash2 can be loaded")
+    layer, is_second = dict(settings["transformer_layer_config"]), kind == "dflash2"
+    taps = [state - 1 for state in settings["aux_hidden_state_layer_ids"]]  # there, state 0 is the embeddings
+    dflash = {
+        name: settings.get(name, usual)
+        for name, usual in (DEFAULTS | SECOND_DEFAULTS if is_second else DEFAULTS).items()
+    }
+    dflash |= {name: settings[name] for name in OPTIONAL if settings.get(name) is not None}
+    if settings.get("sliding_window_non_causal", is_second):
+        layer["is_causal"] = False
+    if rope := layer.get("rope_parameters"):  # a copy of the target's, but a drafter's positions have one axis
+        layer["rope_parameters"] = {name: value for name, value in rope.items() if not name.startswith("mrope")}
+    layer.setdefault("head_dim", layer["hidden_size"] // layer["num_attention_heads"])
+    layer.setdefault("use_sliding_window", bool(layer.get("sliding_window")))
+    return layer | {
+        "architectures": [ARCHITECTURES[kind]],
+        "model_type": "qwen3",
+        "target_hidden_size": settings.get("target_hidden_size"),
+        "draft_vocab_size": settings.get("draft_vocab_size"),
+        "block_size": dflash["block_size"],
+        "dflash_config": dflash | {"target_layer_ids": taps},
+    }
