@@ -25,6 +25,10 @@ FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-f
 class BuildApart(build_ext):
     """The builds share one source file, so each needs a folder of its own for the object file."""
 
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = None  # threads would swap the folder under one another
+
     def build_extension(self, ext: Extension) -> None:
         shared = self.build_temp
         self.build_temp = str(Path(shared, ext.name))

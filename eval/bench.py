@@ -15,7 +15,7 @@ from parallelvlm.eval.tables import lossy_lines, machine_line
 from parallelvlm.options import QUESTION, DraftOptions, check_choice, check_integer, check_text
 
 STOCK = ("stock", "stock-bf16", "stock-lookup", "stock-assistant")
-OURS = ("none", "lookup", "self", "small", "block", "auto")
+OURS = ("none", "lookup", "self", "quantized", "small", "block", "auto")
 FAST = "-fast"  # after one of ours: at precision="fast", whatever --precision says
 METHODS = (*STOCK, *OURS, *(name + FAST for name in OURS))
 DEFAULT_METHODS = (*STOCK, *OURS, "auto" + FAST)

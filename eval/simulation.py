@@ -19,6 +19,7 @@ from parallelvlm.drafting import DraftContext
 from parallelvlm.drafting.chain import ChainCosts, ChainDrafter, PrefillTimes
 from parallelvlm.drafting.costs import PassCosts, Tally
 from parallelvlm.drafting.policy import DraftPolicy
+from parallelvlm.drafting.recycling import SuccessorTable
 from parallelvlm.drafting.small import SmallDrafter
 from parallelvlm.engine.batch import conclude, propose, verify
 from parallelvlm.engine.request import Request
@@ -88,7 +89,9 @@ def prefilled(tokens: int, monitor: Monitor) -> tuple[Request, DraftContext]:
     layout = PromptLayout.of(torch.tensor([0]), text_positions(0, 1), [])
     request = Request(layout, [0], sampler, sampler, monitor)
     request.cache, request.tokens, request.uncommitted = KVCache([]), [0], ([0], 0, 0.0)
-    return request, DraftContext([0], sampler, monitor, layout, request.cache, 1, layout.ids.bool, {}, {}, 0)
+    return request, DraftContext(
+        [0], sampler, monitor, layout, request.cache, 1, layout.ids.bool, {}, {}, 0, SuccessorTable()
+    )
 
 
 def simulate(
@@ -101,7 +104,7 @@ def simulate(
     chains: dict[ChainDrafter, Tally] = {SleepingDrafter(model, context): Tally(SleepingDrafter.agreement)}
     with closing(DraftPolicy(options, costs, context, {}, chains, Ranks())) as policy:
         policy.start(PrefillTimes())
-        request.proposer, began = policy, monitor.now()
+        request.proposer, request.policy, began = policy, policy, monitor.now()
         while len(request.tokens) < tokens:
             propose(request, costs.budget(1), 0)
             proposed = monitor.now()

@@ -17,6 +17,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 DRAFTER_CLASSES = {
     "block": "block.drafter:BlockDrafter",
     "lookup": "lookup:LookupDrafter",
+    "quantized": "quantized:QuantizedDrafter",
     "self": "itself:SelfDrafter",
     "small": "small:SmallDrafter",
 }

@@ -1,4 +1,4 @@
-// The 8-bit kernels against the float32 ones, with no Python, so that they can run under an emulator.
+// The integer kernels against the float32 ones, with no Python, so that they can run under an emulator.
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
@@ -38,6 +38,13 @@ static Matrix *random_matrix(int outputs, int inputs, bool gated) {
     return packed(random_floats(2 * outputs * inputs, 0, 1 / sqrt(inputs)), outputs, inputs, gated);
 }
 
+static Matrix *in_four_bits(const Matrix *from) {
+    Matrix *m = memcpy(malloc(sizeof *m), from, sizeof *m);
+    m->panels = allocate(pvlm_int4_bytes(m));
+    pvlm_round_to_int4(from, m, 1);
+    return m;
+}
+
 static void exact_product(const Matrix *m, const float *x, float *out, int rows, int finish) {
     run(linear, &(Linear){m, x, out, rows, finish}, 1, linear_scratch(m, rows));
 }
@@ -65,8 +72,14 @@ static void check_prefill(void) {
     Span span = {ROWS, EARLIER, 0, EARLIER, ROWS};
     Cache buffers = {cache, CAPACITY, cache, CAPACITY};
     pvlm_prefill_layer(&layer, &(Rows){got, cos, sin, ROWS, 1, &span, &buffers}, 1);
-    decoder_layer(&layer, &(Rows){wanted, cos, sin, ROWS, 1, &span, &buffers}, 1);
+    decoder_layer(&layer, &(Rows){wanted, cos, sin, ROWS, 1, &span, &buffers}, (Products){linear, linear_scratch}, 1);
     expect("the prefill's layer", got, wanted, x, ROWS * WIDTH, 0.04);
+
+    const Matrix **matrices[] = {&layer.qkv, &layer.output, &layer.gate_up, &layer.down};
+    for (int i = 0; i < 4; i++) *matrices[i] = in_four_bits(*matrices[i]);
+    got = copy_of(x, ROWS * WIDTH), span.rows = span.tail = 7;
+    pvlm_int4_layer(&layer, &(Rows){got, cos, sin, span.rows, 1, &span, &buffers}, 1);
+    expect("the 4-bit layer", got, wanted, x, span.rows * WIDTH, 0.2);
 }
 
 static void exact_attention(Worker *worker, const void *a) { attention(worker, a, allocate(split_bytes(a))); }

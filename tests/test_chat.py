@@ -28,7 +28,7 @@ def encodings(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("drafter", ["auto", "small", "self"])
+@pytest.mark.parametrize("drafter", ["auto", "small", "self", "quantized"])
 def test_each_answer_is_stock_generate_on_the_conversations_ids(
     decoder, stock, family, clip, video, drafter, encodings
 ):

@@ -37,7 +37,7 @@ def on_card(stock, drafter="none", **options):
 
 @pytest.mark.parametrize("eager", ["0", "1"])
 @pytest.mark.parametrize("schedule", ["sequential", "overlapped"])
-@pytest.mark.parametrize("drafter", ["auto", "lookup", "self", "small", "block"])
+@pytest.mark.parametrize("drafter", ["auto", "lookup", "self", "quantized", "small", "block"])
 def test_every_drafter_gives_stock_tokens(stock, video, wanted, drafter, schedule, eager, tmp_path, monkeypatch):
     monkeypatch.setenv("PARALLELVLM_EAGER", eager)
     plain = on_card(stock)
@@ -57,7 +57,7 @@ def test_threads_share_the_graphs(stock, video, wanted):
 
 
 @pytest.mark.parametrize("sample", [False, True])
-@pytest.mark.parametrize("drafter", ["none", "lookup", "self", "small", "block"])
+@pytest.mark.parametrize("drafter", ["none", "lookup", "self", "quantized", "small", "block"])
 def test_a_round_waits_for_the_device_once(stock, video, drafter, sample, tmp_path, monkeypatch):
     plain, options = on_card(stock), LONG | {"do_sample": sample, "seed": 1, "repetition_penalty": 1.1}
     random_checkpoint(plain).save(tmp_path)

@@ -95,7 +95,7 @@ def test_only_a_family_that_was_trained_to_locate_may(checkpoint, family, tmp_pa
 
 
 def test_only_the_drafters_that_are_loaded_are_offered(service, smol, tmp_path):
-    assert set(service.info.drafters) == {"auto", "self", "lookup", "none"}
+    assert set(service.info.drafters) == {"auto", "self", "quantized", "lookup", "none"}
     with service_for(smol, tmp_path, f"--draft-model={smol}") as other:
         assert set(other.info.drafters) - set(service.info.drafters) == {"small"}
 

@@ -29,7 +29,11 @@ SAMPLED = {"do_sample": True, "seed": 5, "temperature": 0.7, "top_p": 0.9, "repe
 @pytest.mark.parametrize("rules", [{}, SAMPLED], ids=["greedy", "sampled"])
 @pytest.mark.parametrize(
     ("drafter", "schedule"),
-    [*((name, way) for name in ("self", "small") for way in ("sequential", "overlapped")), ("auto", "sequential")],
+    [
+        *((name, way) for name in ("self", "small") for way in ("sequential", "overlapped")),
+        ("quantized", "sequential"),
+        ("auto", "sequential"),
+    ],
 )
 def test_nothing_is_read_before_the_targets_pass(smol, video, tmp_path, monkeypatch, drafter, schedule, rules):
     options = {"max_new_tokens": 30, "min_new_tokens": 30, **rules}
@@ -60,7 +64,7 @@ def test_nothing_is_read_before_the_targets_pass(smol, video, tmp_path, monkeypa
     answer = decoder.generate(video, "Why? Why?", **options)
     assert (answer.token_ids, len(picks)) == (wanted, 1)  # the host picks the first token alone
     assert len(sent) >= answer.stats.target_passes - 2 > 0
-    assert answer.stats.accepted_tokens >= 18 or drafter == "auto"  # a drafter that is the target agrees with it
+    assert answer.stats.accepted_tokens >= {"auto": 0, "quantized": 5}.get(drafter, 18)  # the others are the target
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -76,7 +76,7 @@ def test_every_drafter_and_a_reused_prefill_give_the_plain_tokens(fast, stock, v
     fast.generate(video, "What happens?", max_new_tokens=1)
     plain = fast.generate(video, "Why?", **LONG)
     assert (plain.stats.lossy, plain.stats.reused_tokens > 0) == (("precision",), True)
-    for drafter in ("none", "auto", "lookup", "self", "small"):
+    for drafter in ("none", "auto", "lookup", "self", "quantized", "small"):
         other = fast.with_drafter(drafter, stock.folder if drafter == "small" else None, keep_ratio=0.5)
         answer = other.generate(video, "Why?", **LONG)
         assert (answer.token_ids, answer.gaps[0], answer.stats.reused_tokens) == (plain.token_ids, plain.gaps[0], 0)

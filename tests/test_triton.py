@@ -192,7 +192,11 @@ def test_a_whole_speculative_decode_gives_the_references_tokens(load, stock, vid
     wanted = load("pytorch", stock.folder).generate(video, "Why?", **options).token_ids
     decoder = load("triton", stock.folder)
     random_checkpoint(decoder).save(tmp_path)
-    drafter, model = {"smolvlm": ("block", tmp_path), "llava": ("small", stock.folder)}.get(family, ("self", None))
+    drafter, model = {
+        "smolvlm": ("block", tmp_path),
+        "llava": ("small", stock.folder),
+        "qwen3": ("quantized", None),
+    }.get(family, ("self", None))
     drafting = decoder.with_drafter(drafter, model, keep_ratio=0.9, draft_size=3, schedule="sequential")
     answer = drafting.generate(video, "Why?", **options)
     assert (answer.token_ids, answer.stats.drafter) == (wanted, drafter)

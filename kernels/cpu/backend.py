@@ -1,9 +1,11 @@
 """Tensors in, tensors out. The C side trusts its arguments, so they are checked here."""
 
 import contextlib
+import copy
 import ctypes
 import mmap
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -182,7 +184,7 @@ class FusedLayer:
         epsilon: float,
         scale: float,
     ) -> None:
-        self._library = backend.library
+        self._kernel: Callable[..., object] = backend.library.pvlm_decoder_layer
         self.matrices = matrices
         self._norms = [None if norm is None else norm.detach().float().clone() for norm in norms]
         qkv, output = matrices[:2]
@@ -193,6 +195,14 @@ class FusedLayer:
             *(heads, (qkv.outputs // head_size - heads) // 2, head_size, epsilon, scale),
         )
 
+    def with_matrices(self, matrices: Sequence[Any], kernel: Callable[..., object]) -> "FusedLayer":
+        """The same layer over matrices of the same shapes in another format, which `kernel` reads."""
+        twin = copy.copy(self)
+        twin.matrices, twin._kernel, twin._struct = matrices, kernel, library.Layer.from_buffer_copy(self._struct)
+        own = twin._struct
+        own.qkv, own.output, own.gate_up, own.down = (ctypes.pointer(matrix.struct) for matrix in matrices)
+        return twin
+
     def __call__(self, hidden: Tensor, plan: PassPlan, index: int, kernel: Callable[..., object] | None = None) -> None:
         """Updates `hidden` in place, and writes its keys and values to the caches of the layer at `index`.
 
@@ -200,4 +210,4 @@ class FusedLayer:
         """
         if hidden.shape != (plan.rows, self.matrices[0].inputs) or plan.head_size != self._struct.head_size:
             raise ValueError(f"{tuple(hidden.shape)} rows do not fit the layer or the plan")
-        (kernel or self._library.pvlm_decoder_layer)(self._struct, plan.for_layer(index, hidden), team_size())
+        (kernel or self._kernel)(self._struct, plan.for_layer(index, hidden), team_size())

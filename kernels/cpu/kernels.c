@@ -36,5 +36,5 @@ bool pvlm_attention(const Attention *a, int threads) {
 }
 
 bool pvlm_decoder_layer(const Layer *layer, const Rows *rows, int threads) {
-    return decoder_layer(layer, rows, threads);
+    return decoder_layer(layer, rows, (Products){linear, linear_scratch}, threads);
 }

@@ -35,9 +35,16 @@ typedef struct {
     const Cache *caches;
 } Rows;
 
+// A kind of product: its kernel, which takes a Linear, and the scratch memory that each worker needs for it.
+typedef struct {
+    Kernel *multiply;
+    size_t (*scratch)(const Matrix *m, int64_t rows);
+} Products;
+
 typedef struct {
     const Layer *layer;
     const Rows *rows;
+    Kernel *multiply;
     float *qkv, *mixed, *inner;
     Partial *split;
     Attention *own, *joint;  // each request's, and before those, one for each run of requests on the same prefix
@@ -144,21 +151,21 @@ static void layer_phases(Worker *worker, const void *arguments) {
     float *hidden = job->rows->hidden;
     int64_t rows = job->rows->rows;
 
-    linear(worker, &(Linear){layer->qkv, hidden, job->qkv, rows, STORE, layer->attention_norm, layer->epsilon});
+    job->multiply(worker, &(Linear){layer->qkv, hidden, job->qkv, rows, STORE, layer->attention_norm, layer->epsilon});
     barrier(worker);
     rope_and_cache(worker, job);
     barrier(worker);
     attend_by_request(worker, job);
-    linear(worker, &(Linear){layer->output, job->mixed, hidden, rows, ADD, NULL, 0});
+    job->multiply(worker, &(Linear){layer->output, job->mixed, hidden, rows, ADD, NULL, 0});
     barrier(worker);
-    linear(worker, &(Linear){layer->gate_up, hidden, job->inner, rows, STORE, layer->mlp_norm, layer->epsilon});
+    job->multiply(worker, &(Linear){layer->gate_up, hidden, job->inner, rows, STORE, layer->mlp_norm, layer->epsilon});
     barrier(worker);
-    linear(worker, &(Linear){layer->down, job->inner, hidden, rows, ADD, NULL, 0});
+    job->multiply(worker, &(Linear){layer->down, job->inner, hidden, rows, ADD, NULL, 0});
 }
 
-static bool decoder_layer(const Layer *layer, const Rows *rows, int threads) {
+static bool decoder_layer(const Layer *layer, const Rows *rows, Products products, int threads) {
     int64_t count = rows->rows, qkv_width = layer->qkv->outputs, mixed_width = layer->output->inputs;
-    LayerJob job = {.layer = layer, .rows = rows};
+    LayerJob job = {.layer = layer, .rows = rows, .multiply = products.multiply};
     size_t split = 0;
     for (int64_t request = 0; request < rows->requests; request++) {
         Attention a = attention_of(&job, request, 0);
@@ -175,8 +182,8 @@ static bool decoder_layer(const Layer *layer, const Rows *rows, int threads) {
     job.inner = job.mixed + count * mixed_width;
     plan_attention(&job, job.inner + count * layer->down->inputs);
 
-    size_t scratch = MAX(linear_scratch(layer->qkv, count), linear_scratch(layer->output, count));
-    bool done = run(layer_phases, &job, threads, MAX(scratch, linear_scratch(layer->down, count)));
+    size_t scratch = MAX(products.scratch(layer->qkv, count), products.scratch(layer->output, count));
+    bool done = run(layer_phases, &job, threads, MAX(scratch, products.scratch(layer->down, count)));
     free(shared);
     return done;
 }

@@ -45,6 +45,7 @@ class ChainCosts(NamedTuple):
     crowding: float  # how much the drafter and the target slow each other when they run at once
     startup: float = 0.0  # what the target's prefill will not hide
     can_overlap: bool = True
+    runner_up: float = 0.0  # the share of its misses that `propose_tree` makes good
 
 
 def crowding(drafter: torch.device, target: torch.device) -> float:
@@ -82,6 +83,17 @@ class ChainDrafter(Drafter):
     @abstractmethod
     def write(self, answer: list[int], committed: int) -> Iterator[int | Tensor]:
         """The tokens after `answer`, of which the target has emitted the first `committed`. A tensor is unread."""
+
+    def prepare(self) -> bool:
+        """The policy would like it to draft. Does a little of any work that must come first, and says if it can."""
+        return True
+
+    def propose_tree(self, depth: int, deepest: int, least_chance: float) -> Draft | DeviceDraft:
+        """A chain of `depth` with a runner-up beside each token.
+
+        If it can tell the chain's chance as it writes, it goes on until that is below `least_chance`, or to `deepest`.
+        """
+        return self.propose(depth)
 
     def prefill_in_background(self, prefill: Callable[[], None]) -> None:
         """For a drafter with a cache of its own. `prefill` should call `checkpoint` now and then."""
@@ -138,7 +150,9 @@ class ChainDrafter(Drafter):
         with monitor.span("drafter", "draft"):
             while written < room and not self._refuted() and not (answer and sampler.finish_reason(answer)):
                 self.checkpoint()
-                if isinstance(token := next(tokens), Tensor):
+                if (token := next(tokens, None)) is None:
+                    break
+                if isinstance(token, Tensor):
                     unread.append(token)
                 else:
                     answer.append(token)

@@ -26,6 +26,11 @@ class DeviceDraft:
     def chain(cls, tokens: Tensor) -> "DeviceDraft":
         return cls(tokens, torch.arange(len(tokens), device=tokens.device))
 
+    def with_siblings(self, tokens: Tensor) -> "DeviceDraft":
+        """This chain, with another token beside each of its last ones."""
+        parents = torch.cat([self._parents, self._parents[-len(tokens) :]])
+        return DeviceDraft(torch.cat([self._tokens, tokens]), parents)
+
     def first(self, size: int, beside: Draft) -> "DeviceDraft":
         """Its first nodes, in the rows after those of a tree that the host has."""
         cut = copy.copy(self)

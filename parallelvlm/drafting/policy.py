@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from torch import Tensor
+
 from parallelvlm.drafting.chain import ChainDrafter, PrefillTimes
 from parallelvlm.drafting.costs import PassCosts, RowBudget, Tally
 from parallelvlm.drafting.device import DeviceDraft
@@ -91,15 +93,27 @@ class DraftPolicy:
         plans = [self._plan(record, room, budget) for record in self._chains.values()]
         tree, best, plans = self._ranks.agree((tree, best, plans))
         for drafter, plan in zip(self._chains, plans, strict=True):
-            if plan.rate > best.rate:
+            if plan.rate > best.rate and drafter.prepare():
                 best, self._driving = plan, drafter
         if self._driving:
-            self._driving.overlapped = best.overlapped
             self._rounds[self._driving.name, "overlapped" if best.overlapped else "sequential"] += 1
-            return self._ranks.agree(self._taken(self._driving.propose(best.size)))
+            return self._ranks.agree(self._taken(self._drive(self._driving, best, room, budget)))
         if tree:
             self._rounds[next(drafter.name for drafter, offer in self._offers.items() if offer), "sequential"] += 1
         return tree
+
+    def _drive(self, drafter: ChainDrafter, plan: Plan, room: int, budget: RowBudget) -> Draft | DeviceDraft:
+        drafter.overlapped = plan.overlapped
+        if not plan.is_tree:
+            return drafter.propose(plan.size)
+        # One more level pays if the chance of reaching it is above the tokens that its time would bring elsewhere.
+        step, passes = self._chains[drafter].steps[False].value, budget.passes
+        two_rows = (passes[2 * plan.size + 1] - passes[1]) / plan.size
+        tree = drafter.propose_tree(plan.size, min(room, LONGEST_CHAIN), min((step + two_rows) * plan.rate, 1))
+        if isinstance(tree, DeviceDraft) or not tree:
+            return tree
+        spent = step * max(tree.depths())
+        return tree.first(best_size(tree.chances, range(1, min(len(tree), room) + 1), passes, spent)[1])
 
     def _best_tree(self, room: int, budget: RowBudget) -> tuple[Draft | DeviceDraft, float]:
         """Joins the trees of the drafters that earn their cost, and cuts where a node stops paying for its row."""
@@ -125,7 +139,11 @@ class DraftPolicy:
         schedule = self._options.schedule
         if schedule == "auto" and budget.requests > 1:  # a thread for each request would crowd the target out
             schedule = "sequential"
-        return record.plan(self._sizes(min(room, self._options.draft_size or LONGEST_CHAIN)), schedule, budget.passes)
+        largest = min(room, self._options.draft_size or LONGEST_CHAIN)
+        trees = (
+            [] if self._options.draft_size or schedule == "overlapped" else record.tree_plans(largest, budget.passes)
+        )
+        return max([record.plan(self._sizes(largest), schedule, budget.passes), *trees])
 
     def _sizes(self, largest: int) -> range:
         fixed = self._options.draft_size
@@ -136,6 +154,11 @@ class DraftPolicy:
             self._unread.append(draft)
             return draft
         return draft.read()
+
+    def scored(self, tokens: Sequence[int], logits: Tensor) -> None:
+        """The target's logits after each row of a pass."""
+        for drafter in self._offers:
+            drafter.scored(tokens, logits)
 
     def commit(self, tokens: Sequence[int], rows: int = 0, seconds: float = 0.0) -> None:
         """The target emitted `tokens`. If that was in a pass of this request alone, it had `rows` in `seconds`."""
@@ -169,6 +192,9 @@ class DraftPolicy:
         with ExitStack() as closing:  # one that raises does not keep the others open
             for drafter in self._drafters:
                 closing.callback(drafter.close)
+
+    def is_pruned(self, name: str) -> bool:
+        return all(drafter.is_pruned for drafter in self._drafters if drafter.name == name)
 
     @property
     def choice(self) -> tuple[str, str]:

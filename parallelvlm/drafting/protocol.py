@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from parallelvlm.drafting.recycling import SuccessorTable
 from parallelvlm.models import PromptLayout, Vlm
 from parallelvlm.runtime.cache import KVCache
 from parallelvlm.stats import Monitor
@@ -98,6 +99,14 @@ class Draft:
         """The best smaller tree, if this one was grown."""
         return Draft(self.tokens[:size], self.parents[:size], self.chances[:size])
 
+    def likelier_than(self, chance: float) -> "Draft":
+        """Its nodes of a higher chance, if this tree was grown."""
+        return self.first(sum(own > chance for own in self.chances))
+
+    def after(self, chain: Sequence[int]) -> "Draft":
+        """This tree under the end of a chain."""
+        return Draft([*chain, *self.tokens], [*range(len(chain)), *(parent + len(chain) for parent in self.parents)])
+
     def child(self, row: int, token: int) -> int | None:
         pairs = enumerate(zip(self.parents, self.tokens, strict=True), 1)
         return next((child for child, pair in pairs if pair == (row, token)), None)
@@ -127,7 +136,8 @@ class Sampling(Protocol):
     temperature: float
 
     def pick(self, logits: Tensor, answer: Sequence[int]) -> tuple[int, float]: ...
-    def guess(self, logits: Tensor, written: int, repeats: Tensor) -> Tensor: ...
+    def best_two(self, logits: Tensor, answer: Sequence[int]) -> tuple[int, int, float]: ...
+    def guess(self, logits: Tensor, written: int, repeats: Tensor, count: int = 1) -> Tensor: ...
     def repeats(self, answer: Sequence[int]) -> Tensor: ...
     def noise_key(self, written: int) -> int: ...
     def finish_reason(self, answer: Sequence[int]) -> str | None: ...
@@ -147,6 +157,7 @@ class DraftContext:
     shared: dict[str, Any]  # by drafter: what it keeps with the video's prefix, for all requests. Each has `nbytes`
     saved: Mapping[str, Any]  # by drafter: what it saved in the request that this one has its reused rows from
     reused: int
+    successors: SuccessorTable  # the engine's, or else this request's own
 
     @property
     def kept_rows(self) -> float:
@@ -178,6 +189,12 @@ class Drafter(ABC):
     sees_video: ClassVar[bool] = True  # so the prefill has to score the visual rows
     scratch_rows: ClassVar[int] = 0  # the slots that it uses at the far end of the request's cache
     taps: Sequence[int] = ()
+    is_pruned = True  # if it sees the video: only the kept rows
+
+    @classmethod
+    def serves(cls, target: Vlm, models: Mapping[str, Any], by_name: bool) -> bool:
+        """Whether an engine has it at hand. `models` are the draft models that were loaded, by drafter."""
+        return bool(models.get(cls.name)) or not cls.needs_model
 
     @classmethod
     def shared_model(cls, target: Vlm, loaded: Any) -> Any:
@@ -203,6 +220,9 @@ class Drafter(ABC):
 
     def verified(self, draft: Draft, rows: Sequence[int]) -> None:
         """As in `Listener`."""
+
+    def scored(self, tokens: Sequence[int], logits: Tensor) -> None:
+        """The target's logits after each row of the last pass, if this drafter was asked for a tree in that round."""
 
     def save(self) -> Any:
         """What a later request gets as `saved`, if anything. It has `nbytes`, and must not change afterwards."""

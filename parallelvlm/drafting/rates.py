@@ -15,6 +15,12 @@ def sequential_rate(agreement: float, size: int, step: float, passes: Sequence[f
     return sum(agreement**depth for depth in range(size + 1)) / (passes[size + 1] + size * step)
 
 
+def tree_rate(agreement: float, runner_up: float, depth: int, step: float, passes: Sequence[float]) -> float:
+    """A chain with a second guess beside each token, which is right in the share `runner_up` of the misses."""
+    either = agreement + (1 - agreement) * runner_up
+    return (1 + either * sum(agreement**level for level in range(depth))) / (passes[2 * depth + 1] + depth * step)
+
+
 def overlapped_rate(agreement: float, size: int, step: float, passes: Sequence[float]) -> float:
     """Rounds with nothing pending and rounds with a window pending come in the ratio 1 - a^size to a."""
     seconds = (1 - agreement**size) * max(passes[1], size * step) + agreement * max(passes[size], size * step)
@@ -25,6 +31,7 @@ class Plan(NamedTuple):
     rate: float
     size: int
     overlapped: bool = False
+    is_tree: bool = False  # then `size` is its depth
 
 
 class ChainRecord:
@@ -45,6 +52,12 @@ class ChainRecord:
             if schedule != "sequential":
                 plans.append(Plan(overlapped_rate(agreement, size, self.steps[True].value, dragged), size, True))
         return max(plans)
+
+    def tree_plans(self, largest: int, passes: Sequence[float]) -> list[Plan]:
+        """Of at most `largest` nodes."""
+        agreement, runner_up, step = self.agreement.value, self.costs.runner_up, self.steps[False].value
+        depths = range(1, largest // 2 + 1) if runner_up else ()
+        return [Plan(tree_rate(agreement, runner_up, depth, step, passes), depth, is_tree=True) for depth in depths]
 
     def repays_startup(self, plan: Plan, steps: int) -> bool:
         saving = steps * (1 - 1 / plan.rate)

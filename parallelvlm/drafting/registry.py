@@ -8,6 +8,7 @@ from parallelvlm.drafting.chain import ChainDrafter
 from parallelvlm.drafting.costs import PassCosts, Tally, time_passes
 from parallelvlm.drafting.policy import DraftPolicy
 from parallelvlm.drafting.protocol import DraftContext, Drafter
+from parallelvlm.drafting.recycling import SuccessorTable
 from parallelvlm.drafting.trees import TreeRecord
 from parallelvlm.models import Vlm
 from parallelvlm.options import DRAFTER_CLASSES, DraftOptions
@@ -24,11 +25,12 @@ class DrafterRegistry:
         self._models = {
             kind: kind.shared_model(target, models.get(kind.name))
             for kind in classes
-            if models.get(kind.name) or not kind.needs_model
+            if kind.serves(target, models, options.drafter == kind.name)
         }
         self._chains = {kind: Tally(kind.agreement) for kind in self._models if issubclass(kind, ChainDrafter)}
         self._trees = {kind: TreeRecord() for kind in self._models if kind not in self._chains}
         self.costs = PassCosts(time_passes(target.stack) if classes else {1: 1.0})  # plain decoding chooses nothing
+        self.successors = SuccessorTable()
         self.seeing_video = {kind.name for kind in self._models if kind.sees_video}
         self.scratch_rows = max((kind.scratch_rows for kind in self._models), default=0)
 

@@ -123,9 +123,10 @@ def _fetch(
 
 def conclude(stack: TextStack, request: Request, verified: Verified) -> Verdict:
     """Accepts what the target agrees with, and drops the other rows from the cache."""
-    assert request.draft is not None and request.picker
+    assert request.draft is not None and request.picker and request.policy
     draft, request.draft = request.draft.read(), None
     verdict = accept(draft, verified.logits, request.tokens, request.picker, verified.picks)
+    request.policy.scored([request.tokens[-1], *draft.tokens], verified.logits)
     stack.keep_path(request.cache, request.anchor_slot, verdict.rows)
     for listener, states in zip(request.listeners, verified.states, strict=True):
         listener.observe(states)

@@ -102,7 +102,10 @@ class Call:
         assert request.policy
         verdicts, visual_tokens = self._verdicts, request.layout.visual_tokens
         drafter, schedule = request.policy.choice
-        saw_video = drafter in self.engine.drafters.seeing_video and visual_tokens > 0
+        kept, kept_tokens = None, 0
+        if drafter in self.engine.drafters.seeing_video and visual_tokens:
+            keep = request.prefix.keep() | (not request.policy.is_pruned(drafter))
+            kept, kept_tokens = request.prefix.patches(keep).tolist(), visual_tokens - int((~keep).sum())
         monitor, times = request.monitor, request.times[: len(verdicts)] or [request.monitor.now()]
         stats = Stats(
             drafter=drafter,
@@ -112,7 +115,7 @@ class Call:
             prompt_tokens=len(request.ids),
             reused_tokens=request.reused,
             visual_tokens=visual_tokens,
-            kept_visual_tokens=visual_tokens - int((~request.prefix.keep()).sum()) if saw_video else 0,
+            kept_visual_tokens=kept_tokens,
             new_tokens=len(self._tokens),
             target_passes=len(verdicts[1:]),
             drafted_tokens=sum(verdict.drafted for verdict in verdicts),
@@ -133,7 +136,7 @@ class Call:
             stats=stats,
             drafted=[index < verdict.accepted for verdict in verdicts for index in range(len(verdict.tokens))],
             gaps=[gap for verdict in verdicts for gap in verdict.gaps],
-            kept=request.prefix.kept_patches().tolist() if saw_video else None,
+            kept=kept,
             timeline=sorted(monitor.timeline, key=lambda span: span.start),
         )
 

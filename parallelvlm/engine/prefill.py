@@ -10,6 +10,7 @@ from parallelvlm.drafting.chain import PrefillTimes
 from parallelvlm.drafting.listeners import StateRecorder, tap_for
 from parallelvlm.drafting.policy import DraftPolicy
 from parallelvlm.drafting.pruning import TokenScorer
+from parallelvlm.drafting.recycling import SuccessorTable
 from parallelvlm.drafting.registry import DrafterRegistry
 from parallelvlm.engine.prefix import Tail
 from parallelvlm.engine.request import Request
@@ -118,6 +119,7 @@ class Prefiller:
             shared=request.prefix.drafters,
             saved=tail.drafters if tail else {},
             reused=request.reused,
+            successors=self.drafters.successors if self.frame_cache.limit else SuccessorTable(),
         )
         policy = request.policy = self.drafters.policy(context, drafts=bool(request.picker) and not request.proposer)
         request.proposer = request.proposer or policy

@@ -71,9 +71,9 @@ class Prefix:
             self._keep = keep
         return self._keep
 
-    def kept_patches(self) -> Tensor:
-        """[pictures, tokens down, tokens across]. Inputs that are not one video come as a single row."""
-        layout, keep = self.layout.unpruned_rows(self.keep())
+    def patches(self, kept_rows: Tensor) -> Tensor:
+        """A mask of rows as [pictures, tokens down, tokens across]. Other inputs than one video give one row."""
+        layout, keep = self.layout.unpruned_rows(kept_rows)
         kept = keep[layout.frames != TEXT].view(layout.grid or (1, 1, layout.visual_tokens))
         pictures = layout.media[0].pictures if layout.grid else 1
         return torch.repeat_interleave(kept, -(-pictures // len(kept)), 0)[:pictures]

@@ -112,27 +112,32 @@ class Sampler:
 
     def pick(self, logits: Tensor, answer: Sequence[int]) -> tuple[int, float]:
         """The next token, and how far ahead of the runner-up it is, in logits."""
+        token, _, gap = self.best_two(logits, answer)
+        return token, gap
+
+    def best_two(self, logits: Tensor, answer: Sequence[int]) -> tuple[int, int, float]:
         scores = self.scores(logits, answer).numpy()  # NumPy's argmax is several times quicker
         token = int(scores.argmax())
         best, scores[token] = float(scores[token]), -math.inf
-        return token, (best - float(scores.max())) * self.temperature
+        runner_up = int(scores.argmax())
+        return token, runner_up, (best - float(scores[runner_up])) * self.temperature
 
     def repeats(self, answer: Sequence[int]) -> Tensor:
         """The tokens that the repetition penalty falls on."""
         return torch.cat([self._repeated, torch.tensor(answer, dtype=torch.long)])
 
-    def guess(self, logits: Tensor, written: int, repeats: Tensor) -> Tensor:
-        """`pick` for a drafter, as a tensor [1], with no wait for the device. It ignores the rules that ban tokens."""
+    def guess(self, logits: Tensor, written: int, repeats: Tensor, count: int = 1) -> Tensor:
+        """A drafter's best `count` picks, with no wait for the device. It ignores the rules that ban tokens."""
         scores: Any = logits[None, : self.vocabulary].float()
         for penalty in self.penalties:
             scores = penalty(repeats[None].clamp(max=scores.shape[1] - 1), scores)
         if self.seed is None:
-            return torch.argmax(scores, 1)
-        batch, tokens = torch.topk(scores, min(self.top_k or self.vocabulary, scores.shape[1]))
+            return torch.argmax(scores, 1) if count == 1 else torch.topk(scores[0], count).indices
+        batch, tokens = torch.topk(scores, min(max(self.top_k or self.vocabulary, count), scores.shape[1]))
         batch = self.tempered(batch)
         for warper in self.warpers:
             batch = batch if isinstance(warper, hf.EtaLogitsWarper) else warper(None, batch)  # that one would wait
-        return tokens[0, (batch + self.noise(written, tokens)).argmax(1)]
+        return tokens[0, (batch + self.noise(written, tokens))[0].topk(count).indices]
 
     def finish_reason(self, answer: Sequence[int]) -> str | None:
         if answer[-1] in self.eos or (self._stops and self._stops(self._ids(answer), None).item()):

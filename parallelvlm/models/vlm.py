@@ -17,6 +17,7 @@ from parallelvlm.models.template import Message, Template, first_turn
 from parallelvlm.options import PRECISIONS, check_choice
 from parallelvlm.runtime.backends import packer_for, text_stack
 from parallelvlm.runtime.hooks import Hooks
+from parallelvlm.runtime.int4 import Int4Copy
 from parallelvlm.runtime.lru import LruCache
 from parallelvlm.runtime.placement import ModelLock, Ranks, device_of
 from parallelvlm.runtime.prompt import TEXT, Prompt
@@ -62,6 +63,7 @@ class Vlm:
         packer = packer_for(model, device_of(embedding), dtype or embedding.weight.dtype, ours, precision)
         self.precision = "fast" if packer and packer.int8 else "exact"  # the one in effect
         self.stack = text_stack(model.get_decoder(), model.lm_head, self.family.axes, packer, self.ranks)
+        self.int4 = Int4Copy(self.stack, model.get_decoder(), model.lm_head, self.family.axes)
         self.tower = Tower(model, packer)
         if packer and ours:  # a layer that could not be packed gets float32 activations too
             model.get_decoder().layers.float()

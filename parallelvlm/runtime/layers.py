@@ -1,5 +1,6 @@
 """One decoder layer: through the model's own submodules, and as one call of the CPU kernel."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from parallelvlm.kernels.cpu import CpuBackend, FusedLayer, PassPlan
+from parallelvlm.kernels.cpu.int8 import Int4Matrix, Int8Backend
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.cache import Segment
 from parallelvlm.runtime.hooks import is_stock_layer
@@ -120,6 +122,11 @@ class PackedLayer(ModuleLayer):
     @property
     def nbytes(self) -> int:
         return sum(matrix.nbytes for matrix in self._fused.matrices)
+
+    def in_four_bits(self, backend: Int8Backend) -> "PackedLayer":
+        twin, matrices = copy.copy(self), [Int4Matrix(backend, matrix) for matrix in self._fused.matrices]
+        twin._fused, twin._int8 = self._fused.with_matrices(matrices, backend.library.pvlm_int4_layer), None
+        return twin
 
     @staticmethod
     def fits(module: Any, backend: CpuBackend) -> bool:

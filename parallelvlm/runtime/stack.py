@@ -1,5 +1,6 @@
 """The language model's layer loop. It keeps no state: the caller owns the cache."""
 
+import copy
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -87,10 +88,17 @@ class TextStack:
         self.dtype: torch.dtype = torch.float32 if packer else self._embedding.weight.dtype  # of the activations
         self.backend = packer.backend.instruction_set if packer and packed else "pytorch"
 
+    def with_weights(self, layers: Sequence[ModuleLayer], head: Any) -> "TextStack":
+        """Other layers of the same shape, between this one's embedding and final norm."""
+        twin = copy.copy(self)
+        twin.layers, twin.head, twin._rounds = list(layers), head, False
+        vars(twin).pop("nbytes", None)
+        return twin
+
     @cached_property
     def nbytes(self) -> int:
         """Of the weights that every step reads."""
-        head = [self.head] if isinstance(self.head, PackedMatrix) else self.head.parameters()
+        head = self.head.parameters() if isinstance(self.head, torch.nn.Module) else [self.head]
         return sum(part.nbytes for part in (*self.layers, *head))
 
     @cached_property

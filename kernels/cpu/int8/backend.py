@@ -51,6 +51,27 @@ class Int8Matrix:
         return out
 
 
+class Int4Matrix:
+    """A packed matrix rounded to 4 bits. It takes that one's place in a `FusedLayer` that runs on `pvlm_int4_layer`."""
+
+    def __init__(self, backend: Int8Backend, packed: PackedMatrix) -> None:
+        self._library, self._bias = backend.library, packed.bias
+        self.inputs, self.outputs = packed.inputs, packed.outputs
+        self.nbytes: int = self._library.pvlm_int4_bytes(packed.struct)
+        self._groups = backend.exact.allocate(self.nbytes)
+        self.struct = type(packed.struct).from_buffer_copy(packed.struct)
+        self.struct.panels = self._groups.data_ptr()
+        self._library.pvlm_round_to_int4(packed.struct, self.struct, team_size())
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.shape[-1] != self.inputs:
+            raise ValueError(f"expected rows of {self.inputs} inputs, not {tuple(x.shape)}")
+        x = x.contiguous()
+        out = x.new_empty(*x.shape[:-1], self.outputs)
+        self._library.pvlm_int4_linear(self.struct, address(x), address(out), x.numel() // self.inputs, team_size())
+        return out
+
+
 class Norm(NamedTuple):
     gain: Tensor
     bias: Tensor | None  # LayerNorm has one, and RMSNorm has none

@@ -69,6 +69,10 @@ INLINE ivec widen(ivec sums) { return (ivec)X86(madd_epi16)((native)sums, X86(se
 #endif
 #endif
 
+#ifndef NARROW_SUMS
+INLINE ivec widen(ivec sums) { return sums; }
+#endif
+
 // Each lane's partner at a distance that is a power of two.
 INLINE vec partners(vec x, const int distance) {
     vec swapped;

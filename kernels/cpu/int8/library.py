@@ -56,4 +56,8 @@ def load(build: str) -> ctypes.CDLL:
         ("linear", c_bool, [POINTER(Int8Matrix), c_void_p, c_void_p, c_int64, c_int]),
         ("encoder_layer", c_bool, [POINTER(Int8Layer), POINTER(Patches), c_int]),
         ("prefill_layer", c_bool, [POINTER(Layer), POINTER(Rows), c_int]),
+        ("int4_bytes", c_int64, [POINTER(Matrix)]),
+        ("round_to_int4", c_bool, [POINTER(Matrix), POINTER(Matrix), c_int]),
+        ("int4_linear", c_bool, [POINTER(Matrix), c_void_p, c_void_p, c_int64, c_int]),
+        ("int4_layer", c_bool, [POINTER(Layer), POINTER(Rows), c_int]),
     )
