@@ -106,7 +106,7 @@ def simulate(
         policy.start(PrefillTimes())
         request.proposer, request.policy, began = policy, policy, monitor.now()
         while len(request.tokens) < tokens:
-            propose(request, costs.budget(1), 0)
+            propose(request, costs.budget(1))
             proposed = monitor.now()
             verdict = conclude(stack, request, *verify(stack, [request]))
             request.tokens += verdict.tokens

@@ -36,12 +36,12 @@ class Verified(NamedTuple):
 Pass = Callable[[TextStack, Sequence[Request]], list[Verified]]
 
 
-def propose(request: Request, budget: RowBudget, scratch_rows: int) -> None:
+def propose(request: Request, budget: RowBudget) -> None:
     """A drafter hears of a verdict only now, after the client could take it, so no token waits for a drafter."""
     assert request.proposer and request.picker
     request.proposer.commit(*request.uncommitted)
     room = request.picker.max_new_tokens - len(request.tokens) - 1
-    request.cache.make_room(1 + min(room, budget.draft_size) + scratch_rows)  # no drafter's thread is at work now
+    request.cache.make_room(1 + min(room, budget.draft_size))  # no drafter's thread is at work now
     request.draft = request.proposer.propose(room, budget)
 
 

@@ -115,7 +115,7 @@ class Engine:
         for request in batch:
             if request.draft is None:  # else an interrupt cut the last step short
                 with self._isolated(request):
-                    propose(request, budget, self.drafters.scratch_rows)
+                    propose(request, budget)
         if batch := [request for request in batch if not request.is_finished]:
             self._verify(batch)
 

@@ -18,10 +18,11 @@ from parallelvlm.runtime import ops
 class Memory(NamedTuple):
     layers: list[Tensor]  # the context's keys and values
     skipped: int  # how many of the target's rows it lacks
+    unread: list[Tensor]  # the target's states for the rows after those, which a full batch never gets to read
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.nbytes for layer in self.layers)
+        return sum(layer.nbytes for layer in (*self.layers, *self.unread))
 
 
 class BlockDrafter(Drafter):
@@ -33,10 +34,12 @@ class BlockDrafter(Drafter):
         self._model, self._context, self.taps = model, context, model.config.taps
         self._memory: list[Tensor] = []
         self._skipped: int | None = None  # None until it has taken in the video
-        if context.reused:
-            layers, self._skipped = context.saved[self.name]
-            self._memory = [layer[:, :, : context.reused - self._skipped] for layer in layers]
         self._unread: list[Tensor] = []  # the target's states that are not in `_memory` yet
+        if context.reused:
+            layers, self._skipped, unread = context.saved[self.name]
+            rows, read = context.reused - self._skipped, layers[0].shape[2] if layers else 0
+            self._memory = [layer[:, :, :rows] for layer in layers]
+            self._unread = [states[: rows - read] for states in unread if rows > read]
         self._rejection: Rejection | None = None
         self._answer: list[int] = []
         self._is_started = False
@@ -53,8 +56,9 @@ class BlockDrafter(Drafter):
         self._read_video_early()
 
     def verified(self, draft: Draft, rows: Sequence[int]) -> None:
-        states = self._unread.pop()
-        self._unread.append(states[ops.to_device(rows, states.device)])
+        states = self._unread[-1]
+        if draft:
+            self._unread[-1] = states[ops.to_device(rows, states.device)]
         self._rejection = rejection_of(draft, rows[-1], states) if self._model.network.relay else None
 
     def commit(self, tokens: Sequence[int]) -> None:
@@ -73,8 +77,9 @@ class BlockDrafter(Drafter):
 
     def save(self) -> Memory:
         self._join()
-        self._read()
-        return Memory(self._memory, self._skipped or 0)
+        if self._skipped is None:
+            self._read()
+        return Memory(self._memory, self._skipped or 0, [torch.cat(self._unread)] if self._unread else [])
 
     def close(self) -> None:
         self._join()
