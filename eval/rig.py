@@ -31,13 +31,14 @@ from parallelvlm.runtime import ops
 from parallelvlm.runtime.backends import cpu_backend, text_stack
 from parallelvlm.runtime.cache import KVCache
 from parallelvlm.runtime.graphs import ROW_COUNTS, Replay, can_capture
+from parallelvlm.runtime.int4 import Int4Copy
 from parallelvlm.runtime.packing import Packer
 from parallelvlm.runtime.stack import TextStack
 
 TEXT_TOKENS = 100  # a question and part of an answer
 VERIFIED_ROWS = (4, 8, 16, 32, 64)
 BLOCK_LAYERS, BLOCK_SIZE = 5, 16  # as in DFlash's published drafters, which also have the target's layer shape
-WINDOW = 4  # tokens that `self` and `small` draft in a round
+WINDOW = 4  # tokens that a chain drafter writes in a round
 ATTENTION_ROUNDS = 8  # over all layers in one graph, so that its launch is a small part of the time
 
 
@@ -59,6 +60,10 @@ class Rig:
         self.model, self.shape = random_model(pair.target, device, dtype), pair.target
         self.decoder = VideoSpecDecoder(self.model, random_processor(pair.target), "none", keep_ratio=keep_ratio)
         self.stack, self._keep_ratio = stack_of(self.model), keep_ratio
+        copy = Int4Copy(self.stack, self.model.get_decoder(), self.model.lm_head, family_of(self.model.config).axes)
+        if not copy.obstacle:
+            copy.advance()
+        self._copy = copy.stack
         self._small = stack_of(random_model(pair.small, device, dtype))
         self._heads, target = pair.target.text.heads, pair.target.text
         dflash = {"mask_token_id": 0, "block_size": BLOCK_SIZE}
@@ -120,11 +125,13 @@ class Rig:
         states = torch.randn(VISUAL_ROWS + TEXT_TOKENS, self._tapped_width, device=self.stack.device)
         memory, lookup = self._block.remember([], states), LookupDrafter(())
         lookup.commit(self.ids[-TEXT_TOKENS:] * 2)
+        copy = self._copy
         return {
             "plain step": Work(partial(self._round, Draft())),
             **{f"verify {rows} rows": Work(partial(self._round, self.tree(rows))) for rows in VERIFIED_ROWS},
             "lookup, a tree of 15": Work(partial(lookup.propose, 15)),
             "self, a token": Work(partial(self._write, self.stack, view, view.base), WINDOW),
+            **({"quantized, a token": Work(partial(self._write, copy, view, view.base), WINDOW)} if copy else {}),
             "small, a token": Work(partial(self._write, self._small, small_cache, len(self._kept)), WINDOW),
             "block, a tree of 15": Work(
                 lambda: self._block.queue(self._block.remember(memory, states[:3]), 1, 15, None, None).read()

@@ -166,6 +166,7 @@ RATIOS = {
     "host time / step, plain": ("plain answer, host time in a step", "plain answer, a step"),
     "host time / round, auto": ("auto, host time in a round", "auto, a round"),
     "16 rows / plain step": ("verify 16 rows", "plain step"),
+    "4-bit step / plain step": ("quantized, a token", "plain step"),
     "dense / pruned attention": ("attention, 1 row: Triton", "attention, 1 row, pruned: Triton"),
 }
 

@@ -1,13 +1,17 @@
 """Finds, checks and loads the models that drafters need. What can be refused is refused before the target loads."""
 
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
 
-from parallelvlm.drafting.block.checkpoint import BUNDLED, BlockCheckpoint
+from parallelvlm.drafting.block.checkpoint import BUNDLED, REPAIR, BlockCheckpoint
 from parallelvlm.drafting.block.config import BlockConfig, is_block_config
 from parallelvlm.drafting.block.model import BlockModel
 from parallelvlm.errors import OptionError, ParallelVLMError
@@ -16,6 +20,8 @@ from parallelvlm.models import Vlm
 from parallelvlm.models.families import family_of
 from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype, local_tokenizer, read_config
 from parallelvlm.models.pairs import check_pair, known_drafter
+from parallelvlm.storage import read_json, reading
+from parallelvlm.user_cache import trained_drafters
 
 
 class DraftModels(NamedTuple):
@@ -70,17 +76,46 @@ def open_draft_models(
         raise OptionError("draft_device places a small draft_model; the other drafters run beside the target")
 
     load_small = _open_small(target, draft_model, draft_device) if kind == "small" else lambda _: loaded.small
-    block, required = None, kind == "block" or drafter == "block"
     if kind == "block":
-        block = _read_block(draft_model)
+        load_block = _open_block(target, _read_block(draft_model))
     elif drafter in ("auto", "block") and not loaded.block:
-        block = BlockCheckpoint.from_folder(BUNDLED)
+        load_block = partial(_find_block, target, _blocks_at_hand(target, drafter == "block"), drafter == "block")
+    else:
+        return lambda model: loaded._replace(small=load_small(model))
+    return lambda model: loaded._replace(small=load_small(model), block=load_block(model))
 
-    block = block if block and _fits(block, target, None, required) else None
-    return lambda model: loaded._replace(
-        small=load_small(model),
-        block=block.model(model.stack) if block and _fits(block, target, model, required) else loaded.block,
-    )
+
+def _open_block(target: Checkpoint, block: BlockCheckpoint) -> Callable[[Vlm], BlockModel | None]:
+    _fits(block, target, None, required=True)
+    return lambda model: block.model(model.stack) if _fits(block, target, model, required=True) else None
+
+
+@contextmanager
+def _skipping_damage() -> Iterator[None]:
+    try:
+        yield
+    except ParallelVLMError as error:
+        warnings.warn(f"a trained drafter is left out: {error}", stacklevel=1)
+
+
+def _blocks_at_hand(target: Checkpoint, required: bool) -> list[BlockCheckpoint]:
+    """Those of the target's shape, without their tensors: the user's own, and then the bundled one."""
+    blocks = []
+    for folder in trained_drafters():
+        with _skipping_damage(), reading(folder / "config.json", REPAIR):
+            block = BlockCheckpoint(BlockConfig(read_json(folder / "config.json", REPAIR)), {}, str(folder))
+            blocks += [block] if _fits(block, target, None, required=False) else []
+    bundled = BlockCheckpoint(BlockConfig(read_json(BUNDLED / "config.json", REPAIR)), {}, str(BUNDLED))
+    return [*blocks, bundled] if _fits(bundled, target, None, required and not blocks) else blocks
+
+
+def _find_block(target: Checkpoint, blocks: list[BlockCheckpoint], required: bool, model: Vlm) -> BlockModel | None:
+    for block in blocks:
+        is_last_hope = required and block is blocks[-1]
+        with nullcontext() if is_last_hope else _skipping_damage():
+            if _fits(block, target, model, is_last_hope):
+                return BlockCheckpoint.from_folder(Path(block.source)).model(model.stack)
+    return None
 
 
 def _fits(block: BlockCheckpoint, target: Checkpoint, model: Vlm | None, required: bool) -> bool:

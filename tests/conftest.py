@@ -8,6 +8,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores; PyTorch 
 import pytest
 import torch
 
+os.environ["PARALLELVLM_CACHE"] = os.devnull  # so that no test finds the drafters that you have trained
 os.environ.update(GRADIO_ANALYTICS_ENABLED="False", HF_HUB_DISABLE_TELEMETRY="1")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported, which transformers may do

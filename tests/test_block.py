@@ -1,5 +1,6 @@
 """The block drafter: its network, its checkpoints, and its place in the engine."""
 
+import functools
 import json
 import math
 import os
@@ -99,7 +100,10 @@ def test_its_context_is_the_targets_states_for_text_and_kept_rows(stock, video, 
     opening = int(layout.placeholders[0])
     rows[opening : layout.end] = (prefix.keep() & (layout.frames >= 0))[opening : layout.end]
     wanted = drafting._models.block.remember([], torch.cat([outputs[0], outputs[2]], 1)[rows])
-    torch.testing.assert_close(chat._tail.drafters["block"].layers, wanted, atol=2e-3, rtol=1e-3)
+    saved = chat._tail.drafters["block"]
+    torch.testing.assert_close(
+        functools.reduce(model.remember, saved.unread, saved.layers), wanted, atol=2e-3, rtol=1e-3
+    )
 
 
 def test_its_context_does_not_grow_with_the_video(plain, folder, video):

@@ -4,6 +4,7 @@ import re
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -12,11 +13,12 @@ from safetensors.torch import load_file
 
 from parallelvlm import VideoSpecDecoder, load_video
 from parallelvlm.cli import main
+from parallelvlm.cli import train as train_command
 from parallelvlm.drafting import Draft
 from parallelvlm.drafting.block.model import Rejection
 from parallelvlm.runtime.stack import Recorder, run_to_end
 from parallelvlm.stats import Monitor
-from parallelvlm.training import fit, teacher
+from parallelvlm.training import budget, fit, teacher
 from parallelvlm.training.learner import Learner
 from parallelvlm.training.recipe import NetworkRecipe
 from parallelvlm.training.relay import LiveTarget
@@ -187,3 +189,72 @@ def test_held_out_videos_are_not_trained_on():
     takes = plan_takes([f"{index:02}" for index in range(22)], 2)
     held_out, training = ({take.video for take in takes if take.held_out == side} for side in (True, False))
     assert (len(held_out), len(training), held_out & training) == (3, 19, set())
+
+
+TINY = "--max-new-tokens 20 --heads 1 --mlp-width 32 --selector-rank 8"
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The budget's time passes only when a scene is answered, or when a test moves it."""
+    now = SimpleNamespace(seconds=0.0)
+    for module in (budget, teacher, train_command):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now.seconds))
+
+    def answer(*given):
+        now.seconds += 100
+        make_shard(*given)
+
+    monkeypatch.setattr(teacher, "make_shard", answer)
+    monkeypatch.setattr(budget.Pace, "of", lambda *_: budget.Pace(step=0.01, answering=0.3, training=0.1))
+    return now
+
+
+def test_with_a_model_alone_it_trains_within_its_minutes_for_auto_to_find(
+    smol, checkpoint, video, tmp_path, monkeypatch, capsys, clock
+):
+    monkeypatch.setenv("PARALLELVLM_CACHE", str(tmp_path))
+    command = ["train", "--model", str(smol), "--minutes", "10", *TINY.split()]
+    assert main(command) == 0
+    said, (out,) = capsys.readouterr().err, (tmp_path / "drafters").iterdir()
+    assert re.search(r"estimate: about \d+ min.*decodes [\d.]+ times as fast.*`auto` now uses it", said, re.DOTALL)
+    assert (clock.seconds, len(list(out.glob("data/*.safetensors")))) == (400, 4)  # a fifth would leave no time
+
+    weights = (out / "model.safetensors").read_bytes()
+    next(out.glob("data/train-*")).unlink()
+    assert (main(command[:3]), clock.seconds, (out / "model.safetensors").read_bytes()) == (0, 500, weights)
+    assert main([*command, "--minutes", "20"]) == 2
+    assert "minutes=10.0, not 20.0" in capsys.readouterr().err
+
+    wanted = VideoSpecDecoder.from_pretrained(smol, "none").generate(video, "Why?", max_new_tokens=30).token_ids
+    for drafter in ("auto", "block"):
+        decoder = VideoSpecDecoder.from_pretrained(smol, drafter)
+        assert decoder._models.block and decoder.generate(video, "Why?", max_new_tokens=30).token_ids == wanted
+    assert not VideoSpecDecoder.from_pretrained(checkpoint("smolvlm", seed=9))._models.block
+    for name in ("model.safetensors", "config.json"):
+        (out / name).write_text("[")
+        with pytest.warns(UserWarning, match=f"trained drafter is left out.*{name}"):
+            assert not VideoSpecDecoder.from_pretrained(smol)._models.block
+
+
+def test_a_run_that_overruns_leaves_a_drafter_and_can_go_on(smol, videos, tmp_path, monkeypatch, capsys, clock):
+    def slow(learner, example, loss=Learner.plain_loss):
+        clock.seconds += 8
+        return loss(learner, example)
+
+    command = arguments(smol, videos, tmp_path, "--minutes 10")
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "plain_loss", slow)
+        assert main(command) == 0
+    assert "the time ran out at step" in capsys.readouterr().err
+    assert clock.seconds < 600 and VideoSpecDecoder.from_pretrained(smol, "block", tmp_path)._models.block
+    assert main(["train", "--model", str(smol), "--out", str(tmp_path)]) == 2
+    assert "begun with rendered=None" in capsys.readouterr().err
+    assert main(command) == 0
+    assert "ran out" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("minutes", "problem"), [("0.001", "too few"), ("nan", "minutes must be"), ("-1", "must be")])
+def test_minutes_that_cannot_do_are_refused(smol, tmp_path, capsys, minutes, problem):
+    assert main(["train", "--model", str(smol), "--out", str(tmp_path), "--minutes", minutes]) == 2
+    assert problem in capsys.readouterr().err

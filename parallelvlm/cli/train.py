@@ -1,6 +1,8 @@
-"""Train a block drafter from a folder of unlabelled videos, or a shape head from labelled ones."""
+"""Train a block drafter for a model, with or without videos, or a shape head from labelled ones."""
 
 import argparse
+import shlex
+import time
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,13 +10,16 @@ from typing import TYPE_CHECKING, Any
 from parallelvlm.console import arguments as shared
 from parallelvlm.console.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError
+from parallelvlm.options import check_number
 from parallelvlm.training.folder import list_videos
 from parallelvlm.training.manifest import read_manifest
 from parallelvlm.training.recipe import DataRecipe, NetworkRecipe, ShapeRecipe
+from parallelvlm.user_cache import drafter_folder
 
 if TYPE_CHECKING:
     from parallelvlm.models import Vlm
 
+MINUTES = 60
 SHAPE_DEFAULTS = {option.name: option.default for option in fields(ShapeRecipe)}
 
 
@@ -23,14 +28,22 @@ def _flag(name: str) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--videos", type=Path, metavar="FOLDER", help="searched with its subfolders")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--videos", type=Path, metavar="FOLDER", help="searched with its subfolders (default: rendered scenes)"
+    )
     source.add_argument("--shapes", type=Path, metavar="MANIFEST", help="a table of video, query, and box or path")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="run the same command again to resume")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="(default: your cache, where `auto` finds it)")
+    parser.add_argument(
+        "--minutes",
+        type=float,
+        metavar="N",
+        help=f"the most that it takes (default: {MINUTES}; no limit with --videos)",
+    )
     parser.add_argument("--data", type=Path, metavar="DIR", help="for the target's outputs (default: data in --out)")
     shared.add_model_options(parser)
     for title, recipe in (("the target's answers", DataRecipe), ("the drafter", NetworkRecipe)):
-        group = parser.add_argument_group(title)
+        group = parser.add_argument_group(title, "The defaults are a small model's on a CPU, with --videos.")
         for option in fields(recipe):
             for_shapes = f"{SHAPE_DEFAULTS[option.name]}" if option.name in SHAPE_DEFAULTS else "not"
             summary = f"{option.metadata['help']} (default: {option.default}; {for_shapes} with --shapes)"
@@ -67,23 +80,56 @@ def _start(arguments: argparse.Namespace) -> tuple["Vlm", Any]:
 
 
 def _train_drafter(arguments: argparse.Namespace) -> Any:
-    data = DataRecipe(**shared.given(arguments, DataRecipe))
-    network = NetworkRecipe(**shared.given(arguments, NetworkRecipe))
-    list_videos(arguments.videos)
-    (target, accelerator), out = _start(arguments), arguments.out
+    began, minutes, is_cached = time.monotonic(), arguments.minutes, arguments.out is None
+    given = shared.given(arguments, DataRecipe) | shared.given(arguments, NetworkRecipe)
+    if minutes is not None:
+        check_number("minutes", minutes)
+    if arguments.videos:
+        list_videos(arguments.videos)
+    out = arguments.out = arguments.out or drafter_folder(arguments.model)
+    (target, accelerator), data = _start(arguments), arguments.data or out / "data"
+    from parallelvlm.training.budget import Budget
+    from parallelvlm.training.plan import estimate, make_plan
+    from parallelvlm.training.records import check_state, recorded_state
     from parallelvlm.training.run import train
     from parallelvlm.training.teacher import Answers
 
-    answers = Answers(target, arguments.videos, arguments.data or out / "data", data, accelerator)
-    answers.write()
-    if report := train(target, answers, out, network, accelerator):
-        rates = report["tokens_per_pass"]
-        note(f"held-out tokens per pass: {rates['tree']:.2f} with trees and {rates['chain']:.2f} with chains")
-        note(f"use it with: parallelvlm ask VIDEO --model {arguments.model} --draft-model {out}")
+    begun = recorded_state(out / "state")
+    budget = Budget(minutes or begun.get("minutes") or (None if arguments.videos else MINUTES), began, accelerator)
+    check_state(out / "state", {"rendered": not arguments.videos or None, "minutes": budget.minutes})
+    plan = make_plan(target, given, data, out, not arguments.videos, budget)
+    answers = Answers(target, arguments.videos, data, plan.data, accelerator)
+    if accelerator.is_main_process:
+        scenes = len(answers.takes)
+        note(f"going on with {out}" if begun else estimate(plan, scenes, budget, accelerator.num_processes))
+    if budget.minutes:
+        answers.write_within(budget, plan.pace, begun.get("scenes"))
+    else:
+        answers.write()
+    if report := train(target, answers, out, plan, budget, accelerator):
+        _say_how_it_went(report)
+        if is_cached:
+            note(
+                f"`auto` now uses it for this model. It is in {out}; only a further run needs `data` and `state` there"
+            )
+        else:
+            flags = shlex.join(["--model", arguments.model, "--draft-model", str(out)])
+            note(f"use it with: parallelvlm ask VIDEO {flags}")
     return accelerator
 
 
+def _say_how_it_went(report: dict[str, Any]) -> None:
+    rates, speeds = report["tokens_per_pass"], report["decode_speed_up"]
+    note(f"held-out tokens per pass: {rates['tree']:.2f} with trees and {rates['chain']:.2f} with chains")
+    if speeds:
+        note(f"measured on held-out prompts: it decodes {speeds['block']:.2f} times as fast as no drafter")
+    if speeds.get("quantized", 0) > speeds.get("block", 0):
+        note(f"--drafter quantized was faster, at {speeds['quantized']:.2f} times; longer training may overtake it")
+
+
 def _train_head(arguments: argparse.Namespace) -> Any:
+    if not arguments.out or arguments.minutes is not None:
+        raise OptionError("--shapes needs --out, and takes no --minutes")
     for name in shared.given(arguments, DataRecipe) | shared.given(arguments, NetworkRecipe):
         if name not in SHAPE_DEFAULTS:
             raise OptionError(f"{_flag(name)} does not apply to --shapes")

@@ -40,6 +40,11 @@ class Choice(NamedTuple):
     odds: float  # that the target picks the first choice
 
 
+def has_room_for_copy(target: Vlm) -> bool:
+    stack = target.stack
+    return bool(target.int4.stack) or int4.SIZE * stack.nbytes <= MEMORY_SHARE * free_bytes(stack.device)
+
+
 class QuantizedDrafter(ChainDrafter):
     name, agreement, scratch_rows = "quantized", 0.83, SCRATCH_ROWS
 
@@ -62,13 +67,13 @@ class QuantizedDrafter(ChainDrafter):
         )
         self.is_pruned = kept < (1 - PRUNING_PAYS) * whole
         self._step = (kept if self.is_pruned else whole) / (stack.nbytes + len(context.ids) * stack.row_bytes)
-        self._bytes, self._queues = int4.SIZE * stack.nbytes, stack.queues
+        self._target, self._queues = target, stack.queues
         self._choices: dict[int, Choice] = {}  # by place in the answer
         self._runner_ups: list[Tensor] = []  # of the last window, if that stayed on the device
         self._least_chance, self._lookup = 0.0, LookupDrafter(target.family.placeholder_ids, context)
 
     def estimate(self, times: PrefillTimes, step_seconds: float) -> ChainCosts | None:
-        if not self._copy.stack and self._bytes > MEMORY_SHARE * free_bytes(self.device):
+        if not has_room_for_copy(self._target):
             return None
         return ChainCosts(self._step, crowding(self.device, self.device), runner_up=RUNNER_UP)
 

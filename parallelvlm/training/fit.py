@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -96,7 +97,9 @@ class Fit:
             }
 
 
-def drive(fit: Fit, losses: Losses, label: str, check: Callable[[], str] | None = None) -> None:
+def drive(
+    fit: Fit, losses: Losses, label: str, check: Callable[[], str] | None = None, must_stop: Callable[[], bool] = bool
+) -> None:
     """Runs a stage under a progress bar. `check` says how well it does on held-out data."""
     if fit.step == fit.steps:
         return
@@ -110,3 +113,9 @@ def drive(fit: Fit, losses: Losses, label: str, check: Callable[[], str] | None 
                 bar.update()
             if check and fit.is_main and fit.step in checked_at:
                 bar.write(f"step {fit.step}: {check()}", file=sys.stderr)
+            if loss is not None and fit.step < fit.steps and must_stop():
+                fit.save()
+                warnings.warn(
+                    f"the time ran out at step {fit.step} of {fit.steps}; run the same command to go on", stacklevel=1
+                )
+                return

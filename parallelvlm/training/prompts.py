@@ -69,6 +69,7 @@ someone sewing; someone planting; someone typing; someone opening; someone apply
 """
 HELD_OUT_EVERY = 10
 BLIND_SHARE, STEERED_SHARE = 0.6, 0.1
+RENDERED_BLIND_SHARE = 0.8  # such frames have little to teach
 TEMPERATURE = 0.7
 
 
@@ -79,13 +80,13 @@ class Request(NamedTuple):
     blind: bool = False
 
 
-def requests(count: int, held_out: bool, seed: str) -> list[Request]:
+def requests(count: int, held_out: bool, seed: str, blind_share: float = BLIND_SHARE) -> list[Request]:
     """Held-out requests have subjects of their own, and are greedy: they are what acceptance is measured on."""
     chance = random.Random(seed)
     everything = [subject.strip() for line in SUBJECTS.strip().splitlines() for subject in line.split(";")]
     subjects = [subject for index, subject in enumerate(everything) if (index % HELD_OUT_EVERY == 0) == held_out]
     plain = [DESCRIBE[0], *chance.sample(DESCRIBE[1:] + OTHER, len(DESCRIBE + OTHER) - 1)]
-    blind, steered = int(count * BLIND_SHARE), int(count * STEERED_SHARE)
+    blind, steered = int(count * blind_share), int(count * STEERED_SHARE)
     made = []
     for index in range(count):
         if index >= count - blind - steered:

@@ -10,9 +10,23 @@ from parallelvlm.storage import check_settings, read_record, reading, write_json
 from parallelvlm.training.folder import FORMAT_VERSION
 
 
+def _repair(path: Path) -> str:
+    return f"restore it, or delete {path.parent} to have all of that made again"
+
+
+def recorded_data(path: Path) -> dict[str, Any]:
+    return dict(read_record(path / "data.json", FORMAT_VERSION, _repair(path / "data.json")))
+
+
+def recorded_state(path: Path) -> dict[str, Any]:
+    """Its `answers` is how many it trains on, and no option, so that is left out."""
+    recorded = read_record(path / "settings.json", FORMAT_VERSION, _repair(path / "settings.json"))
+    return {name: value for name, value in recorded.items() if name != "answers"}
+
+
 def _begin(path: Path, target: Vlm, settings: dict[str, Any], accelerator: Any, remedy: str, holds: str) -> None:
     settings = settings | {"lossy": list(target.lossy) or None}  # a record that has none was made exactly
-    repair = f"restore it, or delete {path.parent} to have all of that made again"
+    repair = _repair(path)
     recorded = read_record(path, FORMAT_VERSION, repair)
     check_settings(path.parent, recorded, settings, remedy)
     with reading(path, repair):
@@ -32,5 +46,13 @@ def begin_data(path: Path, target: Vlm, settings: dict[str, Any], accelerator: A
 
 def begin_state(path: Path, target: Vlm, settings: dict[str, Any], accelerator: Any) -> None:
     settings = settings | {"processes": accelerator.num_processes}
-    remedy = f"give the same options, or delete {path} to train anew"
-    _begin(path / "settings.json", target, settings, accelerator, remedy, "a run for")
+    _begin(path / "settings.json", target, settings, accelerator, _anew(path), "a run for")
+
+
+def check_state(path: Path, settings: dict[str, Any]) -> None:
+    """For those settings that are known before any answer is written."""
+    check_settings(path, recorded_state(path), settings, _anew(path))
+
+
+def _anew(state: Path) -> str:
+    return f"give the same options, or delete {state} to train anew"

@@ -1,42 +1,54 @@
 """The second stage of training: from stored answers to a drafter. It resumes from what it finds on disk."""
 
 import random
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import lru_cache, partial
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from parallelvlm.drafting.block.checkpoint import BlockCheckpoint
+from parallelvlm.drafting.block.model import BlockModel
+from parallelvlm.errors import VideoError
 from parallelvlm.models import Vlm
+from parallelvlm.runtime import ops
 from parallelvlm.storage import write_json
 from parallelvlm.training import folder
 from parallelvlm.training.acceptance import TREE_SIZE, block_proposer, lookup_proposer, tokens_per_pass
-from parallelvlm.training.fit import Fit, drive, has_fast_bfloat16
+from parallelvlm.training.budget import Budget
+from parallelvlm.training.fit import Fit, Losses, drive, has_fast_bfloat16
 from parallelvlm.training.learner import Learner
-from parallelvlm.training.recipe import NetworkRecipe
-from parallelvlm.training.records import begin_state
+from parallelvlm.training.plan import Plan
+from parallelvlm.training.records import begin_state, recorded_state
 from parallelvlm.training.relay import LiveTarget, relay_losses
 from parallelvlm.training.shards import Example
+from parallelvlm.training.speed import decode_speed_ups
 from parallelvlm.training.teacher import Answers
 
 CHECKED_ANSWERS = 24
 FINAL_ANSWERS = 36
 ANSWERS_A_VISIT = 16
+TIMED_STEPS, OPTIMIZER = 6, 1.1  # a whole step over its forward and backward passes
+TIMED_ANSWERS, TIMED_TOKENS, TIMED_METHODS = 4, 96, 4  # the last is their time in all, in plain answers
 RELAY_PACE = 0.2  # of the learning rate
 
 
-def train(target: Vlm, answers: Answers, out: Path, recipe: NetworkRecipe, accelerator: Any) -> dict[str, Any]:
+def train(target: Vlm, answers: Answers, out: Path, plan: Plan, budget: Budget, accelerator: Any) -> dict[str, Any]:
     """Writes the drafter to `out`, and returns the report."""
-    training, held_out = answers.read()
+    (training, held_out), recipe = answers.read(), plan.network
     device, state = target.stack.device, out / "state"
     batch = recipe.batch_size * accelerator.num_processes
-    settings = asdict(recipe) | {"answers": len(training)}
+    settings = asdict(recipe) | {
+        "answers": len(training),
+        "minutes": budget.minutes,
+        "rendered": answers.is_rendered or None,
+    }
     relay_steps = settings.pop("relay_steps")
-    begin_state(state, target, settings, accelerator)
     learner = Learner(target, recipe, answers.taps, training)
     autocast = partial(torch.autocast, device.type, torch.bfloat16, enabled=has_fast_bfloat16(device))
 
@@ -61,9 +73,13 @@ def train(target: Vlm, answers: Answers, out: Path, recipe: NetworkRecipe, accel
         return f"{tokens_per_pass(proposer, _some(held_out, CHECKED_ANSWERS)):.2f} tokens per pass on held-out answers"
 
     steps = max(1, round(recipe.epochs * len(training) / batch))
+    if budget.minutes:  # the schedule needs the number of steps, and a resumed run needs the same number
+        steps = int(recorded_state(state).get("steps") or min(steps, _steps_within(budget, learner, plain_losses)))
+        settings |= {"scenes": len(answers.takes), "steps": steps}
+    begin_state(state, target, settings, accelerator)
     fit, live = Fit(learner.network, accelerator, recipe.learning_rate, steps, state / "fit.safetensors"), None
-    drive(fit, plain_losses, "training", check)
-    if relay_steps:
+    drive(fit, plain_losses, "training", check, budget.is_overrun)
+    if relay_steps and fit.step == steps:
         live = LiveTarget(target, answers.taps, answers.video_of)
 
         @lru_cache(2)
@@ -89,12 +105,15 @@ def train(target: Vlm, answers: Answers, out: Path, recipe: NetworkRecipe, accel
             Fit(learner.network, accelerator, recipe.learning_rate * RELAY_PACE, relay_steps, path),
             live_losses,
             "relay",
+            must_stop=budget.is_overrun,
         )
 
     report: dict[str, Any] = {}
     if accelerator.is_main_process:
         learner.checkpoint().save(out)
-        report = _report(BlockCheckpoint.from_folder(out), target, _some(held_out, FINAL_ANSWERS), live)
+        model = BlockCheckpoint.from_folder(out).model(target.stack)
+        report = _report(model, _some(held_out, FINAL_ANSWERS), live)
+        report["decode_speed_up"] = _speed_ups(target, model, answers, held_out, plan, budget)
         report |= {"training_answers": len(training), "training_tokens": sum(len(each.top_ids) for each in training)}
         write_json(out / "report.json", report)
     accelerator.wait_for_everyone()
@@ -105,10 +124,35 @@ def _some(examples: list[Example], count: int) -> list[Example]:
     return examples[:: -(-len(examples) // count)]
 
 
-def _report(
-    checkpoint: BlockCheckpoint, target: Vlm, held_out: list[Example], live: LiveTarget | None
-) -> dict[str, Any]:
-    model, verifier = checkpoint.model(target.stack), live.verify if live else None
+def _steps_within(budget: Budget, learner: Learner, losses: Losses) -> int:
+    """By the time of a few steps that change no weight."""
+    seconds = []
+    for step in range(TIMED_STEPS):
+        began = time.monotonic()
+        for loss in losses(step):
+            loss.backward()
+        ops.synchronize(learner.stack.device)
+        seconds.append(time.monotonic() - began)
+    learner.network.zero_grad()
+    return max(1, int(budget.least(budget.left() / (mean(seconds[1:]) * OPTIMIZER))))
+
+
+def _speed_ups(
+    target: Vlm, model: BlockModel, answers: Answers, held_out: list[Example], plan: Plan, budget: Budget
+) -> dict[str, float]:
+    """On as many answers as the time allows."""
+    steps = budget.left(share=1) / (TIMED_METHODS * plan.pace.step)
+    tokens = int(max(2, min(TIMED_TOKENS, plan.data.max_new_tokens, steps)))
+    count = int(max(1, min(TIMED_ANSWERS, steps / tokens)))
+    try:
+        video = answers.video_of(held_out[0].scene)
+    except VideoError:  # the stored answers are all that training needs
+        return {}
+    return decode_speed_ups(target, model, video, _some(held_out, count), tokens)
+
+
+def _report(model: BlockModel, held_out: list[Example], live: LiveTarget | None) -> dict[str, Any]:
+    verifier = live.verify if live else None
     rates = {
         "chain": tokens_per_pass(block_proposer(model, chain=True, verifier=verifier), held_out),
         "tree": tokens_per_pass(block_proposer(model, verifier=verifier), held_out),

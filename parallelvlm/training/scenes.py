@@ -1,4 +1,4 @@
-"""From a folder of videos to shards of the target's answers."""
+"""From a folder of videos, or from rendered scenes, to shards of the target's answers."""
 
 import hashlib
 import random
@@ -19,7 +19,7 @@ from parallelvlm.models import Vlm
 from parallelvlm.options import DraftOptions, FrameOptions, GenerationOptions, MemoryOptions
 from parallelvlm.runtime.prompt import TEXT
 from parallelvlm.stats import Monitor
-from parallelvlm.training import prompts
+from parallelvlm.training import prompts, rendered
 from parallelvlm.training.answers import Reply
 from parallelvlm.training.shards import write_shard
 from parallelvlm.video import Video, VideoFile
@@ -27,6 +27,7 @@ from parallelvlm.video.source import Source
 
 HELD_OUT_EVERY = 8
 HELD_OUT_ANSWERS = 24
+FEW_HELD_OUT = 2  # scenes, in a run whose time is bounded
 
 
 class Take(NamedTuple):
@@ -35,6 +36,7 @@ class Take(NamedTuple):
     video: str  # relative to the folder
     number: int
     held_out: bool
+    is_rendered: bool = False  # then `video` is only a seed
 
     @property
     def name(self) -> str:
@@ -50,7 +52,13 @@ def plan_takes(videos: Sequence[str], each: int) -> list[Take]:
     return takes + [Take(video, number, False) for number in range(each) for video in training]
 
 
-def read_take(folder: Path, take: Take, num_frames: int) -> Video:
+def rendered_takes() -> list[Take]:
+    return [Take(f"rendered {number}", 0, number < FEW_HELD_OUT, True) for number in range(rendered.SCENES)]
+
+
+def read_take(folder: Path | None, take: Take, num_frames: int) -> Video:
+    if folder is None:
+        return rendered.render_scene(take.video, num_frames)
     source = Source(folder / take.video)
     file = VideoFile(source, FrameOptions(num_frames))
     if take.number:
@@ -86,7 +94,8 @@ def make_shard(
 
 def _replies(model: Vlm, video: Video, take: Take, taps: Sequence[int], answers: int, length: int) -> Iterator[Reply]:
     count = min(answers, HELD_OUT_ANSWERS) if take.held_out else answers
-    for index, asked in enumerate(prompts.requests(count, take.held_out, take.name)):
+    blind_share = prompts.RENDERED_BLIND_SHARE if take.is_rendered else prompts.BLIND_SHARE
+    for index, asked in enumerate(prompts.requests(count, take.held_out, take.name, blind_share)):
         ids = model.template.opening(video, asked.question, None)[0]
         ids += model.template.answer_ids(asked.opening) if asked.opening else []
         seed = random.Random(f"{take.name} {index}").getrandbits(32)

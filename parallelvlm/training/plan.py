@@ -1,0 +1,68 @@
+"""A run's recipe: what the user gave, then what the run was begun with, then what suits the model and the device."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from parallelvlm.errors import OptionError
+from parallelvlm.models import Vlm
+from parallelvlm.training.budget import Budget, Pace
+from parallelvlm.training.recipe import DataRecipe, NetworkRecipe
+from parallelvlm.training.records import recorded_data, recorded_state
+
+LEAST_SCENES = 8  # a bounded run makes its scenes small enough that it has this many
+FEWEST_ANSWERS = 4
+FEW_TOKENS = 50_000  # a drafter that has seen fewer is seldom worth having
+
+
+class Plan(NamedTuple):
+    data: DataRecipe
+    network: NetworkRecipe
+    pace: Pace
+
+
+def suited_to(target: Vlm, is_rendered: bool) -> dict[str, Any]:
+    """On a CPU a drafter must be tiny to train in time. On a GPU it can be deeper, and a long block costs nothing."""
+    width = target.model.config.get_text_config().hidden_size
+    recipe: dict[str, Any] = {"heads": max(8, width // 128), "mlp_width": max(1024, width)}
+    if target.stack.device.type != "cpu":
+        recipe |= {"layers": 3, "mlp_width": 2 * width, "block_size": 8, "vocabulary": 16384}
+        recipe |= {"batch_size": 8, "learning_rate": 6e-4}
+    elif target.stack.vocabulary > 100_000:
+        recipe["vocabulary"] = 8192
+    return recipe | ({"takes": 1, "answers": 128, "num_frames": 2, "visual_rows": 0} if is_rendered else {})
+
+
+def make_plan(target: Vlm, given: Mapping[str, Any], data: Path, out: Path, is_rendered: bool, budget: Budget) -> Plan:
+    chosen = recorded_data(data) | recorded_state(out / "state") | dict(given)
+    settings = suited_to(target, is_rendered) | chosen
+    answers, network = (
+        kind(**{field.name: settings[field.name] for field in fields(kind) if field.name in settings})
+        for kind in (DataRecipe, NetworkRecipe)
+    )
+    assert isinstance(answers, DataRecipe) and isinstance(network, NetworkRecipe)
+    pace = Pace.of(target, network, answers.taps)
+    if budget.minutes is None or "answers" in chosen:
+        return Plan(answers, network, pace)
+
+    tokens = budget.least(budget.left() / (pace.answering + pace.training))
+    if budget.least(budget.left() - 4 * answers.max_new_tokens * pace.step) < 0:  # two scenes, and training on one
+        raise OptionError(f"{budget.minutes:g} minutes are too few for this model on this device; give more --minutes")
+    if tokens < FEW_TOKENS:
+        warnings.warn("the time allows few answers, so --drafter quantized will probably be faster", stacklevel=1)
+    count = max(FEWEST_ANSWERS, int(tokens / LEAST_SCENES / answers.max_new_tokens))
+    return Plan(replace(answers, answers=min(answers.answers, count)), network, pace)
+
+
+def estimate(plan: Plan, scenes: int, budget: Budget, processes: int) -> str:
+    """A sentence about a run that has nothing stored yet."""
+    pace = plan.pace
+    tokens = min(
+        scenes * plan.data.answers * plan.data.max_new_tokens,
+        processes * budget.left() / (pace.answering + pace.training),
+    )
+    answering, training = (max(1, round(tokens * own / processes / 60)) for own in (pace.answering, pace.training))
+    work = f"{answering} min to write up to {max(0, round(tokens, -3)):,.0f} tokens of answers"
+    return f"estimate: about {work}, and {training} min to train on them"
