@@ -102,7 +102,7 @@ def test_its_context_is_the_targets_states_for_text_and_kept_rows(stock, video, 
     wanted = drafting._models.block.remember([], torch.cat([outputs[0], outputs[2]], 1)[rows])
     saved = chat._tail.drafters["block"]
     torch.testing.assert_close(
-        functools.reduce(model.remember, saved.unread, saved.layers), wanted, atol=2e-3, rtol=1e-3
+        functools.reduce(drafting._models.block.remember, saved.unread, saved.layers), wanted, atol=2e-3, rtol=1e-3
     )
 
 

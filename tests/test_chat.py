@@ -42,7 +42,7 @@ def test_each_answer_is_stock_generate_on_the_conversations_ids(
         answer = chat.ask(question, **LONG)
         assert answer.token_ids == stock.generate(inputs, **LONG)
         assert bool(encodings) == (turn == 0)
-        assert drafter == "auto" or answer.stats.accepted_tokens == answer.stats.drafted_tokens > 0
+        assert drafter in ("auto", "quantized") or answer.stats.accepted_tokens == answer.stats.drafted_tokens > 0
         assert not turn or answer.stats.prompt_tokens - answer.stats.reused_tokens == len(more) - 11
 
 

@@ -81,6 +81,8 @@ def test_a_path_through_both_trees_is_kept(smol, video, tmp_path, monkeypatch, r
     monkeypatch.setattr(LookupDrafter, "propose", lambda *_: Draft(ahead[:1], [0], [0.9]))
     monkeypatch.setattr("parallelvlm.drafting.trees.TreeRecord.plays", lambda _: True)
     monkeypatch.setattr("parallelvlm.drafting.policy.DraftPolicy._plan", lambda *_: Plan(0.1, 1))  # `self` stays out
+    monkeypatch.setattr("parallelvlm.drafting.registry.time_passes", lambda *_: {1: 1.0, 64: 1.0})
+    monkeypatch.setattr("parallelvlm.drafting.costs.PassCosts.record", lambda *_: None)  # no timing decides a cut
     monkeypatch.setattr(plain._engine.target.ranks, "count", ranks)
     random_checkpoint(plain).save(tmp_path)
     answer = plain.with_drafter("auto", tmp_path, draft_size=4).generate(video, "Why?", **options)

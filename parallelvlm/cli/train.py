@@ -99,9 +99,8 @@ def _train_drafter(arguments: argparse.Namespace) -> Any:
     check_state(out / "state", {"rendered": not arguments.videos or None, "minutes": budget.minutes})
     plan = make_plan(target, given, data, out, not arguments.videos, budget)
     answers = Answers(target, arguments.videos, data, plan.data, accelerator)
-    if accelerator.is_main_process:
-        scenes = len(answers.takes)
-        note(f"going on with {out}" if begun else estimate(plan, scenes, budget, accelerator.num_processes))
+    if accelerator.is_main_process and not begun:
+        note(estimate(plan, len(answers.takes), budget, accelerator.num_processes))
     if budget.minutes:
         answers.write_within(budget, plan.pace, begun.get("scenes"))
     else:

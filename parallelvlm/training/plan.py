@@ -64,5 +64,5 @@ def estimate(plan: Plan, scenes: int, budget: Budget, processes: int) -> str:
         processes * budget.left() / (pace.answering + pace.training),
     )
     answering, training = (max(1, round(tokens * own / processes / 60)) for own in (pace.answering, pace.training))
-    work = f"{answering} min to write up to {max(0, round(tokens, -3)):,.0f} tokens of answers"
+    work = f"{answering} min to write up to {max(0, round(tokens, -2)):,.0f} tokens of answers"
     return f"estimate: about {work}, and {training} min to train on them"

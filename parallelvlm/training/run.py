@@ -39,7 +39,7 @@ RELAY_PACE = 0.2  # of the learning rate
 
 
 def train(target: Vlm, answers: Answers, out: Path, plan: Plan, budget: Budget, accelerator: Any) -> dict[str, Any]:
-    """Writes the drafter to `out`, and returns the report."""
+    """Writes the drafter to `out`, and returns the report with this run's timings, which are not stored."""
     (training, held_out), recipe = answers.read(), plan.network
     device, state = target.stack.device, out / "state"
     batch = recipe.batch_size * accelerator.num_processes
@@ -113,9 +113,9 @@ def train(target: Vlm, answers: Answers, out: Path, plan: Plan, budget: Budget, 
         learner.checkpoint().save(out)
         model = BlockCheckpoint.from_folder(out).model(target.stack)
         report = _report(model, _some(held_out, FINAL_ANSWERS), live)
-        report["decode_speed_up"] = _speed_ups(target, model, answers, held_out, plan, budget)
         report |= {"training_answers": len(training), "training_tokens": sum(len(each.top_ids) for each in training)}
         write_json(out / "report.json", report)
+        report["decode_speed_up"] = _speed_ups(target, model, answers, held_out, plan, budget)
     accelerator.wait_for_everyone()
     return report
 
