@@ -48,7 +48,8 @@ def train(target: Vlm, answers: Answers, out: Path, plan: Plan, budget: Budget, 
         "minutes": budget.minutes,
         "rendered": answers.is_rendered or None,
     }
-    relay_steps = settings.pop("relay_steps")
+    relay_steps = recipe.relay_steps
+    del settings["relay_steps"]  # the relay can be added to a finished run
     learner = Learner(target, recipe, answers.taps, training)
     autocast = partial(torch.autocast, device.type, torch.bfloat16, enabled=has_fast_bfloat16(device))
 
