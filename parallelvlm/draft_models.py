@@ -98,14 +98,18 @@ def _skipping_damage() -> Iterator[None]:
         warnings.warn(f"a trained drafter is left out: {error}", stacklevel=1)
 
 
+def _without_tensors(folder: Path) -> BlockCheckpoint:
+    return BlockCheckpoint(BlockConfig(read_json(folder / "config.json", REPAIR)), {}, str(folder))
+
+
 def _blocks_at_hand(target: Checkpoint, required: bool) -> list[BlockCheckpoint]:
     """Those of the target's shape, without their tensors: the user's own, and then the bundled one."""
     blocks = []
     for folder in trained_drafters():
         with _skipping_damage(), reading(folder / "config.json", REPAIR):
-            block = BlockCheckpoint(BlockConfig(read_json(folder / "config.json", REPAIR)), {}, str(folder))
+            block = _without_tensors(folder)
             blocks += [block] if _fits(block, target, None, required=False) else []
-    bundled = BlockCheckpoint(BlockConfig(read_json(BUNDLED / "config.json", REPAIR)), {}, str(BUNDLED))
+    bundled = _without_tensors(BUNDLED)
     return [*blocks, bundled] if _fits(bundled, target, None, required and not blocks) else blocks
 
 

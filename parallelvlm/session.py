@@ -88,14 +88,14 @@ class VideoSession:
         must_fit = not redundancy.skip_static  # else there is no telling yet how many frames the prompt will have
         self._videos = [OpenVideo(engine, *video, must_fit) for video in conversation.videos]
         self._images = [read_picture(source, options.max_pixels) for source, options in conversation.images]
-        own = object() if engine.target.hooks else None  # a hook may do something else for the next session
+        own = object() if engine.target.hooks else None  # a hook may do something else for the next call
         self._identity = (own, redundancy, *(video.identity for video in self._videos), frame_key(self._images, (0, 0)))
 
     def load(self) -> list[FrameSource]:
         return [video.load() for video in self._videos]
 
     def hold_prefix(self) -> None:
-        """From its next request on, the prefix stays for as long as this session does, whatever the cache's bound."""
+        """From its next request on, the prefix stays for as long as this object does, whatever the cache's bound."""
         self._holds_prefix = True
 
     @cached_property

@@ -123,8 +123,9 @@ class Engine:
         starts, drafts = [request.monitor.now() for request in batch], [request.draft or Draft() for request in batch]
         is_alone, results = len(batch) == 1, self._try_pass(verify, batch)
         if results is None:
-            for request in () if is_alone else batch:  # there is no telling whose fault it was, so each tries alone
-                self._verify([request])
+            if not is_alone:  # there is no telling whose fault it was, so each tries alone
+                for request in batch:
+                    self._verify([request])
             return
 
         for request, began, draft, verified in zip(batch, starts, drafts, results, strict=True):
@@ -150,8 +151,10 @@ class Engine:
 
     def _prefill_texts(self, waiting: Sequence[Request]) -> bool:
         """Questions on built prefixes share a pass. False if there were not two that could."""
+        if len(waiting) < 2 or waiting[0].prefill:
+            return False
         batch, rows = list[Request](), 0
-        for request in waiting if len(waiting) > 1 and not waiting[0].prefill else ():
+        for request in waiting:
             with self._isolated(request):
                 self._prefiller.resume(request)
             if request.is_finished:
