@@ -10,9 +10,9 @@ from torch import Tensor
 
 from parallelvlm import VideoSpecDecoder
 from parallelvlm.drafting import Draft
+from parallelvlm.drafting.block.checkpoint import block_model
 from parallelvlm.drafting.block.config import BlockConfig
 from parallelvlm.drafting.block.context import VISUAL_ROWS, tap_layers
-from parallelvlm.drafting.block.graphed import block_model
 from parallelvlm.drafting.block.network import BlockNetwork
 from parallelvlm.drafting.device import continuation
 from parallelvlm.drafting.itself import SelfDrafter

@@ -38,10 +38,10 @@ static Matrix *random_matrix(int outputs, int inputs, bool gated) {
     return packed(random_floats(2 * outputs * inputs, 0, 1 / sqrt(inputs)), outputs, inputs, gated);
 }
 
-static Matrix *in_four_bits(const Matrix *from) {
+static Matrix *rounded_copy(const Matrix *from, int bits) {
     Matrix *m = memcpy(malloc(sizeof *m), from, sizeof *m);
-    m->panels = allocate(pvlm_int4_bytes(m));
-    pvlm_round_to_int4(from, m, 1);
+    m->panels = allocate((bits == 4 ? pvlm_int4_bytes : pvlm_int8_bytes)(m));
+    (bits == 4 ? pvlm_round_to_int4 : pvlm_round_to_int8)(from, m, 1);
     return m;
 }
 
@@ -55,7 +55,7 @@ static void check_the_largest_sums(void) {
     static float rows[2 * BLOCK][BLOCK], got[2 * BLOCK][2 * BLOCK], wanted[2 * BLOCK][2 * BLOCK];
     for (int i = 0; i < BLOCK; i++) rows[i][i] = 3, rows[BLOCK + i][i] = -5;
     Matrix *m = packed(*rows, 2 * BLOCK, BLOCK, false);
-    pvlm_linear(&(Int8Matrix){m}, *rows, *got, 2 * BLOCK, 1);
+    pvlm_int8_linear(rounded_copy(m, 8), *rows, *got, 2 * BLOCK, 1);
     exact_product(m, *rows, *wanted, 2 * BLOCK, STORE);
     expect("an aligned product", *got, *wanted, NULL, 4 * BLOCK * BLOCK, 0.03);
 }
@@ -72,14 +72,18 @@ static void check_prefill(void) {
     Span span = {ROWS, EARLIER, 0, EARLIER, ROWS};
     Cache buffers = {cache, CAPACITY, cache, CAPACITY};
     pvlm_prefill_layer(&layer, &(Rows){got, cos, sin, ROWS, 1, &span, &buffers}, 1);
-    decoder_layer(&layer, &(Rows){wanted, cos, sin, ROWS, 1, &span, &buffers}, (Products){linear, linear_scratch}, 1);
+    decoder_layer(&layer, &(Rows){wanted, cos, sin, ROWS, 1, &span, &buffers}, FLOAT_PRODUCTS, 1);
     expect("the prefill's layer", got, wanted, x, ROWS * WIDTH, 0.04);
 
-    const Matrix **matrices[] = {&layer.qkv, &layer.output, &layer.gate_up, &layer.down};
-    for (int i = 0; i < 4; i++) *matrices[i] = in_four_bits(*matrices[i]);
-    got = copy_of(x, ROWS * WIDTH), span.rows = span.tail = 7;
-    pvlm_int4_layer(&layer, &(Rows){got, cos, sin, span.rows, 1, &span, &buffers}, 1);
-    expect("the 4-bit layer", got, wanted, x, span.rows * WIDTH, 0.2);
+    span.rows = span.tail = 14;
+    for (int bits = 4; bits <= 8; bits += 4) {
+        Layer copy = layer;
+        const Matrix **matrices[] = {&copy.qkv, &copy.output, &copy.gate_up, &copy.down};
+        for (int i = 0; i < 4; i++) *matrices[i] = rounded_copy(*matrices[i], bits);
+        got = copy_of(x, ROWS * WIDTH);
+        (bits == 4 ? pvlm_int4_layer : pvlm_int8_layer)(&copy, &(Rows){got, cos, sin, span.rows, 1, &span, &buffers}, 1);
+        expect(bits == 4 ? "the 4-bit layer" : "the 8-bit layer", got, wanted, x, span.rows * WIDTH, bits == 4 ? 0.2 : 0.04);
+    }
 }
 
 static void exact_attention(Worker *worker, const void *a) { attention(worker, a, allocate(split_bytes(a))); }
@@ -90,8 +94,7 @@ static void check_a_tower_in_windows(void) {
     int shapes[][2] = {{3 * WIDTH, WIDTH}, {WIDTH, WIDTH}, {INNER, WIDTH}, {WIDTH, INNER}}, bounds[] = {0, 3, 134, ROWS};
     for (int i = 0; i < 4; i++) {
         all[i]->matrix = random_matrix(shapes[i][0], shapes[i][1], false);
-        all[i]->blocks = allocate(pvlm_quantized_bytes(all[i]->matrix));
-        pvlm_quantize(all[i], 1);
+        all[i]->blocks = (const WeightBlock *)rounded_copy(all[i]->matrix, 8)->panels;
     }
     float *x = random_floats(ROWS * WIDTH, 0, 1), *got = copy_of(x, ROWS * WIDTH), *wanted = copy_of(x, ROWS * WIDTH);
     pvlm_encoder_layer(&layer, &(Patches){.hidden = got, .rows = ROWS, .bounds = bounds, .windows = 3}, 1);

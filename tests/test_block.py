@@ -20,6 +20,7 @@ from parallelvlm.drafting.block.checkpoint import BUNDLED, BlockCheckpoint
 from parallelvlm.drafting.block.config import BlockConfig
 from parallelvlm.drafting.block.context import tap_layers
 from parallelvlm.drafting.block.drafter import BlockDrafter
+from parallelvlm.drafting.block.fused import FusedBlockModel
 from parallelvlm.drafting.block.model import BlockModel, Rejection, block_inputs
 from parallelvlm.drafting.block.network import BlockNetwork
 from parallelvlm.training.learner import make_config
@@ -161,6 +162,22 @@ def test_fresh_parts_leave_a_dflash_network_as_it_was(plain):
     before, after = (model.draft(model.remember([], states), 7, 6, rejection) for model in models)
     assert (before.tokens, before.parents) == (after.tokens, after.parents)
     assert before.chances == pytest.approx(after.chances)
+
+
+@pytest.mark.parametrize("parts", PARTS)
+@pytest.mark.parametrize("changes", [{}, {"is_causal": True, "num_key_value_heads": 1, "attention_bias": True}])
+def test_the_cpu_kernels_give_the_networks_outputs(plain, parts, changes):
+    stack, checkpoint = plain._engine.target.stack, random_checkpoint(plain, parts, changes, block_size=7)
+    fused, reference = checkpoint.model(stack), BlockModel(checkpoint.network(BlockNetwork), stack)
+    assert isinstance(fused, FusedBlockModel) == (stack.backend != "pytorch")
+    states = torch.randn(150, 96)
+    rejection = Rejection(torch.tensor([3]), torch.randn(1, 2, 96), torch.ones(1, 2, dtype=torch.bool))
+    memories = [model.remember(model.remember([], states[:9]), states[9:]) for model in (fused, reference)]
+    torch.testing.assert_close(*memories, atol=1e-4, rtol=1e-4)
+    for rows in (1, 126, 150):  # the second ends a chunk of keys inside the block
+        memory = [layer[:, :, :rows] for layer in memories[0]]
+        ours, wanted = (model.slots(memory, 7, rejection)[0] for model in (fused, reference))
+        torch.testing.assert_close(ours, wanted, atol=1e-4, rtol=1e-4)
 
 
 def test_a_tree_holds_the_likeliest_paths(plain):

@@ -14,7 +14,7 @@ from parallelvlm.drafting.itself import SelfDrafter
 from parallelvlm.drafting.lookup import LookupDrafter
 from parallelvlm.engine import core
 from parallelvlm.kernels.cpu import CpuBackend, PackedMatrix, library
-from parallelvlm.kernels.cpu.int8 import Int4Matrix, Int8Backend
+from parallelvlm.kernels.cpu.int8 import Int8Backend, RoundedMatrix
 from parallelvlm.kernels.cpu.int8.library import builds
 from parallelvlm.runtime import int4
 from parallelvlm.runtime.prompt import text_positions
@@ -48,7 +48,7 @@ def test_the_kernel_is_off_by_rounding_alone(width, build, rows, inputs, outputs
     torch.manual_seed(0)
     backend, x = Int8Backend(CpuBackend(width), build), torch.randn(rows, inputs)
     weight, bias = (torch.randn(outputs, inputs) * size).to(dtype), torch.randn(outputs)
-    matrix = Int4Matrix(backend, PackedMatrix(backend.exact, [weight], [bias]))
+    matrix = RoundedMatrix(backend, PackedMatrix(backend.exact, [weight], [bias]), 4)
     assert error(matrix(torch.eye(inputs)) - bias, weight.float().T) < ROUNDING
     assert error(matrix(x) - bias, x @ (matrix(torch.eye(inputs)) - bias)) < 0.02  # the inputs' own 8 bits
     assert torch.equal(matrix(x)[-1:], matrix(x[-1:]))
@@ -57,7 +57,9 @@ def test_the_kernel_is_off_by_rounding_alone(width, build, rows, inputs, outputs
 @pytest.mark.parametrize(("width", "build"), BUILDS)
 def test_the_largest_sums_and_rows_of_zeros(width, build):
     backend, weight = Int8Backend(CpuBackend(width), build), torch.tensor([[1.0], [0.0], [-1.0]]).expand(-1, 64)
-    got = Int4Matrix(backend, PackedMatrix(backend.exact, [weight], [None]))(torch.tensor([[2.0] * 64, [0.0] * 64]))
+    got = RoundedMatrix(backend, PackedMatrix(backend.exact, [weight], [None]), 4)(
+        torch.tensor([[2.0] * 64, [0.0] * 64])
+    )
     torch.testing.assert_close(got, torch.tensor([[128.0, 0, -128], [0, 0, 0]]), atol=1e-5, rtol=0.07)
 
 
@@ -165,7 +167,7 @@ def test_an_answer_survives_a_copy_that_cannot_be_made(auto, video, monkeypatch)
         raise MemoryError("no room")
 
     wanted = auto.with_drafter("none").generate(video, "Why?", **LONG).token_ids
-    monkeypatch.setattr(int4, "Int4Matrix", no_memory)
+    monkeypatch.setattr("parallelvlm.runtime.stack.RoundedMatrix", no_memory)
     with pytest.warns(RuntimeWarning, match="4-bit drafter could not be made") as caught:
         assert auto.generate(video, "Why?", **LONG).token_ids == wanted
     assert len(caught) == 1

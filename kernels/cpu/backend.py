@@ -29,6 +29,17 @@ def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | 
     return tensor.data_ptr()
 
 
+def multiply(kernel: Callable[..., object], matrix: library.Matrix, x: Tensor, *options: int) -> Tensor:
+    """[..., inputs] to [..., outputs], on the kernel that reads this matrix's format."""
+    if x.shape[-1] != matrix.inputs:
+        raise ValueError(f"expected rows of {matrix.inputs} inputs, not {tuple(x.shape)}")
+    x = x.contiguous()
+    out = x.new_empty(*x.shape[:-1], matrix.outputs)
+    if rows := x.numel() // matrix.inputs:
+        kernel(matrix, address(x), address(out), rows, *options, team_size())
+    return out
+
+
 class CpuBackend:
     """One build of the kernels, and the memory of the weights packed for it. Raises OSError if none loads."""
 
@@ -130,14 +141,7 @@ class PackedMatrix:
         return panels.view(-(-self.outputs // (2 * lanes)), -1, 2 * lanes)[panel, : self.inputs, column].float()
 
     def __call__(self, x: Tensor, gelu_tanh: bool = False) -> Tensor:
-        if x.shape[-1] != self.inputs:
-            raise ValueError(f"expected rows of {self.inputs} inputs, not {tuple(x.shape)}")
-        x = x.contiguous()
-        out = x.new_empty(*x.shape[:-1], self.outputs)
-        if rows := x.numel() // self.inputs:
-            finish = GELU_TANH if gelu_tanh else STORE
-            self._library.pvlm_linear(self.struct, address(x), address(out), rows, finish, team_size())
-        return out
+        return multiply(self._library.pvlm_linear, self.struct, x, GELU_TANH if gelu_tanh else STORE)
 
 
 class PassPlan:

@@ -1,6 +1,6 @@
 // What library.py calls. This file is built once for each instruction set. Functions that return
 // bool give false when memory ran out.
-#include "layer.h"
+#include "block.h"
 
 int pvlm_lanes(void) { return LANES; }
 
@@ -36,5 +36,14 @@ bool pvlm_attention(const Attention *a, int threads) {
 }
 
 bool pvlm_decoder_layer(const Layer *layer, const Rows *rows, int threads) {
-    return decoder_layer(layer, rows, (Products){linear, linear_scratch}, threads);
+    return decoder_layer(layer, rows, FLOAT_PRODUCTS, threads);
+}
+
+// The rows' keys and values alone, as a block drafter needs of its context.
+bool pvlm_write_cache(const Layer *layer, const Rows *rows, int threads) {
+    return run_layer(cache_phases, &(LayerJob){layer, rows}, FLOAT_PRODUCTS, threads);
+}
+
+bool pvlm_block_layer(const BlockParts *parts, const Layer *layer, const Rows *rows, int threads) {
+    return block_layer(parts, layer, rows, threads);
 }

@@ -40,6 +40,7 @@ typedef struct {
     Kernel *multiply;
     size_t (*scratch)(const Matrix *m, int64_t rows);
 } Products;
+static const Products FLOAT_PRODUCTS = {linear, linear_scratch};
 
 typedef struct {
     const Layer *layer;
@@ -145,15 +146,22 @@ static void attend_by_request(Worker *worker, const LayerJob *job) {
     barrier(worker);
 }
 
+// A layer up to where its rows' keys and values are in the cache.
+static void cache_phases(Worker *worker, const void *arguments) {
+    const LayerJob *job = arguments;
+    const Layer *layer = job->layer;
+    job->multiply(worker, &(Linear){layer->qkv, job->rows->hidden, job->qkv, job->rows->rows, STORE, layer->attention_norm, layer->epsilon});
+    barrier(worker);
+    rope_and_cache(worker, job);
+}
+
 static void layer_phases(Worker *worker, const void *arguments) {
     const LayerJob *job = arguments;
     const Layer *layer = job->layer;
     float *hidden = job->rows->hidden;
     int64_t rows = job->rows->rows;
 
-    job->multiply(worker, &(Linear){layer->qkv, hidden, job->qkv, rows, STORE, layer->attention_norm, layer->epsilon});
-    barrier(worker);
-    rope_and_cache(worker, job);
+    cache_phases(worker, job);
     barrier(worker);
     attend_by_request(worker, job);
     job->multiply(worker, &(Linear){layer->output, job->mixed, hidden, rows, ADD, NULL, 0});
@@ -163,27 +171,34 @@ static void layer_phases(Worker *worker, const void *arguments) {
     job->multiply(worker, &(Linear){layer->down, job->inner, hidden, rows, ADD, NULL, 0});
 }
 
-static bool decoder_layer(const Layer *layer, const Rows *rows, Products products, int threads) {
+// `job` comes with its layer and rows, and gets its buffers here.
+static bool run_layer(Kernel *phases, LayerJob *job, Products products, int threads) {
+    const Layer *layer = job->layer;
+    const Rows *rows = job->rows;
     int64_t count = rows->rows, qkv_width = layer->qkv->outputs, mixed_width = layer->output->inputs;
-    LayerJob job = {.layer = layer, .rows = rows, .multiply = products.multiply};
+    job->multiply = products.multiply;
     size_t split = 0;
     for (int64_t request = 0; request < rows->requests; request++) {
-        Attention a = attention_of(&job, request, 0);
+        Attention a = attention_of(job, request, 0);
         split = MAX(split, split_bytes(&a));
     }
     size_t plans = 2 * rows->requests * sizeof(Attention), carried = layer->heads * (MIXED + layer->head_size);
     plans += -plans % 128;
     char *shared = allocate(split + plans + count * (qkv_width + mixed_width + layer->down->inputs + carried) * 4);
     if (!shared) return false;
-    job.split = (Partial *)shared;
-    job.own = (Attention *)(shared + split), job.joint = job.own + rows->requests;
-    job.qkv = (float *)(shared + split + plans);
-    job.mixed = job.qkv + count * qkv_width;
-    job.inner = job.mixed + count * mixed_width;
-    plan_attention(&job, job.inner + count * layer->down->inputs);
+    job->split = (Partial *)shared;
+    job->own = (Attention *)(shared + split), job->joint = job->own + rows->requests;
+    job->qkv = (float *)(shared + split + plans);
+    job->mixed = job->qkv + count * qkv_width;
+    job->inner = job->mixed + count * mixed_width;
+    plan_attention(job, job->inner + count * layer->down->inputs);
 
     size_t scratch = MAX(products.scratch(layer->qkv, count), products.scratch(layer->output, count));
-    bool done = run(layer_phases, &job, threads, MAX(scratch, products.scratch(layer->down, count)));
+    bool done = run(phases, job, threads, MAX(scratch, products.scratch(layer->down, count)));
     free(shared);
     return done;
+}
+
+static bool decoder_layer(const Layer *layer, const Rows *rows, Products products, int threads) {
+    return run_layer(layer_phases, &(LayerJob){layer, rows}, products, threads);
 }

@@ -51,6 +51,17 @@ class Rows(Structure):
     )
 
 
+class Convolution(Structure):
+    _fields_ = (("projection", POINTER(Matrix)), ("base", c_void_p))
+
+
+class BlockParts(Structure):
+    _fields_ = (
+        *((name, Convolution) for name in ("attention", "mlp")),
+        *((name, c_int64) for name in ("taps", "group", "causal")),
+    )
+
+
 def instruction_sets() -> list[str]:
     """The builds that this CPU can run, widest first. PyTorch has already asked the CPU and the OS."""
     if platform.machine().lower() in ("aarch64", "arm64"):
@@ -68,7 +79,8 @@ def load(instruction_set: str) -> ctypes.CDLL:
         ("pack", c_bool, [POINTER(Matrix), c_void_p, c_int, c_int]),
         ("linear", c_bool, [POINTER(Matrix), c_void_p, c_void_p, c_int64, c_int, c_int]),
         ("attention", c_bool, [POINTER(Attention), c_int]),
-        ("decoder_layer", c_bool, [POINTER(Layer), POINTER(Rows), c_int]),
+        *((name, c_bool, [POINTER(Layer), POINTER(Rows), c_int]) for name in ("decoder_layer", "write_cache")),
+        ("block_layer", c_bool, [POINTER(BlockParts), POINTER(Layer), POINTER(Rows), c_int]),
     )
 
 

@@ -27,6 +27,7 @@ from parallelvlm.kernels.plan import MAX_ROWS
 from parallelvlm.models import Vlm
 from parallelvlm.options import MAX_DRAFT_SIZE, DraftOptions, GenerationOptions, MemoryOptions
 from parallelvlm.runtime.placement import free_bytes
+from parallelvlm.runtime.stack import TextStack
 from parallelvlm.stats import Progress, Span
 
 PREFILL_SECONDS = 0.05  # between two passes, a prefill begins no new chunk after this long
@@ -44,8 +45,13 @@ class Engine:
         draft_models: Mapping[str, Any] | None = None,
         visual_taps: Sequence[int] = (),
         always_score: bool = False,
+        batch_stack: TextStack | None = None,
     ) -> None:
-        """A prefix keeps its `visual_taps`. It has pruning scores if a drafter needs them, or with `always_score`."""
+        """A prefix keeps its `visual_taps`. It has pruning scores if a drafter needs them, or with `always_score`.
+
+        `batch_stack` is a rounded copy to run the passes that requests share. Answers are then not the target's own.
+        """
+        self._batch_stack = batch_stack or target.stack
         self.target, self.options, self.memory = target, options, memory
         self.drafters = DrafterRegistry(target, draft_models or {}, options)
         # A hook may do something else the next time, so with one nothing is kept.
@@ -141,7 +147,7 @@ class Engine:
     def _try_pass(self, run: Pass, batch: Sequence[Request]) -> list[Verified] | None:
         """None if it failed, which ends a request that was alone in it."""
         try:
-            return run(self.target.stack, batch)
+            return run(self._batch_stack, batch)
         except Exception as error:
             if _is_interrupt(error):
                 raise

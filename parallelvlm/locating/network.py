@@ -58,9 +58,9 @@ class ShapeNetwork(BlockNetwork):
         for placing in (self.place_fc, self.time_fc):
             nn.init.normal_(placing.weight, std=placing.in_features**-0.5)
 
-    def _rotation(self, like: Tensor, positions: Tensor) -> list[Tensor]:
+    def rotation(self, like: Tensor, positions: Tensor) -> list[Tensor]:
         """None. Where a row is has to come out in its value, so it is added to the row, as a share of the whole."""
-        return super()._rotation(like, torch.zeros_like(positions))
+        return super().rotation(like, torch.zeros_like(positions))
 
     def see(self, evened: Tensor, grid: tuple[int, int, int], shift: Tensor | float = 0) -> list[Tensor]:
         """The memory of visual rows [frames * down * across, taps * width], placed `shift` [x, y] further on."""

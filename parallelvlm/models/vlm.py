@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from parallelvlm.runtime.int4 import Int4Copy
 from parallelvlm.runtime.lru import LruCache
 from parallelvlm.runtime.placement import ModelLock, Ranks, device_of
 from parallelvlm.runtime.prompt import TEXT, Prompt
+from parallelvlm.runtime.stack import TextStack, run_to_end
 from parallelvlm.stats import Monitor, Progress
 from parallelvlm.video import Video, VideoFile
 from parallelvlm.video.limits import Size
@@ -62,6 +64,7 @@ class Vlm:
         embedding = model.get_input_embeddings()
         packer = packer_for(model, device_of(embedding), dtype or embedding.weight.dtype, ours, precision)
         self.precision = "fast" if packer and packer.int8 else "exact"  # the one in effect
+        self._int8 = packer.int8 if packer else None
         self.stack = text_stack(model.get_decoder(), model.lm_head, self.family.axes, packer, self.ranks)
         self.int4 = Int4Copy(self.stack, model.get_decoder(), model.lm_head, self.family.axes)
         self.tower = Tower(model, packer)
@@ -71,6 +74,11 @@ class Vlm:
     @property
     def lossy(self) -> tuple[str, ...]:
         return ("precision",) if self.precision == "fast" else ()
+
+    @cached_property
+    def bulk_stack(self) -> TextStack:
+        """For large batches of training data. With precision="fast" it is a copy in 8 bits, made at first use."""
+        return run_to_end(self.stack.rounded(self._int8, 8)) if self._int8 else self.stack
 
     def frame_source(self, video: Video | VideoFile) -> FrameSource:
         inputs = self.template.opening(video, "?", None)[1] if self.family.size_shapes_prompt else {}

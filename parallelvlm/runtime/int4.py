@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from parallelvlm.kernels.cpu import CpuBackend, PackedMatrix
-from parallelvlm.kernels.cpu.int8 import Int4Matrix, Int8Backend
+from parallelvlm.kernels.cpu.int8 import Int8Backend
 from parallelvlm.runtime.hooks import is_stock_layer
 from parallelvlm.runtime.layers import PackedLayer
 from parallelvlm.runtime.packing import is_plain, is_plain_linear
@@ -83,15 +83,6 @@ def _from_modules(kind: type[TextStack], decoder: Any, head: nn.Linear, axes: in
     return kind(_with_children(decoder, {"layers": layers}), Int4Linear(head), axes)
 
 
-def _from_packed(stack: TextStack, backend: Int8Backend) -> Making:
-    layers = []
-    for layer in stack.layers:
-        assert isinstance(layer, PackedLayer)
-        layers.append(layer.in_four_bits(backend))
-        yield
-    return stack.with_weights(layers, Int4Matrix(backend, stack.head))
-
-
 class Int4Copy:
     """It costs nothing until `advance` is called, and is then made a layer at a time."""
 
@@ -147,5 +138,5 @@ class Int4Copy:
 
     def _start(self) -> Making:
         if self.is_packed and self._backend:
-            return _from_packed(self._source, self._backend)
+            return self._source.rounded(self._backend, 4)
         return _from_modules(type(self._source), self._decoder, self._head, self._axes)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from parallelvlm.kernels.cpu import CpuBackend, FusedLayer, PassPlan
-from parallelvlm.kernels.cpu.int8 import Int4Matrix, Int8Backend
+from parallelvlm.kernels.cpu.int8 import Int8Backend, RoundedMatrix
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.cache import Segment
 from parallelvlm.runtime.hooks import is_stock_layer
@@ -123,9 +123,9 @@ class PackedLayer(ModuleLayer):
     def nbytes(self) -> int:
         return sum(matrix.nbytes for matrix in self._fused.matrices)
 
-    def in_four_bits(self, backend: Int8Backend) -> "PackedLayer":
-        twin, matrices = copy.copy(self), [Int4Matrix(backend, matrix) for matrix in self._fused.matrices]
-        twin._fused, twin._int8 = self._fused.with_matrices(matrices, backend.library.pvlm_int4_layer), None
+    def rounded(self, backend: Int8Backend, bits: int) -> "PackedLayer":
+        twin, matrices = copy.copy(self), [RoundedMatrix(backend, matrix, bits) for matrix in self._fused.matrices]
+        twin._fused, twin._int8 = self._fused.with_matrices(matrices, matrices[0].layer_kernel), None
         return twin
 
     @staticmethod

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from parallelvlm.kernels.cpu import PackedMatrix
+from parallelvlm.kernels.cpu.int8 import Int8Backend, RoundedMatrix
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.cache import KVCache, Segment
 from parallelvlm.runtime.layers import ModuleLayer, PackedLayer, Rows
@@ -82,16 +83,21 @@ class TextStack:
             PackedLayer(layer, packer) if packer and PackedLayer.fits(layer, packer.backend) else ModuleLayer(layer)
             for layer in decoder.layers
         ]
-        self.head = packer.pack_head(head, self._embedding) if packer and is_plain_linear(head) else head
+        self.head: Any = packer.pack_head(head, self._embedding) if packer and is_plain_linear(head) else head
         packed = any(isinstance(layer, PackedLayer) for layer in self.layers)
         self._rounds = bool(packer and packer.int8)
         self.dtype: torch.dtype = torch.float32 if packer else self._embedding.weight.dtype  # of the activations
         self.backend = packer.backend.instruction_set if packer and packed else "pytorch"
 
-    def with_weights(self, layers: Sequence[ModuleLayer], head: Any) -> "TextStack":
-        """Other layers of the same shape, between this one's embedding and final norm."""
+    def rounded(self, backend: Int8Backend, bits: int) -> Generator[None, None, "TextStack"]:
+        """Makes a copy of a packed stack in 4 or 8 bits, a layer at a time. It shares the embedding and the norms."""
         twin = copy.copy(self)
-        twin.layers, twin.head, twin._rounds = list(layers), head, False
+        twin.layers, twin._rounds = [], False
+        for layer in self.layers:
+            assert isinstance(layer, PackedLayer)
+            twin.layers.append(layer.rounded(backend, bits))
+            yield
+        twin.head = RoundedMatrix(backend, self.head, bits)
         vars(twin).pop("nbytes", None)
         return twin
 
@@ -169,7 +175,8 @@ class TextStack:
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(self._norm(hidden[None]))[0]  # a hook expects a batch
+        logits: Tensor = self.head(self._norm(hidden[None]))  # a hook expects a batch
+        return logits[0]
 
     def head_rows(self, ids: Tensor) -> Tensor:
         """The head's weights for some tokens, [ids, width]."""

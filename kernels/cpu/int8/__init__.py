@@ -1,5 +1,5 @@
 """Integer kernels: 8-bit products and 16-bit attention for `precision="fast"`, and 4-bit products for drafting."""
 
-from parallelvlm.kernels.cpu.int8.backend import EncoderLayer, Int4Matrix, Int8Backend, Int8Matrix, Norm
+from parallelvlm.kernels.cpu.int8.backend import EncoderLayer, Int8Backend, Int8Matrix, Norm, RoundedMatrix
 
-__all__ = ["EncoderLayer", "Int4Matrix", "Int8Backend", "Int8Matrix", "Norm"]
+__all__ = ["EncoderLayer", "Int8Backend", "Int8Matrix", "Norm", "RoundedMatrix"]

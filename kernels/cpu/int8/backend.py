@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from parallelvlm.kernels.cpu.backend import CpuBackend, PackedMatrix, address
+from parallelvlm.kernels.cpu.backend import CpuBackend, PackedMatrix, address, multiply
 from parallelvlm.kernels.cpu.int8 import library
 from parallelvlm.kernels.cpu.threads import team_size
 
@@ -27,49 +27,33 @@ class Int8Backend:
         self.library = library.load(self.build)
 
 
-class Int8Matrix:
+class RoundedMatrix:
+    """A packed matrix in 4 or 8 bits. It takes that one's place in a `FusedLayer` that runs on its `layer_kernel`."""
+
+    def __init__(self, backend: Int8Backend, packed: PackedMatrix, bits: int) -> None:
+        size, round_to, self._linear, self.layer_kernel = (
+            getattr(backend.library, f"pvlm_{name}")
+            for name in (f"int{bits}_bytes", f"round_to_int{bits}", f"int{bits}_linear", f"int{bits}_layer")
+        )
+        self.inputs, self.outputs, self._bias = packed.inputs, packed.outputs, packed.bias
+        self.nbytes: int = size(packed.struct)
+        self._panels = backend.exact.allocate(self.nbytes)
+        self.struct = type(packed.struct).from_buffer_copy(packed.struct)
+        self.struct.panels = self._panels.data_ptr()
+        round_to(packed.struct, self.struct, team_size())
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return multiply(self._linear, self.struct, x)
+
+
+class Int8Matrix(RoundedMatrix):
     """Weights as `PackedMatrix` takes them, rotated and rounded to 8 bits."""
 
     def __init__(
         self, backend: Int8Backend, weights: Sequence[Tensor], biases: Sequence[Tensor | None], gated: bool = False
     ) -> None:
-        self._library = backend.library
         # The packed weights are only a step on the way, so they get memory of their own, which is freed here.
-        packed = PackedMatrix(CpuBackend(backend.exact.instruction_set), weights, biases, gated)
-        self.inputs, self.outputs, self._gated, self._bias = packed.inputs, packed.outputs, gated, packed.bias
-        self._blocks = backend.exact.allocate(self._library.pvlm_quantized_bytes(packed.struct))
-        self.struct = library.Int8Matrix(ctypes.pointer(packed.struct), self._blocks.data_ptr())
-        self._library.pvlm_quantize(self.struct, team_size())
-        packed.struct.panels = None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        """The product alone, [rows, inputs] to [rows, outputs]."""
-        if self._gated or x.shape[1:] != (self.inputs,) or not len(x):
-            raise ValueError(f"expected an ungated matrix, and rows of {self.inputs} inputs; got {tuple(x.shape)}")
-        out = x.new_empty(len(x), self.outputs)
-        self._library.pvlm_linear(self.struct, address(x), address(out), len(x), team_size())
-        return out
-
-
-class Int4Matrix:
-    """A packed matrix rounded to 4 bits. It takes that one's place in a `FusedLayer` that runs on `pvlm_int4_layer`."""
-
-    def __init__(self, backend: Int8Backend, packed: PackedMatrix) -> None:
-        self._library, self._bias = backend.library, packed.bias
-        self.inputs, self.outputs = packed.inputs, packed.outputs
-        self.nbytes: int = self._library.pvlm_int4_bytes(packed.struct)
-        self._groups = backend.exact.allocate(self.nbytes)
-        self.struct = type(packed.struct).from_buffer_copy(packed.struct)
-        self.struct.panels = self._groups.data_ptr()
-        self._library.pvlm_round_to_int4(packed.struct, self.struct, team_size())
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if x.shape[-1] != self.inputs:
-            raise ValueError(f"expected rows of {self.inputs} inputs, not {tuple(x.shape)}")
-        x = x.contiguous()
-        out = x.new_empty(*x.shape[:-1], self.outputs)
-        self._library.pvlm_int4_linear(self.struct, address(x), address(out), x.numel() // self.inputs, team_size())
-        return out
+        super().__init__(backend, PackedMatrix(CpuBackend(backend.exact.instruction_set), weights, biases, gated), 8)
 
 
 class Norm(NamedTuple):
@@ -87,7 +71,7 @@ class EncoderLayer:
         self._library, self._matrices, self._width = backend.library, matrices, matrices[0].inputs
         self._norms = [[part if part is None else part.detach().float().clone() for part in norm[:2]] for norm in norms]
         self._struct = library.Int8Layer(
-            *(matrix.struct for matrix in matrices),
+            *(library.Int8Matrix(ctypes.pointer(matrix.struct), matrix.struct.panels) for matrix in matrices),
             *(library.Norm(*map(address, own), norm.epsilon) for own, norm in zip(self._norms, norms, strict=True)),
             *(heads, matrices[1].inputs // heads, scale),
         )

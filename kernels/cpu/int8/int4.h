@@ -5,7 +5,7 @@
 // are rounded to 8 bits in the same groups, so that the product is one of integers and keeps up with memory.
 #pragma once
 #include "../linear.h"
-#include "dot.h"
+#include "quantize.h"
 
 enum {
     GROUP = 32, GROUP_WORDS = GROUP / 8, TOP_LEVEL = 15,
@@ -65,12 +65,8 @@ static void quantize_group(const vec w[GROUP], WeightGroup *to, int half) {
     }
 }
 
-typedef struct {
-    const Matrix *from, *to;
-} Int4Rounding;
-
 static void round_to_int4(Worker *worker, const void *arguments) {
-    const Int4Rounding *job = arguments;
+    const Rounding *job = arguments;
     const Matrix *m = job->from;
     for (int64_t panel; claim(worker, panel_count(m), &panel);) {
         const char *from = m->panels + panel * panel_bytes(m);

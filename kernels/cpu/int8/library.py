@@ -8,6 +8,7 @@ import torch
 
 from parallelvlm.kernels.cpu.library import Layer, Matrix, Rows, open_build
 
+BITS = (4, 8)  # of a weight
 # For each build of the float32 kernels, those that read its packed weights, best first, and the feature each needs.
 BUILDS = {
     "avx512": {"avx512_vnni": "avx512_vnni", "avx512": "avx512_bw"},
@@ -51,13 +52,10 @@ def load(build: str) -> ctypes.CDLL:
     """Opens one build, or raises OSError."""
     return open_build(
         f"int8/_{build}",
-        ("quantized_bytes", c_int64, [POINTER(Matrix)]),
-        ("quantize", c_bool, [POINTER(Int8Matrix), c_int]),
-        ("linear", c_bool, [POINTER(Int8Matrix), c_void_p, c_void_p, c_int64, c_int]),
         ("encoder_layer", c_bool, [POINTER(Int8Layer), POINTER(Patches), c_int]),
         ("prefill_layer", c_bool, [POINTER(Layer), POINTER(Rows), c_int]),
-        ("int4_bytes", c_int64, [POINTER(Matrix)]),
-        ("round_to_int4", c_bool, [POINTER(Matrix), POINTER(Matrix), c_int]),
-        ("int4_linear", c_bool, [POINTER(Matrix), c_void_p, c_void_p, c_int64, c_int]),
-        ("int4_layer", c_bool, [POINTER(Layer), POINTER(Rows), c_int]),
+        *((f"int{bits}_bytes", c_int64, [POINTER(Matrix)]) for bits in BITS),
+        *((f"round_to_int{bits}", c_bool, [POINTER(Matrix), POINTER(Matrix), c_int]) for bits in BITS),
+        *((f"int{bits}_linear", c_bool, [POINTER(Matrix), c_void_p, c_void_p, c_int64, c_int]) for bits in BITS),
+        *((f"int{bits}_layer", c_bool, [POINTER(Layer), POINTER(Rows), c_int]) for bits in BITS),
     )

@@ -3,6 +3,7 @@
 // A task is some tiles of rows by one block of outputs. So an MLP's first product can activate,
 // rotate and quantise its results while they are in cache, and never writes them as floats.
 #pragma once
+#include "../linear.h"
 #include "quantize.h"
 
 enum {
@@ -69,14 +70,14 @@ static void finish_outputs(const Product *job, Totals totals, int64_t tile, int6
     const Matrix *m = job->weights.matrix;
     for (int row = 0; row < INT8_ROWS; row++) {
         vec block[BLOCK_VECTORS];
+        if (m->gated) for (int i = 0; i < BLOCK_VECTORS; i++) block[i] = rough_silu(totals[i][row][0]) * totals[i][row][1];
         if (job->hidden) {
-            if (m->gated) for (int i = 0; i < BLOCK_VECTORS; i++) block[i] = rough_silu(totals[i][row][0]) * totals[i][row][1];
-            else for (int i = 0; i < BLOCK_VECTORS; i++) block[i] = rough_gelu_tanh(totals[i / 2][row][i % 2]);
+            if (!m->gated) for (int i = 0; i < BLOCK_VECTORS; i++) block[i] = rough_gelu_tanh(totals[i / 2][row][i % 2]);
             quantize_inputs(block, job->hidden + tile * block_count(m->outputs) + column, row);
         } else if (tile * INT8_ROWS + row < job->rows) {
             float *out = job->out + (tile * INT8_ROWS + row) * m->outputs + column * BLOCK;
             for (int64_t i = 0, left = m->outputs - column * BLOCK; i < BLOCK_VECTORS && left > 0; i++, left -= LANES, out += LANES) {
-                vec sum = totals[i / 2][row][i % 2];
+                vec sum = m->gated ? block[i] : totals[i / 2][row][i % 2];
                 vstore_some(out, job->add ? sum + vload_some(out, left) : sum, left);
             }
         }
@@ -110,4 +111,16 @@ static void product(Worker *worker, const Product *job) {
                                     MIN(L1_BLOCKS, blocks - block), totals[tile][panel]);
         for (int tile = 0; tile < tile_count; tile++) finish_outputs(job, totals[tile], first_tile + tile, column);
     }
+}
+
+static size_t int8_scratch(const Matrix *m, int64_t rows) { return input_bytes(rows, m->inputs); }
+
+// As `linear`, for a matrix whose panels are WeightBlocks. The rounded inputs lie in the first worker's scratch.
+static void int8_linear(Worker *worker, const void *arguments) {
+    const Linear *job = arguments;
+    const Matrix *m = job->matrix;
+    InputBlock *inputs = (InputBlock *)worker->team->scratch;
+    quantize_rows(worker, job->x, job->rows, m->inputs, (Norm){job->norm, NULL, job->epsilon}, inputs);
+    barrier(worker);
+    product(worker, &(Product){{m, (const WeightBlock *)m->panels}, inputs, job->rows, job->out, job->finish == ADD});
 }

@@ -155,6 +155,16 @@ static void quantize_panel(const Matrix *m, int64_t panel, WeightBlock *to) {
 }
 
 typedef struct {
+    const Matrix *from, *to;
+} Rounding;
+
+static void round_to_int8(Worker *worker, const void *arguments) {
+    const Rounding *job = arguments;
+    for (int64_t panel; claim(worker, panel_count(job->from), &panel);)
+        quantize_panel(job->from, panel, (WeightBlock *)job->to->panels + panel * block_count(job->from->inputs));
+}
+
+typedef struct {
     const float *gain;  // NULL for no norm
     const float *bias;  // LayerNorm has one, and RMSNorm has none
     float epsilon;

@@ -11,12 +11,14 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from parallelvlm.drafting.block.config import FORMAT_VERSION, OURS, BlockConfig
-from parallelvlm.drafting.block.graphed import block_model
+from parallelvlm.drafting.block.fused import FusedBlockModel
+from parallelvlm.drafting.block.graphed import GraphedBlockModel
 from parallelvlm.drafting.block.model import BlockModel
 from parallelvlm.drafting.block.network import BlockNetwork
 from parallelvlm.drafting.block.speculators import as_dflash, is_speculators_config
 from parallelvlm.errors import ParallelVLMError, first_line
 from parallelvlm.models.loading import safetensors_files
+from parallelvlm.runtime.backends import cpu_backend
 from parallelvlm.runtime.stack import TextStack
 from parallelvlm.storage import read_json, reading, replacing, write_tensors
 
@@ -36,6 +38,17 @@ def signature(stack: TextStack) -> list[float]:
 
 def same_weights(recorded: list[float], stack: TextStack) -> bool:
     return torch.allclose(torch.tensor(recorded), torch.tensor(signature(stack)), rtol=0.02, atol=1e-5)
+
+
+def block_model(
+    network: BlockNetwork, stack: TextStack, vocabulary: Tensor | None = None, head: Tensor | None = None
+) -> BlockModel:
+    """On fixed buffers if the target is, and else on the CPU kernels where they serve."""
+    if stack.queues:
+        return GraphedBlockModel(network, stack, vocabulary, head)
+    if (backend := cpu_backend(stack.device, stack.dtype)) and FusedBlockModel.fits(network.config, backend):
+        return FusedBlockModel(backend, network, stack, vocabulary, head)
+    return BlockModel(network, stack, vocabulary, head)
 
 
 def _read_weights(path: str) -> dict[str, Tensor]:

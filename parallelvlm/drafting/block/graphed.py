@@ -66,10 +66,3 @@ class GraphedBlockModel(BlockModel):
     ) -> DeviceDraft:
         scored = self._score(memory, self._one(anchor), self._one(memory[0].shape[2]), rejection)
         return DeviceDraft(*(part[:size] for part in self._growing(*scored, *(noise or ()))))
-
-
-def block_model(
-    network: BlockNetwork, stack: TextStack, vocabulary: Tensor | None = None, head: Tensor | None = None
-) -> BlockModel:
-    """On fixed buffers if the target is."""
-    return (GraphedBlockModel if stack.queues else BlockModel)(network, stack, vocabulary, head)

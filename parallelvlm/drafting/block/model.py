@@ -104,10 +104,13 @@ class BlockModel:
         """One pass: each slot's hidden state, and its logits over the draft vocabulary."""
         return self._slots(memory, self._one(anchor), self._one(memory[0].shape[2]), rejection)
 
+    def _hidden(self, block: Tensor, position: Tensor, memory: list[Tensor]) -> Tensor:
+        return torch.as_tensor(self.network(block, position, memory)[0])
+
     def _slots(
         self, memory: list[Tensor], anchor: Tensor, position: Tensor, rejection: Rejection | None
     ) -> tuple[Tensor, Tensor]:
-        hidden = self.network(block_inputs(self.network, self._stack, anchor, rejection), position, memory)[0]
+        hidden = self._hidden(block_inputs(self.network, self._stack, anchor, rejection), position, memory)
         logits = self._head(hidden).to(hidden.device, torch.float32) * self.config.value("output_multiplier", 1.0)
         if cap := self.config.value("final_logit_softcapping"):
             logits = torch.tanh(logits / cap) * cap

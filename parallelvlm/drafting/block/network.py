@@ -169,17 +169,17 @@ class BlockNetwork(nn.Module):
         """The target's taps [..., taps * width] as context rows [..., width]."""
         return torch.as_tensor(self.hidden_norm(self.fc(states)))
 
-    def _rotation(self, like: Tensor, positions: Tensor) -> list[Tensor]:
+    def rotation(self, like: Tensor, positions: Tensor) -> list[Tensor]:
         return [part[0] for part in self.rotary_emb(like, positions.flatten()[None])]
 
     def remember(self, context: Tensor, first: int | Tensor = 0) -> list[Tensor]:
         """Each layer's keys and values for context rows that stand from position `first` on."""
-        rotation = self._rotation(context, first + torch.arange(len(context), device=context.device))
+        rotation = self.rotation(context, first + torch.arange(len(context), device=context.device))
         return [layer.self_attn.keys_and_values(context, *rotation) for layer in self.layers]
 
     def forward(self, blocks: Tensor, anchors: Tensor, memory: list[Tensor]) -> Tensor:
         """Embeddings [blocks, size, width], each an anchor and its masks, at positions `anchors`; gives the slots."""
-        rotation = self._rotation(blocks, anchors[:, None] + torch.arange(blocks.shape[1], device=blocks.device))
+        rotation = self.rotation(blocks, anchors[:, None] + torch.arange(blocks.shape[1], device=blocks.device))
         for layer, context in zip(self.layers, memory, strict=True):
             blocks = layer(blocks, *rotation, anchors, context)
         return torch.as_tensor(self.norm(blocks if self.config.value("sample_from_anchor") else blocks[:, 1:]))
