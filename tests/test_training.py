@@ -16,10 +16,12 @@ from parallelvlm.cli import main
 from parallelvlm.cli import train as train_command
 from parallelvlm.drafting import Draft
 from parallelvlm.drafting.block.model import Rejection
+from parallelvlm.eval import acceptance
 from parallelvlm.runtime.stack import Recorder, run_to_end
 from parallelvlm.stats import Monitor
 from parallelvlm.training import budget, fit, teacher
 from parallelvlm.training.learner import Learner
+from parallelvlm.training.prompts import scene_prompts
 from parallelvlm.training.recipe import NetworkRecipe
 from parallelvlm.training.relay import LiveTarget
 from parallelvlm.training.scenes import Take, make_shard, plan_takes
@@ -133,6 +135,42 @@ def test_a_run_that_is_killed_and_resumed_equals_an_unbroken_one(smol, videos, t
     whole, broken = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "broken"))
     torch.testing.assert_close(broken, whole, atol=0, rtol=0)
     assert whole["parallelvlm.relay.down.weight"].any()
+
+
+def test_a_run_goes_on_from_an_earlier_drafter_with_its_shape(smol, checkpoint, videos, tmp_path, capsys):
+    first, second = tmp_path / "first", tmp_path / "second"
+    assert main(arguments(smol, videos, first, "--epochs 1 --vocabulary 40")) == 0
+    command = ["train", "--model", str(smol), "--videos", str(videos), "--data", str(first / "data")]
+    command += ["--takes", "2", "--epochs", "0.1", "--learning-rate", "1e-9", "--start-from", str(first), "--out"]
+    assert main([*command, str(second), "--vocabulary", "60"]) == 0
+    earlier, later = (load_file(folder / "model.safetensors") for folder in (first, second))
+    tokens = [weights.pop("parallelvlm.vocabulary").long() for weights in (earlier, later)]
+    for name, weight in earlier.items():
+        rows = tokens[0][torch.isin(*tokens)] if "codebook" in name else slice(None)
+        torch.testing.assert_close(later[name][rows], weight[rows], atol=1e-5, rtol=0.01)
+    assert main(["export", str(first), "--out", str(tmp_path / "public")]) == 0
+    for more, problem in [
+        ([first], "would overwrite"),
+        ([tmp_path / "wider", "--mlp-width", 64], "has mlp_width=32"),
+        ([tmp_path / "third", "--start-from", tmp_path / "public"], "as `parallelvlm train` wrote it"),
+        ([tmp_path / "third", "--start-from", tmp_path / "nothing"], "nothing/config.json"),
+        ([tmp_path / "third", "--model", checkpoint("smolvlm", layers=3)], "was made for"),
+    ]:
+        assert main([*command, *map(str, more)]) == 2
+        assert problem in capsys.readouterr().err
+
+
+def test_answers_in_eight_bits_are_close_to_the_exact_ones(smol, scene, tmp_path):
+    target, video, _ = scene
+    fast = VideoSpecDecoder.from_pretrained(smol, "none", precision="fast")._engine.target
+    if fast.precision != "fast":
+        pytest.skip("this CPU has no 8-bit kernels")
+    assert target.bulk_stack is target.stack
+    passes = [(stack, stack.new_cache(20).segment(20)) for stack in (fast.stack, fast.bulk_stack)]
+    exact, rounded = (stack.step(range(20), torch.arange(20)[None], [segment]) for stack, segment in passes)
+    assert 0 < (rounded - exact).norm() / exact.norm() < 0.1
+    make_shard(fast, video, Take("a", 0, False), TAPS, 8, 12, tmp_path / "scene")
+    assert len(read_shard(tmp_path / "scene")) == 8
 
 
 def test_two_processes_train_what_one_does(smol, videos, tmp_path):
@@ -258,3 +296,13 @@ def test_a_run_that_overruns_leaves_a_drafter_and_can_go_on(smol, videos, tmp_pa
 def test_minutes_that_cannot_do_are_refused(smol, tmp_path, capsys, minutes, problem):
     assert main(["train", "--model", str(smol), "--out", str(tmp_path), "--minutes", minutes]) == 2
     assert problem in capsys.readouterr().err
+
+
+def test_the_acceptance_benchmark_asks_what_training_never_does(smol, clip, monkeypatch, capsys):
+    asked = {question for own in (*acceptance.QUESTIONS.values(), acceptance.FOLLOW_UPS) for question in own}
+    trained = {prompt.question for seed in "ab" for prompt in scene_prompts(5000, False, seed)}
+    assert not asked & trained
+    monkeypatch.setattr(sys, "argv", ["", str(clip), "--model", str(smol), "--max-new-tokens", "6"])
+    acceptance.main()
+    rows = re.findall(r"\| ([\w -]+?) +\| auto +\| \d+ .* \| (\d+) of (\d+)", capsys.readouterr().out)
+    assert [kind for kind, equal, count in rows if equal == count] == [*acceptance.QUESTIONS, "follow-ups"]

@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"the most that it takes (default: {MINUTES}; no limit with --videos)",
     )
     parser.add_argument("--data", type=Path, metavar="DIR", help="for the target's outputs (default: data in --out)")
+    parser.add_argument("--start-from", type=Path, metavar="DIR", help="a drafter to go on from (default: a new one)")
     shared.add_model_options(parser)
     for title, recipe in (("the target's answers", DataRecipe), ("the drafter", NetworkRecipe)):
         group = parser.add_argument_group(title, "The defaults are a small model's on a CPU, with --videos.")
@@ -87,6 +88,10 @@ def _train_drafter(arguments: argparse.Namespace) -> Any:
     if arguments.videos:
         list_videos(arguments.videos)
     out = arguments.out = arguments.out or drafter_folder(arguments.model)
+    if arguments.start_from:
+        given["start_from"] = str(arguments.start_from.resolve())
+        if arguments.start_from.resolve() == out.resolve():
+            raise OptionError(f"training would overwrite the drafter in {out} that it starts from; give another --out")
     (target, accelerator), data = _start(arguments), arguments.data or out / "data"
     from parallelvlm.training.budget import Budget
     from parallelvlm.training.plan import estimate, make_plan
@@ -127,8 +132,8 @@ def _say_how_it_went(report: dict[str, Any]) -> None:
 
 
 def _train_head(arguments: argparse.Namespace) -> Any:
-    if not arguments.out or arguments.minutes is not None:
-        raise OptionError("--shapes needs --out, and takes no --minutes")
+    if not arguments.out or arguments.minutes is not None or arguments.start_from:
+        raise OptionError("--shapes needs --out, and takes no --minutes or --start-from")
     for name in shared.given(arguments, DataRecipe) | shared.given(arguments, NetworkRecipe):
         if name not in SHAPE_DEFAULTS:
             raise OptionError(f"{_flag(name)} does not apply to --shapes")

@@ -17,7 +17,11 @@ TOP_TOKENS = 16
 class Reply:
     """The picker and the listener of one request, on an engine that does not draft."""
 
-    def __init__(self, ids: list[int], sampler: Sampler, taps: Sequence[int], blind: bool = False) -> None:
+    def __init__(
+        self, ids: list[int], sampler: Sampler, taps: Sequence[int], blind: bool = False, first: Sequence[Sampler] = ()
+    ) -> None:
+        """Each of `first` picks one token, and `sampler` the rest."""
+        self._first = first
         self._ids, self._sampler, self.max_new_tokens = ids, sampler, sampler.max_new_tokens
         self.taps, self.blind = taps, blind  # a blind reply is written with the visual rows hidden
         self.tokens: list[int] = []  # from the end of the video on: the question, any opening, and then the answer
@@ -40,7 +44,8 @@ class Reply:
         )
 
     def pick(self, logits: Tensor, answer: Sequence[int]) -> tuple[int, float]:
-        best, (token, gap) = logits.float().cpu().topk(TOP_TOKENS), self._sampler.pick(logits, answer)
+        sampler = self._first[len(answer)] if len(answer) < len(self._first) else self._sampler
+        best, (token, gap) = logits.float().cpu().topk(TOP_TOKENS), sampler.pick(logits, answer)
         self.tops.append((best.values, best.indices))
         self.tokens.append(token)
         return token, gap

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from parallelvlm.drafting.block.checkpoint import BlockCheckpoint, signature
+from parallelvlm.drafting.block.checkpoint import VOCABULARY, BlockCheckpoint, signature
 from parallelvlm.drafting.block.config import FORMAT_VERSION, OURS, BlockConfig
 from parallelvlm.drafting.block.model import Rejection, block_inputs
 from parallelvlm.drafting.block.network import BlockNetwork
@@ -41,6 +41,14 @@ def make_config(target: Vlm, recipe: NetworkRecipe, taps: list[int]) -> BlockCon
     return BlockConfig.for_target(text, *shape, {"dflash_config": dflash, OURS: ours})
 
 
+def shape_of(config: BlockConfig) -> dict[str, int]:
+    """The options from which `make_config` made the shapes of this drafter's weights."""
+    qwen3 = config.qwen3
+    shape = {"layers": qwen3.num_hidden_layers, "heads": qwen3.num_attention_heads}
+    shape |= {"mlp_width": qwen3.intermediate_size, "conv_taps": config.value("conv_kernel_size", 0)}
+    return shape | {"selector_rank": config.value("selector_rank", 0)}
+
+
 def common_tokens(examples: Sequence[Example], vocabulary: int, count: int) -> Tensor:
     """The ids on which the target puts the most probability."""
     mass = torch.zeros(vocabulary)
@@ -71,6 +79,17 @@ class Learner:
         self.network.to(device)
         # Slots then learn at one pace, whatever the size of the target's head rows.
         self.network.norm.weight.data.fill_(float(self._head.norm(dim=1).mean().reciprocal()) * 2)
+
+    def start_from(self, earlier: BlockCheckpoint) -> None:
+        """Takes the weights of a drafter of the same shape. What that one lacks keeps its first value."""
+        weights, own = earlier.network(BlockNetwork).state_dict(), self.network.state_dict()
+        weights["fc.weight"] = weights["fc.weight"] / self._evening.cpu()
+        is_known = torch.isin(self.vocabulary, earlier.tensors[VOCABULARY])
+        for name in weights.keys() & own.keys():
+            if "codebook" in name:
+                own[name][is_known] = weights[name][self.vocabulary[is_known]].to(own[name])
+            else:
+                own[name].copy_(weights[name])
 
     def even(self, states: Tensor) -> Tensor:
         return states.to(self._evening.device) * self._evening

@@ -6,9 +6,13 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from parallelvlm.drafting.block.checkpoint import VOCABULARY, BlockCheckpoint
+from parallelvlm.drafting.block.context import tap_layers
 from parallelvlm.errors import OptionError
+from parallelvlm.locating.head import is_head_config
 from parallelvlm.models import Vlm
 from parallelvlm.training.budget import Budget, Pace
+from parallelvlm.training.learner import shape_of
 from parallelvlm.training.recipe import DataRecipe, NetworkRecipe
 from parallelvlm.training.records import recorded_data, recorded_state
 
@@ -21,6 +25,7 @@ class Plan(NamedTuple):
     data: DataRecipe
     network: NetworkRecipe
     pace: Pace
+    start: BlockCheckpoint | None  # the drafter whose weights it begins with
 
 
 def suited_to(target: Vlm, is_rendered: bool) -> dict[str, Any]:
@@ -35,9 +40,24 @@ def suited_to(target: Vlm, is_rendered: bool) -> dict[str, Any]:
     return recipe | ({"takes": 1, "answers": 128, "num_frames": 2, "visual_rows": 0} if is_rendered else {})
 
 
+def _open_start(folder: Path, target: Vlm, chosen: Mapping[str, Any]) -> BlockCheckpoint:
+    start = BlockCheckpoint.from_folder(folder)
+    if VOCABULARY not in start.tensors or is_head_config(start.config.settings):
+        raise OptionError(f"--start-from needs a block drafter as `parallelvlm train` wrote it, which {folder} is not")
+    if problem := start.mismatch(target.model.config.get_text_config()):
+        raise OptionError(f"the drafter in {folder} {problem}")
+    for name, value in shape_of(start.config).items():
+        if chosen.get(name, value) != value:
+            raise OptionError(f"the drafter in {folder} has {name}={value}, and cannot go on with {chosen[name]}")
+    if start.config.taps != tap_layers(len(target.stack.layers), chosen.get("taps", DataRecipe.taps)):
+        raise OptionError(f"the drafter in {folder} reads the layers {start.config.taps}; give the --taps that it had")
+    return start
+
+
 def make_plan(target: Vlm, given: Mapping[str, Any], data: Path, out: Path, is_rendered: bool, budget: Budget) -> Plan:
     chosen = recorded_data(data) | recorded_state(out / "state") | dict(given)
-    settings = suited_to(target, is_rendered) | chosen
+    start = _open_start(Path(chosen["start_from"]), target, chosen) if chosen.get("start_from") else None
+    settings = suited_to(target, is_rendered) | (shape_of(start.config) if start else {}) | chosen
     answers, network = (
         kind(**{field.name: settings[field.name] for field in fields(kind) if field.name in settings})
         for kind in (DataRecipe, NetworkRecipe)
@@ -45,7 +65,7 @@ def make_plan(target: Vlm, given: Mapping[str, Any], data: Path, out: Path, is_r
     assert isinstance(answers, DataRecipe) and isinstance(network, NetworkRecipe)
     pace = Pace.of(target, network, answers.taps)
     if budget.minutes is None or "answers" in chosen:
-        return Plan(answers, network, pace)
+        return Plan(answers, network, pace, start)
 
     tokens = budget.least(budget.left() / (pace.answering + pace.training))
     if budget.least(budget.left() - 4 * answers.max_new_tokens * pace.step) < 0:  # two scenes, and training on one
@@ -53,7 +73,7 @@ def make_plan(target: Vlm, given: Mapping[str, Any], data: Path, out: Path, is_r
     if tokens < FEW_TOKENS:
         warnings.warn("the time allows few answers, so --drafter quantized will probably be faster", stacklevel=1)
     count = max(FEWEST_ANSWERS, int(tokens / LEAST_SCENES / answers.max_new_tokens))
-    return Plan(replace(answers, answers=min(answers.answers, count)), network, pace)
+    return Plan(replace(answers, answers=min(answers.answers, count)), network, pace, start)
 
 
 def estimate(plan: Plan, scenes: int, budget: Budget, processes: int) -> str:

@@ -11,7 +11,7 @@ from parallelvlm.models import Vlm
 from parallelvlm.runtime.prompt import TEXT, text_positions
 from parallelvlm.runtime.stack import Recorder, run_to_end
 from parallelvlm.stats import Monitor
-from parallelvlm.training import prompts
+from parallelvlm.training import questions
 from parallelvlm.training.learner import Learner
 from parallelvlm.training.shards import Example
 from parallelvlm.video import Video
@@ -31,11 +31,11 @@ class LiveTarget:
         if self._example is example:
             return
         if self._example is None or self._example.scene != example.scene:
-            self._layout = self._model.layout(self._video_of(example.scene), prompts.DESCRIBE[0], None)
+            self._layout = self._model.layout(self._video_of(example.scene), questions.DESCRIBE[0], None)
             prompt = run_to_end(self._model.encode(self._layout, Monitor()))
             self._cache = self._model.stack.new_cache(len(prompt.ids))
             run_to_end(self._model.stack.prefill(prompt, self._cache))
-        layout, stack, count = self._layout, self._model.stack, len(example.tokens)
+        layout, stack, count = self._layout, self._model.bulk_stack, len(example.tokens)
         self._shared = (torch.eq(layout.frames[: layout.end], TEXT) | (not example.blind)).nonzero()[:, 0]
         self._cache.length = layout.end
         self._cache.reserve(layout.end + count)
@@ -48,7 +48,7 @@ class LiveTarget:
     def states(self, example: Example, anchors: Tensor, tokens: Tensor, depths: Tensor, related: Tensor) -> Tensor:
         """The taps at drafted `tokens`. Each sees the answer up to its anchor, and the drafted rows `related` to it."""
         self._hold(example)
-        layout, stack, cache, recorder = self._layout, self._model.stack, self._cache, Recorder(self._taps)
+        layout, stack, cache, recorder = self._layout, self._model.bulk_stack, self._cache, Recorder(self._taps)
         cache.reserve(cache.length + len(tokens))
         seen = torch.cat([self._shared, torch.arange(layout.end, cache.length)])
         mask = torch.cat([torch.arange(len(example.tokens)) <= anchors[:, None], related], 1)

@@ -47,10 +47,13 @@ def train(target: Vlm, answers: Answers, out: Path, plan: Plan, budget: Budget, 
         "answers": len(training),
         "minutes": budget.minutes,
         "rendered": answers.is_rendered or None,
+        "start_from": plan.start.source if plan.start else None,
     }
     relay_steps = recipe.relay_steps
     del settings["relay_steps"]  # the relay can be added to a finished run
     learner = Learner(target, recipe, answers.taps, training)
+    if plan.start:
+        learner.start_from(plan.start)
     autocast = partial(torch.autocast, device.type, torch.bfloat16, enabled=has_fast_bfloat16(device))
 
     def share(order: Callable[[int], Sequence[Example]], step: int) -> Iterator[Example]:

@@ -19,14 +19,15 @@ from parallelvlm.models import Vlm
 from parallelvlm.options import DraftOptions, FrameOptions, GenerationOptions, MemoryOptions
 from parallelvlm.runtime.prompt import TEXT
 from parallelvlm.stats import Monitor
-from parallelvlm.training import prompts, rendered
+from parallelvlm.training import prompts, questions, rendered
 from parallelvlm.training.answers import Reply
 from parallelvlm.training.shards import write_shard
 from parallelvlm.video import Video, VideoFile
 from parallelvlm.video.source import Source
 
 HELD_OUT_EVERY = 8
-HELD_OUT_ANSWERS = 24
+HELD_OUT_ANSWERS = 48
+TEMPERATURE = 0.9
 FEW_HELD_OUT = 2  # scenes, in a run whose time is bounded
 
 
@@ -73,8 +74,8 @@ def read_take(folder: Path | None, take: Take, num_frames: int) -> Video:
 def make_shard(
     model: Vlm, video: Video, take: Take, taps: Sequence[int], answers: int, length: int, path: Path
 ) -> None:
-    engine = Engine(model, DraftOptions("none"), MemoryOptions(0), always_score=True)
-    layout, recorder = model.layout(video, prompts.DESCRIBE[0], None), StateRecorder(taps)
+    engine = Engine(model, DraftOptions("none"), MemoryOptions(0), always_score=True, batch_stack=model.bulk_stack)
+    layout, recorder = model.layout(video, questions.DESCRIBE[0], None), StateRecorder(taps)
     ids = layout.ids.tolist()
     sampler = engine.sampler(ids, GenerationOptions(1, do_sample=False))
     prefill = Request(layout, ids, sampler, None, Monitor(), take.name, listeners=[recorder])  # it builds the prefix
@@ -95,12 +96,17 @@ def make_shard(
 def _replies(model: Vlm, video: Video, take: Take, taps: Sequence[int], answers: int, length: int) -> Iterator[Reply]:
     count = min(answers, HELD_OUT_ANSWERS) if take.held_out else answers
     blind_share = prompts.RENDERED_BLIND_SHARE if take.is_rendered else prompts.BLIND_SHARE
-    for index, asked in enumerate(prompts.requests(count, take.held_out, take.name, blind_share)):
-        ids = model.template.opening(video, asked.question, None)[0]
-        ids += model.template.answer_ids(asked.opening) if asked.opening else []
+    template = model.template
+    for index, prompt in enumerate(prompts.scene_prompts(count, take.held_out, take.name, blind_share)):
+        ids = template.opening(video, prompt.earlier[0] if prompt.earlier else prompt.question, None)[0]
+        ids += template.follow_up(prompt.earlier[1], prompt.question) if prompt.earlier else []
+        ids += template.answer_ids(prompt.opening) if prompt.opening else []
         seed = random.Random(f"{take.name} {index}").getrandbits(32)
-        options = GenerationOptions(length, do_sample=False)
-        if asked.temperature:
-            options = GenerationOptions(length, None, True, asked.temperature, top_k=50, top_p=1, seed=seed)
-        sampler = Sampler(model.model.generation_config, options, ids, model.tokenizer, model.stack.vocabulary)
-        yield Reply(ids, sampler, taps, asked.blind)
+        greedy, sampling = (
+            Sampler(model.model.generation_config, options, ids, model.tokenizer, model.stack.vocabulary)
+            for options in (
+                GenerationOptions(length, do_sample=False),
+                GenerationOptions(length, None, True, TEMPERATURE, top_k=50, top_p=1, seed=seed),
+            )
+        )
+        yield Reply(ids, greedy, taps, prompt.blind, [sampling] * prompt.sampled)

@@ -10,7 +10,7 @@ from parallelvlm.engine.request import Request
 from parallelvlm.models import Vlm
 from parallelvlm.options import DraftOptions, GenerationOptions, MemoryOptions
 from parallelvlm.stats import Monitor
-from parallelvlm.training import prompts
+from parallelvlm.training import questions
 from parallelvlm.training.shards import Example
 from parallelvlm.video import Video
 
@@ -25,7 +25,7 @@ def decode_speed_ups(
     }
     if not target.int4.obstacle and has_room_for_copy(target):
         engines["quantized"] = Engine(target, DraftOptions("quantized"), MemoryOptions())
-    layout, seconds = target.layout(video, prompts.DESCRIBE[0], None), dict.fromkeys(engines, 0.0)
+    layout, seconds = target.layout(video, questions.DESCRIBE[0], None), dict.fromkeys(engines, 0.0)
     opening = layout.ids[: layout.end].tolist()
 
     def answer(engine: Engine, ids: list[int], count: int) -> float:
