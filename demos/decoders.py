@@ -7,14 +7,11 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from transformers import AutoModelForImageTextToText
 
 from parallelvlm import ParallelVLMError, VideoSpecDecoder
 from parallelvlm.console import arguments as shared
 from parallelvlm.demos.model_info import describe
 from parallelvlm.demos.settings import Settings
-from parallelvlm.errors import first_line, memory_advice
 from parallelvlm.kernels.cpu.int8 import Int8Backend
 from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype
 from parallelvlm.options import PRECISIONS, DraftOptions
@@ -24,7 +21,7 @@ from parallelvlm.runtime.backends import cpu_backend
 def _can_be_fast(checkpoint: Checkpoint, device: torch.device) -> bool:
     """As far as can be told without loading the model again."""
     kernels = cpu_backend(device, torch.float32)
-    if not kernels or getattr(checkpoint.family.config, "quantization_config", None):
+    if not kernels or checkpoint.is_quantized:
         return False
     try:
         Int8Backend(kernels)
@@ -43,7 +40,7 @@ class Decoders:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments, self.device = arguments, choose_device(arguments.device)
-        self._checkpoint = Checkpoint.open(arguments.model)
+        self._checkpoint = shared.open_checkpoint(arguments)
         first = self._load(arguments.precision)
         self.tokenizer = first.processor.tokenizer
         self.info = describe(self._checkpoint, first, arguments.drafter, arguments.draft_model)
@@ -58,14 +55,8 @@ class Decoders:
     @cached_property
     def stock(self) -> Any:
         """The model as transformers runs it."""
-        name, device_map = self._checkpoint.name, self._arguments.device_map
         dtype = choose_dtype(self._arguments.dtype, self.device, self._checkpoint.family.config)
-        placement = {} if self.device.type == "cpu" else {"device_map": device_map or {"": self.device}}
-        with memory_advice(f"loading {name}", "try --device-map auto, a 16-bit dtype, or a smaller model"):
-            try:
-                return AutoModelForImageTextToText.from_pretrained(name, dtype=dtype, **placement)
-            except (OSError, ValueError, ImportError, SafetensorError) as error:
-                raise ParallelVLMError(f"cannot load the model {name}: {first_line(error)}") from error
+        return self._checkpoint.load_stock(dtype, device_map=self._arguments.device_map or {"": self.device})
 
     def _load(self, precision: str) -> VideoSpecDecoder:
         flags = argparse.Namespace(**vars(self._arguments) | {"precision": precision})

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from parallelvlm import ParallelVLMError, VideoSpecDecoder
-from parallelvlm.draft_models import kind_of
+from parallelvlm.draft_models import kind_of, settings_of
 from parallelvlm.drafting.block.checkpoint import BUNDLED
 from parallelvlm.drafting.block.config import BlockConfig
 from parallelvlm.locating.shapes import Shape
-from parallelvlm.models.loading import Checkpoint, read_config
+from parallelvlm.models.loading import Checkpoint
 from parallelvlm.options import DRAFTERS
 
 
@@ -32,9 +32,9 @@ def _has_block_drafter(decoder: VideoSpecDecoder) -> bool:
 
 def describe(checkpoint: Checkpoint, decoder: VideoSpecDecoder, drafter: str, draft_model: str | None) -> ModelInfo:
     """`decoder` was loaded from the other three."""
-    configs = {"block": read_config(BUNDLED)}
+    configs = {"block": settings_of(BUNDLED, checkpoint)}
     if draft_model:
-        configs[kind_of(draft_model)] = read_config(draft_model)
+        configs[kind_of(draft_model, checkpoint)] = settings_of(draft_model, checkpoint)
     loaded = {"small": drafter == "small" or "small" in configs, "block": _has_block_drafter(decoder)}
     head = BlockConfig(configs["head"]).ours if "head" in configs else {}
     return ModelInfo(

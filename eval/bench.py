@@ -12,7 +12,7 @@ from parallelvlm.console.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError
 from parallelvlm.eval.shapes import SHAPES
 from parallelvlm.eval.tables import lossy_lines, machine_line
-from parallelvlm.options import QUESTION, DraftOptions, check_choice, check_integer, check_text
+from parallelvlm.options import QUESTION, DraftOptions, WeightOptions, check_choice, check_integer, check_text
 
 STOCK = ("stock", "stock-bf16", "stock-lookup", "stock-assistant")
 OURS = ("none", "lookup", "self", "quantized", "small", "block", "auto")
@@ -80,6 +80,8 @@ def _publish(arguments: argparse.Namespace, lines: list[str], report: dict[str, 
 def _synthetic(arguments: argparse.Namespace, options: DraftOptions) -> int:
     if arguments.videos or arguments.draft_model or arguments.methods or arguments.timeline:
         raise OptionError("--synthetic takes no video, --draft-model, --methods or --timeline")
+    if flags := shared.given(arguments, WeightOptions):
+        raise OptionError(f"--synthetic loads no model, so it takes no --{next(iter(flags)).replace('_', '-')}")
     if arguments.precision != "exact":
         raise OptionError(
             "--synthetic times a GPU; for --precision on a CPU, run python -m parallelvlm.eval.real_sizes"
@@ -111,7 +113,8 @@ def run(arguments: argparse.Namespace) -> int:
     report, last_runs = compare(lineup, methods, videos, question, tokens, arguments.repeats, note)
     for name, row in report["methods"].items():
         row["peak_memory_gb"] = (peaks.get(name) or 0) / 1e9 or None
-    report["settings"] = {name: value for name, value in vars(arguments).items() if name != "run"} | {"dtype": dtype}
+    report["settings"] = {name: value for name, value in vars(arguments).items() if name not in ("run", "token")}
+    report["settings"]["dtype"] = dtype
 
     floor = report["floor"]
     lines = [

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from parallelvlm.eval.evaluate import Evaluator
     from parallelvlm.eval.ledger import Ledger
     from parallelvlm.eval.methods import Lineup
+    from parallelvlm.models.hub import Repository
 
 SETS = (*STANDARD, "rendered")
 
@@ -81,14 +82,15 @@ def _named_set(name: str, arguments: argparse.Namespace) -> Benchmark:
     return standard.read(SetFolder(arguments.data or download(standard.hub_id, standard.revision), note))
 
 
-def _models(lineup: "Lineup", methods: list[str]) -> dict[str, str]:
-    """The folder or hub id of each model that the methods load, by the name of its setting."""
+def _models(lineup: "Lineup", methods: list[str]) -> dict[str, "Repository"]:
+    """Each model that the methods load, by the name of its setting."""
     small = any(method.removesuffix(bench.FAST) in ("small", "stock-assistant") for method in methods)
     drafts = small or any(method.removesuffix(bench.FAST) in ("block", "auto") for method in methods)
-    models = {"model": lineup.model, "draft_model": lineup.draft_model if drafts else None}
+    target, names = lineup.checkpoint, {"draft_model": lineup.draft_model if drafts else None}
     if small and lineup.small != lineup.draft_model:
-        models["small_model"] = lineup.small
-    return {role: source for role, source in models.items() if source}
+        names["small_model"] = lineup.small
+    models = {"model": target.repository} | ({"adapter": target.adapter.repository} if target.adapter else {})
+    return models | {role: target.sibling(name) for role, name in names.items() if name}
 
 
 def _plain_samples(arguments: argparse.Namespace) -> list[Sample]:
@@ -179,6 +181,8 @@ def run(arguments: argparse.Namespace) -> int:
     # None for an option that is off, which is also what a folder has if it was begun with no such option.
     settings |= {name: value or None for name, value in asdict(redundancy).items()}
     settings |= {"precision": None if arguments.precision == "exact" else arguments.precision}
+    settings |= {name: getattr(arguments, name) for name in ("attn_implementation", "quantization_config")}
+    settings |= {"adapter": (adapter := lineup.checkpoint.adapter) and adapter.repository.name}
     settings |= {"questions": questions_digest(benchmark.samples)}
 
     chosen = benchmark.samples[: arguments.limit]

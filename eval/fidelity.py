@@ -88,7 +88,9 @@ def ours(
 ) -> tuple[list[int], Forced]:
     """Forces `answer`, or if that is a number, writes so many tokens greedily."""
     monitor, (given, length) = Monitor(), ([], answer) if isinstance(answer, int) else (answer, len(answer))
-    session = VideoSession(engine, Conversation.about(video, None, FrameOptions()), redundancy)
+    session = VideoSession(
+        engine, Conversation.about(video, None, FrameOptions()), redundancy, first_turn(QUESTION, None)
+    )
     options = GenerationOptions(length, length, do_sample=False)
     request = session.request(*session.lay_out(first_turn(QUESTION, None), monitor), options, monitor)
     request.picker = forcing = Forcing(request.sampler, given)

@@ -13,6 +13,7 @@ from parallelvlm.errors import OptionError, ParallelVLMError
 from parallelvlm.eval.digests import Digests
 from parallelvlm.eval.model_files import model_files
 from parallelvlm.eval.sets.sample import Sample
+from parallelvlm.models.hub import Repository
 from parallelvlm.storage import append_json, check_settings, read_record, reading, write_json
 
 FORMAT_VERSION = 1
@@ -83,10 +84,10 @@ class Ledger:
         if not self._begun and (taken := [name for name in OUTPUTS if (out / name).exists()]):
             raise OptionError(f"{out} has a {taken[0]} that would be overwritten; give another --out")
 
-    def resume(self, settings: Record, models: Mapping[str, str], plain: Callable[[], Sequence[Sample]]) -> None:
+    def resume(self, settings: Record, models: Mapping[str, Repository], plain: Callable[[], Sequence[Sample]]) -> None:
         """Refuses other settings, questions or models than the folder was begun with.
 
-        `models` has folders or hub ids, by the names of their settings. `plain` is for `_misread`.
+        `models` are by the names of their settings. `plain` is for `_misread`.
         """
         has_digests = "model_files" in self._begun
         free = {"questions", *(models if has_digests else ())}  # a model is known by its files, and so may move
@@ -105,12 +106,12 @@ class Ledger:
         if self._begun:
             self._migrate(adopted, [] if has_digests else [path for own in files.values() for path in own.values()])
 
-    def _check_models(self, models: Mapping[str, str], digests: Mapping[str, Mapping[str, str | None]]) -> None:
+    def _check_models(self, models: Mapping[str, Repository], digests: Mapping[str, Mapping[str, str | None]]) -> None:
         for role, source in models.items():
             now, then = digests[role], self._begun["model_files"].get(role, {})
             if changed := [name for name in {**now, **then} if now.get(name) != then.get(name)]:
                 raise ParallelVLMError(
-                    f"{source} is not the {role.replace('_', ' ')} that {self._out} was begun with: it differs in"
+                    f"{source.name} is not the {role.replace('_', ' ')} that {self._out} was begun with: it differs in"
                     f" {', '.join(changed[:3])}{' and more' * (len(changed) > 3)}; restore it, or give another --out"
                 )
 

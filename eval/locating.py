@@ -22,7 +22,7 @@ from parallelvlm.eval.tables import machine_line, table
 from parallelvlm.locating.head import is_head_config
 from parallelvlm.locating.scores import distance, iou
 from parallelvlm.locating.shapes import SHAPES, Point
-from parallelvlm.models.loading import read_config
+from parallelvlm.models.hub import Repository
 from parallelvlm.options import DEFAULT_MODEL
 from parallelvlm.video.render import Mover, shapes_clip
 
@@ -130,7 +130,7 @@ def main() -> None:
     if arguments.command == "render":
         movers.render(range(arguments.scenes), arguments.manifest)
         return
-    if not is_head_config(settings := read_config(arguments.head)):
+    if not is_head_config(settings := Repository.of(arguments.head).config()):
         parser.error(f"{arguments.head} is not a shape head")
     decoder = VideoSpecDecoder.from_pretrained(arguments.model, draft_model=arguments.head)
     print(report(run(decoder, arguments.scenes, BlockConfig(settings).ours["num_frames"])))

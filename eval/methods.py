@@ -10,12 +10,15 @@ from typing import Any
 import torch
 
 from parallelvlm import Answer, Video, VideoSpecDecoder
+from parallelvlm.console import arguments as shared
 from parallelvlm.draft_models import kind_of
 from parallelvlm.errors import OptionError
 from parallelvlm.eval.bench import FAST
-from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype, load_weights
+from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype
 from parallelvlm.models.pairs import known_drafter
 from parallelvlm.models.template import video_metadata
+from parallelvlm.options import HubOptions, WeightOptions
+from parallelvlm.runtime import ops
 from parallelvlm.stats import Span
 
 LOOKUP_TOKENS = 3  # for stock prompt lookup, where every further row costs a CPU dearly
@@ -74,6 +77,8 @@ class Lineup:
     options: dict[str, Any]  # of VideoSpecDecoder
     device_map: str | None = None
     precision: str = "exact"
+    hub: HubOptions = field(default_factory=HubOptions)
+    weights: WeightOptions = field(default_factory=WeightOptions)
     _decoders: dict[str, VideoSpecDecoder] = field(default_factory=dict, init=False)  # by precision
 
     @classmethod
@@ -90,11 +95,13 @@ class Lineup:
             options,
             given.device_map,
             given.precision,
+            HubOptions(**shared.given(given, HubOptions)),
+            WeightOptions(**shared.given(given, WeightOptions)),
         )
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        checkpoint = Checkpoint.open(self.model)
+        checkpoint = Checkpoint.open(self.model, self.hub, self.weights)
         checkpoint.check_template()  # or a model with none would fail on each sample in turn
         return checkpoint
 
@@ -107,18 +114,18 @@ class Lineup:
         return choose_dtype(self.dtype_name, self.device, self.checkpoint.family.config)
 
     def _given(self, kind: str) -> str | None:
-        return self.draft_model if self.draft_model and kind_of(self.draft_model) == kind else None
+        return self.draft_model if self.draft_model and kind_of(self.draft_model, self.checkpoint) == kind else None
 
     @property
     def small(self) -> str | None:
-        return self._given("small") or known_drafter(self.model)
+        return self._given("small") or known_drafter(self.checkpoint.name)
 
-    def _load_stock(self, name: str, dtype: torch.dtype | None = None) -> Any:
-        return load_weights(name, dtype=dtype or self.dtype, device_map=self.device_map or {"": self.device})
+    def _load_stock(self, checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
+        return checkpoint.load_stock(dtype or self.dtype, device_map=self.device_map or {"": self.device})
 
     @cached_property
     def stock(self) -> Any:
-        return self._load_stock(self.model)
+        return self._load_stock(self.checkpoint)
 
     def _precision(self, name: str) -> str:
         return "fast" if name.endswith(FAST) else self.precision
@@ -131,7 +138,7 @@ class Lineup:
                 self._decoders[precision] = VideoSpecDecoder(self.stock, self.checkpoint.processor, "none", **options)
             else:
                 self._decoders[precision] = VideoSpecDecoder.from_pretrained(
-                    self.model, "none", device=self.device, dtype=self.dtype, **options
+                    self.checkpoint, "none", device=self.device, dtype=self.dtype, **options
                 )
         return self._decoders[precision]
 
@@ -148,12 +155,14 @@ class Lineup:
         if name.removesuffix(FAST) in ("small", "stock-assistant") and not self.small:
             raise OptionError("no small drafter is known for this model; name one with --draft-model")
         if name == "stock-assistant" and self.small:
-            return partial(run_stock, self.stock, assistant_model=self._load_stock(self.small))
+            return partial(
+                run_stock, self.stock, assistant_model=self._load_stock(self.checkpoint.open_sibling(self.small))
+            )
         if name == "stock-lookup":
             return partial(run_stock, self.stock, prompt_lookup_num_tokens=LOOKUP_TOKENS)
         if name == "stock-bf16":
             same = self.dtype == torch.bfloat16
-            return partial(run_stock, self.stock if same else self._load_stock(self.model, torch.bfloat16))
+            return partial(run_stock, self.stock if same else self._load_stock(self.checkpoint, torch.bfloat16))
         if name == "stock":
             return partial(run_stock, self.stock)
         return partial(run_ours, self.drafting(name))
@@ -164,7 +173,7 @@ class Lineup:
             raise OptionError('precision="fast" is for CPUs')
         precision, name = self._precision(name), name.removesuffix(FAST)
         draft_model = {"small": self.small, "block": self._given("block"), "auto": self.draft_model}.get(name)
-        device = self.draft_device if draft_model and kind_of(draft_model) == "small" else None
+        device = self.draft_device if draft_model and kind_of(draft_model, self.checkpoint) == "small" else None
         drafting = self.decoder(precision).with_drafter(name, draft_model, draft_device=device, **options)
         self._decoders[precision] = drafting
         return drafting
@@ -188,7 +197,8 @@ def run_stock(model: Any, inputs: Inputs, max_new_tokens: int, **options: Any) -
     watch = _Stopwatch()
     moved = {name: value.to(model.device) for name, value in inputs.items()}
     options = {"do_sample": False} | options
-    out = model.generate(**moved, max_new_tokens=max_new_tokens, use_cache=True, streamer=watch, **options)
+    with ops.without_cudnn_attention:
+        out = model.generate(**moved, max_new_tokens=max_new_tokens, use_cache=True, streamer=watch, **options)
     began, _, *passes = watch.times
     return Run(
         out[0, inputs["input_ids"].shape[1] :].tolist(),

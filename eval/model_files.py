@@ -1,15 +1,10 @@
 """The files of a model that decide its answers. A folder also holds logs, optimiser states and notes, which do not."""
 
 import json
-import os
-from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-from transformers.utils.hub import cached_file
-
 from parallelvlm.errors import ParallelVLMError, first_line
-from parallelvlm.models.loading import SilentBar, read_config
+from parallelvlm.models.hub import REPAIR, Repository
 from parallelvlm.storage import reading
 
 # In the order that transformers looks for them.
@@ -22,33 +17,27 @@ OTHERS = (
 )
 
 
-def _fetch(source: str, name: str) -> Path | None:
+def _fetch(source: Repository, name: str) -> Path | None:
     """As loading does, this asks the hub for its present revision, and takes the cached one when it is offline."""
     try:
-        found = cached_file(
-            source,
-            name,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
+        found = source.find(name)
     except OSError as error:
-        raise ParallelVLMError(f"cannot fetch {name} of {source}: {first_line(error)}") from error
+        raise ParallelVLMError(f"cannot fetch {name} of {source.name}: {first_line(error)}") from error
     return Path(found) if found else None
 
 
 def _shards(index: Path) -> list[str]:
-    with reading(index, "copy or download it again"):
+    with reading(index, REPAIR):
         return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
 
 
-def model_files(source: str) -> dict[str, Path]:
-    """By name. `source` is a folder or a hub id."""
-    own_name = read_config(source).get("transformers_weights")
-    source = os.path.expanduser(source)  # noqa: PTH111 - a hub id must stay as it is
-    if not Path(source).exists():  # in one request; offline, the cache has those that loading needs
-        with suppress(OSError):
-            snapshot_download(source, allow_patterns=list(OTHERS), tqdm_class=SilentBar)
-    folder = (_fetch(source, "config.json") or Path(source, "config.json")).parent
+def model_files(source: Repository) -> dict[str, Path]:
+    """By name."""
+    is_adapter = _fetch(source, "adapter_config.json") and not _fetch(source, "config.json")
+    own_name = None if is_adapter else source.config().get("transformers_weights")
+    source.small_files(OTHERS)  # in one request
+    config = _fetch(source, "adapter_config.json" if is_adapter else "config.json")
+    folder = config.parent if config else Path(source.name)
     files = {name: folder / name for name in OTHERS if (folder / name).exists()}
     for name in [own_name] if own_name else WEIGHTS:
         if path := _fetch(source, name):

@@ -1,6 +1,6 @@
 """Random models at real shapes, and each kind of pass over them as a function to time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -37,6 +37,7 @@ from parallelvlm.runtime.stack import TextStack
 
 TEXT_TOKENS = 100  # a question and part of an answer
 VERIFIED_ROWS = (4, 8, 16, 32, 64)
+BATCH_SIZES = (1, 2, 4, 8, 16, 32)
 BLOCK_LAYERS, BLOCK_SIZE = 5, 16  # as in DFlash's published drafters, which also have the target's layer shape
 WINDOW = 4  # tokens that a chain drafter writes in a round
 ATTENTION_ROUNDS = 8  # over all layers in one graph, so that its launch is a small part of the time
@@ -108,6 +109,25 @@ class Rig:
         else:
             accept(draft, ops.to_host(logits)[0], answer, self._sampler)
         self.stack.keep_path(self.cache, len(self.ids), [0, 2] if draft else [0])
+
+    def _batch_round(self, caches: Sequence[KVCache]) -> None:
+        """A plain step of several answers about the video, each with its own sampling."""
+        answer, end = self.ids[-1:], len(self.ids)
+        for cache in caches:
+            cache.length = end
+        ids, positions = torch.tensor(answer * len(caches)), torch.full((1, len(caches)), end)
+        logits = self.stack.step(ids, positions, [cache.segment(1) for cache in caches]).split(1)
+        if picker := self._picker:
+            ops.to_host(*(part for row in logits for part in picker.queue(row, ids[:1], None, answer)))
+        else:
+            for row in ops.to_host(*logits):
+                accept(Draft(), row, answer, self._sampler)
+
+    def batches(self) -> dict[str, Work]:
+        end = len(self.ids)
+        shared = end - TEXT_TOKENS
+        caches = [self.cache.fork(shared, self.cache.rows(shared, end + 1)) for _ in range(BATCH_SIZES[-1])]
+        return {f"batch of {size}, a step": Work(partial(self._batch_round, caches[:size])) for size in BATCH_SIZES}
 
     def _write(self, stack: TextStack, cache: KVCache, length: int) -> None:
         """A window of tokens, with one wait at its end."""

@@ -11,6 +11,7 @@ from statistics import median
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 from parallelvlm import VideoSpecDecoder
 from parallelvlm.drafting.policy import LONGEST_CHAIN
@@ -23,7 +24,7 @@ from parallelvlm.eval.rig import VERIFIED_ROWS, Rig, Work
 from parallelvlm.eval.shapes import SHAPES
 from parallelvlm.eval.tables import table
 from parallelvlm.models.families import family_of
-from parallelvlm.models.loading import choose_device
+from parallelvlm.models.loading import choose_device, choose_dtype
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.graphs import padded_rows
 from parallelvlm.runtime.stack import TextStack
@@ -110,7 +111,8 @@ def _context(rig: Rig, visual_tokens: int, bandwidth: float) -> dict[str, Any]:
     rig.prefill(visual_tokens)
     error, device = _logit_error(rig), rig.stack.device
     seconds["memory floor"] = rig.step_bytes / bandwidth
-    seconds |= _seconds(rig.passes() | (rig.attentions() if rig.stack.backend == "triton" else {}), device)
+    attentions = rig.attentions() if rig.stack.backend == "triton" else {}
+    seconds |= _seconds(rig.passes() | rig.batches() | attentions, device)
     return {
         "visual_tokens": visual_tokens,
         "logit_error": error,
@@ -125,8 +127,7 @@ def measure(
     device, pair, contexts = choose_device(device_name), SHAPES[shape], []
     if device.type == "cpu" and shape != "tiny":
         raise OptionError(f"--synthetic {shape} needs a GPU; on a CPU, use --synthetic tiny")
-    default = torch.float32 if device.type == "cpu" else torch.bfloat16
-    dtype = default if dtype_name == "auto" else getattr(torch, dtype_name)
+    dtype = choose_dtype(dtype_name, device, PreTrainedConfig())
     torch.manual_seed(0)
     with warnings.catch_warnings(record=True) as caught, memory_advice(f"timing {shape}", "it needs a card of 40 GB"):
         warnings.simplefilter("always", RuntimeWarning)
@@ -166,6 +167,7 @@ RATIOS = {
     "host time / step, plain": ("plain answer, host time in a step", "plain answer, a step"),
     "host time / round, auto": ("auto, host time in a round", "auto, a round"),
     "16 rows / plain step": ("verify 16 rows", "plain step"),
+    "batch of 32 / batch of 1": ("batch of 32, a step", "batch of 1, a step"),
     "4-bit step / plain step": ("quantized, a token", "plain step"),
     "dense / pruned attention": ("attention, 1 row: Triton", "attention, 1 row, pruned: Triton"),
 }

@@ -24,12 +24,13 @@ from parallelvlm.models.template import first_turn
 from parallelvlm.options import (
     DEFAULT_MODEL,
     PRECISIONS,
-    PREFILL_CACHE_MB,
     DraftOptions,
     FrameOptions,
     GenerationOptions,
+    HubOptions,
     MemoryOptions,
     RedundancyOptions,
+    WeightOptions,
     check_choice,
     check_text,
 )
@@ -61,13 +62,14 @@ class VideoSpecDecoder:
         draft_size: int | None = None,
         schedule: str = "auto",
         draft_device: Device | None = None,
-        prefill_cache_mb: float = PREFILL_CACHE_MB,
+        prefill_cache_mb: float | None = None,
         precision: str = "exact",
         batch_memory_mb: float | None = None,
     ) -> None:
         options = DraftOptions(drafter, keep_ratio, selector, draft_size, schedule)
         memory, target = MemoryOptions(prefill_cache_mb, batch_memory_mb), Vlm(model, processor, precision=precision)
-        load = open_draft_models(Checkpoint.of(target), drafter, draft_model, draft_device, DraftModels())
+        self._checkpoint = Checkpoint.of(target)
+        load = open_draft_models(self._checkpoint, drafter, draft_model, draft_device, DraftModels())
         self._start(target, load(target), options, memory)
 
     def _start(self, target: Vlm, models: DraftModels, options: DraftOptions, memory: MemoryOptions) -> None:
@@ -88,24 +90,35 @@ class VideoSpecDecoder:
         draft_size: int | None = None,
         schedule: str = "auto",
         draft_device: Device | None = None,
-        prefill_cache_mb: float = PREFILL_CACHE_MB,
+        prefill_cache_mb: float | None = None,
         device_map: DeviceMap = None,
         tensor_parallel: bool = False,
         precision: str = "exact",
         batch_memory_mb: float | None = None,
+        adapter: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        local_files_only: bool = False,
+        torch_dtype: str | torch.dtype | None = None,
+        attn_implementation: str | dict[str, str] | None = None,
+        quantization_config: Any = None,
     ) -> "VideoSpecDecoder":
-        """Loads `model`, a hub id or a folder."""
+        """Loads `model`, the hub id or the folder of a model or of an adapter."""
+        if torch_dtype is not None and dtype != "auto":
+            raise OptionError("torch_dtype is the older name of dtype; give only one of them")
+        hub = HubOptions(revision, token, cache_dir, local_files_only)
+        weights = WeightOptions(adapter, attn_implementation, quantization_config)
         if (device != "auto") + (device_map is not None) + bool(tensor_parallel) > 1:
             raise OptionError("give only one of device, device_map and tensor_parallel")
         options = DraftOptions(drafter, keep_ratio, selector, draft_size, schedule)
         decoder = cls.__new__(cls)
         check_choice("precision", precision, PRECISIONS)
         memory, place = MemoryOptions(prefill_cache_mb, batch_memory_mb), choose_device(device)
-        checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
+        checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model, hub, weights)
         load = open_draft_models(checkpoint, drafter, draft_model, draft_device, DraftModels())
-        target = checkpoint.load(
-            place, choose_dtype(dtype, place, checkpoint.family.config), device_map, tensor_parallel, precision
-        )
+        chosen = choose_dtype(torch_dtype or dtype, place, checkpoint.family.config)
+        target, decoder._checkpoint = checkpoint.load(place, chosen, device_map, tensor_parallel, precision), checkpoint
         decoder._start(target, load(target), options, memory)
         return decoder
 
@@ -118,7 +131,7 @@ class VideoSpecDecoder:
             changed = replace(engine.options, drafter=drafter, **options)
         except TypeError as error:
             raise OptionError(f"with_drafter does not take {' and '.join(options)}") from error
-        load = open_draft_models(Checkpoint.of(engine.target), drafter, draft_model, draft_device, self._models)
+        load = open_draft_models(self._checkpoint, drafter, draft_model, draft_device, self._models)
         other = copy.copy(self)
         other._start(engine.target, load(engine.target), changed, engine.memory)
         return other
@@ -246,8 +259,9 @@ class VideoSpecDecoder:
                 check_text("question", each)
             conversation = Conversation.about(video, system, frames)
             prompts = [first_turn(each, system) for each in questions]
+        longest = max(prompts, key=lambda prompt: len(str(prompt)), default=first_turn("?", system))
         with monitor.span("target", "read"):
-            session = VideoSession(self._engine, conversation, redundancy)
+            session = VideoSession(self._engine, conversation, redundancy, longest)
             if len(prompts) > 1:
                 session.load()
         return [
@@ -272,7 +286,8 @@ class VideoSpecDecoder:
         """Starts a conversation, or resumes the one in `history`."""
         turns = read_history(history or (), self._engine.target)
         conversation = Conversation.about(video, system, FrameOptions(num_frames, fps, start, end, max_pixels, reader))
-        session = VideoSession(self._engine, conversation, RedundancyOptions(skip_static, video_pruning_rate))
+        redundancy = RedundancyOptions(skip_static, video_pruning_rate)
+        session = VideoSession(self._engine, conversation, redundancy, first_turn("?", system))
         session.load()
         return Chat(session, system, turns)
 
@@ -304,7 +319,7 @@ class VideoSpecDecoder:
         )
         conversation = Conversation.about(video, system, frames.with_default_count(head.num_frames) if head else frames)
         with monitor.span("target", "read"):
-            session = VideoSession(self._engine, conversation, RedundancyOptions())
+            session = VideoSession(self._engine, conversation, RedundancyOptions(), first_turn(query, system))
         session.hold_prefix()
         try:
             return locate(session, system, query, options, head, monitor, on_progress)

@@ -1,6 +1,5 @@
 """Finds, checks and loads the models that drafters need. What can be refused is refused before the target loads."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -18,7 +17,7 @@ from parallelvlm.errors import OptionError, ParallelVLMError
 from parallelvlm.locating.head import ShapeHead, is_head_config
 from parallelvlm.models import Vlm
 from parallelvlm.models.families import family_of
-from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype, local_tokenizer, read_config
+from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype, local_tokenizer
 from parallelvlm.models.pairs import check_pair, known_drafter
 from parallelvlm.storage import read_json, reading
 from parallelvlm.user_cache import trained_drafters
@@ -30,35 +29,48 @@ class DraftModels(NamedTuple):
     head: ShapeHead | None = None
 
 
-def _settings(draft_model: Any) -> dict[str, Any]:
-    return draft_model.config.to_dict() if isinstance(draft_model, PreTrainedModel) else read_config(draft_model)
+def settings_of(draft_model: Any, target: Checkpoint) -> dict[str, Any]:
+    """The config of a hub id, a folder or a loaded model."""
+    is_loaded = isinstance(draft_model, PreTrainedModel)
+    return draft_model.config.to_dict() if is_loaded else target.sibling(draft_model).config()
 
 
-def kind_of(draft_model: Any) -> str:
-    """What a hub id, a folder or a loaded model is: a field of `DraftModels`."""
-    settings = _settings(draft_model)
+def kind_of(draft_model: Any, target: Checkpoint) -> str:
+    """A field of `DraftModels`."""
+    settings = settings_of(draft_model, target)
     return "head" if is_head_config(settings) else "block" if is_block_config(settings) else "small"
 
 
-def _is_head(draft_model: Any) -> bool:
+def _is_head(draft_model: Any, target: Checkpoint) -> bool:
     try:
-        return kind_of(draft_model) == "head"
+        return kind_of(draft_model, target) == "head"
     except ParallelVLMError:  # it is refused later, with what the drafter needs
         return False
 
 
-def _read_block(source: Any) -> BlockCheckpoint:
+def _read_block(source: Any, target: Checkpoint) -> BlockCheckpoint:
+    """A block drafter or a shape head, which is refused if it was made for a model of another shape."""
+    settings = settings_of(source, target)
     if isinstance(source, PreTrainedModel):
-        return BlockCheckpoint(BlockConfig(_settings(source)), source.state_dict())
-    return BlockCheckpoint.read(os.path.expanduser(source), _settings(source))  # noqa: PTH111 - may be a hub id
+        block = BlockCheckpoint(BlockConfig(settings), source.state_dict())
+    else:
+        block = BlockCheckpoint.read(target.sibling(source), settings)
+    _fits(block, target, None, required=True)
+    return block
+
+
+def _build(block: BlockCheckpoint, target: Checkpoint, model: Vlm) -> Any:
+    _fits(block, target, model, required=True)
+    is_head = is_head_config(block.config.settings)
+    return ShapeHead(block, model.stack.device) if is_head else block.model(model.stack)
 
 
 def open_draft_models(
     target: Checkpoint, drafter: str, draft_model: Any, draft_device: str | torch.device | None, loaded: DraftModels
 ) -> Callable[[Vlm], DraftModels]:
     """Returns what loads them beside the target. Those already `loaded` serve unless `draft_model` replaces one."""
-    if draft_model is not None and _is_head(draft_model):  # it serves `locate`, beside any drafter
-        load_head = _open_head(target, draft_model)
+    if draft_model is not None and _is_head(draft_model, target):  # it serves `locate`, beside any drafter
+        load_head = partial(_build, _read_block(draft_model, target), target)
         load_rest = open_draft_models(target, drafter, None, draft_device, loaded)
         return lambda model: load_rest(model)._replace(head=load_head(model))
     if draft_model is None and drafter == "small" and not loaded.small:
@@ -69,7 +81,7 @@ def open_draft_models(
     if draft_model is not None:
         if drafter not in ("auto", "small", "block"):
             raise OptionError(f"the drafter {drafter} takes no draft_model, unless that is a shape head")
-        kind = kind_of(draft_model)
+        kind = kind_of(draft_model, target)
         if drafter not in ("auto", kind):
             raise OptionError(f"draft_model suits the drafter {kind}, not {drafter}")
     if draft_device is not None and kind != "small":
@@ -77,17 +89,12 @@ def open_draft_models(
 
     load_small = _open_small(target, draft_model, draft_device) if kind == "small" else lambda _: loaded.small
     if kind == "block":
-        load_block = _open_block(target, _read_block(draft_model))
+        load_block = partial(_build, _read_block(draft_model, target), target)
     elif drafter in ("auto", "block") and not loaded.block:
         load_block = partial(_find_block, target, _blocks_at_hand(target, drafter == "block"), drafter == "block")
     else:
         return lambda model: loaded._replace(small=load_small(model))
     return lambda model: loaded._replace(small=load_small(model), block=load_block(model))
-
-
-def _open_block(target: Checkpoint, block: BlockCheckpoint) -> Callable[[Vlm], BlockModel | None]:
-    _fits(block, target, None, required=True)
-    return lambda model: block.model(model.stack) if _fits(block, target, model, required=True) else None
 
 
 @contextmanager
@@ -109,6 +116,8 @@ def _blocks_at_hand(target: Checkpoint, required: bool) -> list[BlockCheckpoint]
         with _skipping_damage(), reading(folder / "config.json", REPAIR):
             block = _without_tensors(folder)
             blocks += [block] if _fits(block, target, None, required=False) else []
+    adapter = target.adapter and target.adapter.repository.name  # one for the same weights with another is second best
+    blocks.sort(key=lambda block: block.config.ours.get("target", {}).get("adapter") != adapter)
     bundled = _without_tensors(BUNDLED)
     return [*blocks, bundled] if _fits(bundled, target, None, required and not blocks) else blocks
 
@@ -130,17 +139,6 @@ def _fits(block: BlockCheckpoint, target: Checkpoint, model: Vlm | None, require
     return not problem
 
 
-def _open_head(target: Checkpoint, source: Any) -> Callable[[Vlm], ShapeHead]:
-    checkpoint = _read_block(source)
-    _fits(checkpoint, target, None, required=True)
-
-    def load(model: Vlm) -> ShapeHead:
-        _fits(checkpoint, target, model, required=True)
-        return ShapeHead(checkpoint, model.stack.device)
-
-    return load
-
-
 def _open_small(
     target: Checkpoint, source: Any, draft_device: str | torch.device | None
 ) -> Callable[[Vlm], Vlm | None]:
@@ -150,7 +148,7 @@ def _open_small(
         if device and torch.empty(0, device=device).device != source.device:
             raise OptionError(f"draft_model is on {source.device}; move it to {device}, or give its name")
         return lambda beside: Vlm(source, target.processor, precision=beside.precision)
-    small = Checkpoint.open(source)
+    small = target.open_sibling(source)
     check_pair(target.family, target.processor.tokenizer, small.family, small.processor.tokenizer)
 
     def load(beside: Vlm) -> Vlm:

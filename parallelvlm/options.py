@@ -1,10 +1,11 @@
 """What a caller can set, checked once at the edge. This module imports nothing slow."""
 
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
@@ -131,7 +132,7 @@ class RedundancyOptions:
 
     @property
     def lossy(self) -> tuple[str, ...]:
-        return tuple(field.name for field in fields(self) if getattr(self, field.name))
+        return tuple(option.name for option in fields(self) if getattr(self, option.name))
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,7 @@ class GenerationOptions:
         if self.do_sample is not None and not isinstance(self.do_sample, bool):
             raise OptionError(f"do_sample must be True or False; got {self.do_sample!r}")
         if self.temperature is not None:
-            check_number("temperature", self.temperature, zero=not self.do_sample)
+            check_number("temperature", self.temperature, zero=True)
         if self.top_k is not None:
             check_integer("top_k", self.top_k, 0)
         if self.top_p is not None:
@@ -171,7 +172,7 @@ class GenerationOptions:
 
     @classmethod
     def named(cls, options: Mapping[str, Any]) -> "GenerationOptions":
-        known = [field.name for field in fields(cls)]
+        known = [option.name for option in fields(cls)]
         for name in options:
             if name not in known:
                 close = get_close_matches(name, known, 1, 0.75)
@@ -201,10 +202,52 @@ class DraftOptions:
 
 @dataclass(frozen=True)
 class MemoryOptions:
-    prefill_cache_mb: float = PREFILL_CACHE_MB  # for what later requests may reuse
+    prefill_cache_mb: float | None = None  # for what later requests may reuse; None is PREFILL_CACHE_MB, or one video
     batch_memory_mb: float | None = None  # for the KV caches of the running requests
 
     def __post_init__(self) -> None:
-        check_number("prefill_cache_mb", self.prefill_cache_mb, zero=True)
+        if self.prefill_cache_mb is not None:
+            check_number("prefill_cache_mb", self.prefill_cache_mb, zero=True)
         if self.batch_memory_mb is not None:
             check_number("batch_memory_mb", self.batch_memory_mb)
+
+
+def _check_type(name: str, value: object, kind: Any, wanted: str) -> None:
+    """The value is not shown, since it may be a secret."""
+    if value is not None and not isinstance(value, kind):
+        raise OptionError(f"{name} must be {wanted}, not {type(value).__name__}")
+
+
+@dataclass(frozen=True)
+class HubOptions:
+    """transformers' arguments of the same names, which say where files come from."""
+
+    revision: str | None = None
+    token: str | bool | None = field(default=None, repr=False)
+    cache_dir: str | os.PathLike[str] | None = None
+    local_files_only: bool = False
+
+    def __post_init__(self) -> None:
+        _check_type("revision", self.revision, str, "a branch, a tag or a commit")
+        _check_type("token", self.token, str | bool, "a string")
+        _check_type("cache_dir", self.cache_dir, str | os.PathLike, "a folder")
+        _check_type("local_files_only", self.local_files_only, bool, "True or False")
+
+    def at(self, revision: str | None = None) -> "HubOptions":
+        """For another repository, which has revisions of its own."""
+        return replace(self, revision=revision)
+
+
+@dataclass(frozen=True)
+class WeightOptions:
+    """What is done to a model as it is loaded. The last two are transformers'."""
+
+    adapter: str | os.PathLike[str] | None = None
+    attn_implementation: str | dict[str, str] | None = None
+    quantization_config: Any = None
+
+    def __post_init__(self) -> None:
+        _check_type("adapter", self.adapter, str | os.PathLike, "a hub id or a folder")
+        _check_type("attn_implementation", self.attn_implementation, str | dict, 'a name, such as "sdpa"')
+        if not hasattr(self.quantization_config, "quant_method"):
+            _check_type("quantization_config", self.quantization_config, dict, "one of transformers' configs or a dict")

@@ -12,12 +12,16 @@ def drafters_folder() -> Path:
     return Path(os.environ.get("PARALLELVLM_CACHE") or user_cache_path("parallelvlm")).expanduser() / "drafters"
 
 
-def drafter_folder(model: str) -> Path:
+def _whole(name: str) -> str:
+    path = os.path.expanduser(name)  # noqa: PTH111 - a hub id must stay as it is
+    return os.path.realpath(path) if os.path.isdir(path) else name  # noqa: PTH112 - Path's raises on long names
+
+
+def drafter_folder(model: str, adapter: str | None = None, revision: str | None = None) -> Path:
     """For a hub id or a model's folder."""
-    path = os.path.expanduser(model)  # noqa: PTH111 - a hub id must stay as it is
-    whole = os.path.realpath(path) if os.path.isdir(path) else model  # noqa: PTH112 - Path's raises on long names
-    digest = hashlib.sha256(os.fsencode(whole)).hexdigest()[:8]
-    return drafters_folder() / f"{re.sub(r'[^A-Za-z0-9.-]+', '-', Path(whole).name)[:80]}-{digest}"
+    names = [_whole(model), *filter(None, (adapter and _whole(adapter), revision))]
+    digest = hashlib.sha256(os.fsencode("\0".join(names))).hexdigest()[:8]
+    return drafters_folder() / f"{re.sub(r'[^A-Za-z0-9.-]+', '-', Path(names[0]).name)[:80]}-{digest}"
 
 
 def trained_drafters() -> list[Path]:

@@ -14,6 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from parallelvlm.kernels.gpu import launch
 from parallelvlm.runtime.triton_check import Shape, results
 
 TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.int64: "i64"}
@@ -34,7 +35,7 @@ def type_of(value, path, attributes):
 def compile_only(kernel, *arguments, grid, warmup, **options):
     signature, constants, attributes = {}, {}, {}
     if "DEPENDENT" in options:
-        arguments, _ = (*arguments, capability >= 90), options.pop("DEPENDENT")
+        arguments = (*arguments, options.pop("DEPENDENT"))
     for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
         if parameter.is_constexpr or value is None:
             signature[parameter.name], constants[parameter.name] = "constexpr", value
@@ -53,7 +54,7 @@ def compile_only(kernel, *arguments, grid, warmup, **options):
     built[name] |= {"shared": compiled.metadata.shared, "wide_copies": bool(wide_copies)}
 
 
-triton.JITFunction.run = compile_only
+triton.JITFunction.run, launch.capability = compile_only, lambda _: divmod(capability, 10)
 for shape in SHAPES[: int(sys.argv[3])]:
     list(results(shape, torch.device("cpu"), dtype, 4, 8))
 print(json.dumps(built))

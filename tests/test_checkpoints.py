@@ -8,7 +8,7 @@ import pytest
 
 from parallelvlm import ParallelVLMError, VideoSpecDecoder
 from parallelvlm.cli import main
-from parallelvlm.models import loading
+from parallelvlm.models import hub
 
 
 @pytest.fixture
@@ -152,9 +152,9 @@ def test_a_benchmark_stops_at_its_first_method(model, clip, capsys, flags):
 
 
 def test_a_full_disk_is_not_taken_for_an_unknown_model(monkeypatch):
-    def fetch(*_):
+    def fetch(*_, **__):
         raise OSError("Can't load the configuration") from OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(loading.PreTrainedConfig, "get_config_dict", fetch)
+    monkeypatch.setattr(hub.PreTrainedConfig, "get_config_dict", fetch)
     with pytest.raises(ParallelVLMError, match="the disk is too full to fetch someone/tiny"):
         VideoSpecDecoder.from_pretrained("someone/tiny")

@@ -116,7 +116,8 @@ def test_the_synthetic_bench_needs_no_download_and_no_video_library(tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert (report["checks"]["failed"], len(report["contexts"]), out.count("| projection: ")) == ([], 2, 3)
     timed = {name.split()[0].strip(",") for name in report["contexts"][1]["seconds"]}
-    assert timed >= {"stock", "plain", "verify", "lookup", "self", "small", "block"}
+    assert timed >= {"stock", "plain", "verify", "lookup", "self", "quantized", "small", "block"}
+    assert {"batch of 1, a step", "batch of 32, a step"} <= report["contexts"][1]["seconds"].keys()
 
 
 def test_the_synthetic_bench_fails_on_wrong_logits(monkeypatch, capsys):

@@ -61,7 +61,7 @@ def test_padding_in_a_picture_is_not_attended_to(smol, video):
 
 
 def test_the_prefill_rounds_only_the_video_after_the_opening_rows(fast, decoder, stock, video, monkeypatch):
-    monkeypatch.setattr("parallelvlm.runtime.stack.CHUNK_ROWS", 24)
+    monkeypatch.setattr("parallelvlm.runtime.stack.CHUNK_ROWS", {"cpu": 24})
     prompt, keys = encoded(decoder, stock.inputs(video, "Why?")), []
     for stack in (each._engine.target.stack for each in (fast, decoder)):
         cache = stack.new_cache(len(prompt.ids))

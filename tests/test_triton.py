@@ -159,7 +159,8 @@ def test_a_cache_of_more_than_two_billion_elements():
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype", "shapes"), [(80, "bfloat16", 3), (90, "bfloat16", 3), (80, "float32", 1)]
+    ("capability", "dtype", "shapes"),
+    [(75, "float16", 1), (80, "bfloat16", 2), (89, "bfloat16", 1), (90, "bfloat16", 3), (80, "float32", 1)],
 )
 def test_every_kernel_compiles_with_no_spills(capability, dtype, shapes):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -167,12 +168,13 @@ def test_every_kernel_compiles_with_no_spills(capability, dtype, shapes):
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability), dtype, str(shapes)]
     built = json.loads(subprocess.check_output(command, env=environment))
     kernels = {"_attend", "_merge", "_rope_and_cache", "_add_rms_norm", "_swiglu", "_uv_scores", "_keep_path"}
-    products = set() if dtype == "float32" else {"_linear", "_gated_linear"}
+    products = set() if dtype == "float32" or capability < 80 else {"_linear", "_gated_linear"}
     assert {name.split()[0] for name in built} == kernels | products
     for name, needs in built.items():
         assert needs["STACK"] == needs["LOCAL"] == 0 or dtype == "float32", name
-        assert needs["shared"] <= (227 if capability == 90 else 99) * 1024, "sm_86 and sm_89 have 99 kB"
-        assert needs["wide_copies"] or not name.startswith(("_attend", *products)), "it must read 16 bytes at a time"
+        assert needs["shared"] <= {75: 64, 90: 227}.get(capability, 99) * 1024, "sm_86 and sm_89 have 99 kB"
+        if capability >= 80 and name.startswith(("_attend", *products)):  # older cards have no such copies
+            assert needs["wide_copies"], "it must read 16 bytes at a time"
 
 
 @pytest.fixture
@@ -215,7 +217,7 @@ def test_one_set_of_buffers_serves_every_cache_length_and_mask(load, llava):
                 (verify(stack, cache, 4, 99, draft, recorder), recorder.states(), cache.layers, cache.length)
             )
         torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
-    assert len(stacks[0].passes[False]._buffers) == 1
+    assert len(stacks[0].passes[False, ()]._buffers) == 1
 
 
 @pytest.mark.parametrize("family", ["qwen2_5", "qwen3"], indirect=True)

@@ -136,9 +136,9 @@ def make_parts(family, tokenizer, padding, layers, key_heads):
     return hf.Qwen3VLProcessor(images, video_processor=videos, **shared), config
 
 
-def save_checkpoint(family, folder, *, seed=0, padding=8, layers=4, key_heads=1, corpus=CORPUS, width=None):
-    tokenizer = make_tokenizer(family, corpus)
-    processor, config = make_parts(family, tokenizer, padding, layers, key_heads)
+def save_checkpoint(family, folder, *, seed=0, padding=8, layers=4, key_heads=1, corpus=CORPUS, width=None, parts=None):
+    processor, config = parts or make_parts(family, make_tokenizer(family, corpus), padding, layers, key_heads)
+    tokenizer = processor.tokenizer
     if width:  # for Qwen3-VL, whose heads have a size of their own
         for part in (config.text_config, config.vision_config):
             part.hidden_size = part.intermediate_size = width

@@ -2,6 +2,7 @@
 
 from parallelvlm.kernels.gpu.attention import attention, fits_head
 from parallelvlm.kernels.gpu.compact import keep_path
+from parallelvlm.kernels.gpu.launch import on_tensor_cores
 from parallelvlm.kernels.gpu.linear import MAX_LINEAR_ROWS, gated_linear, linear
 from parallelvlm.kernels.gpu.norm import add_rms_norm
 from parallelvlm.kernels.gpu.rope import rope_and_cache
@@ -16,6 +17,7 @@ __all__ = [
     "gated_linear",
     "keep_path",
     "linear",
+    "on_tensor_cores",
     "rope_and_cache",
     "swiglu",
     "uv_scores",

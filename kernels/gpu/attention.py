@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from parallelvlm.kernels.gpu.launch import dependent_launch, wait_for_inputs
+from parallelvlm.kernels.gpu.launch import dependent_launch, on_tensor_cores, wait_for_inputs
 from parallelvlm.kernels.gpu.memory import (
     CACHE_SIZE,
     CONTEXT,
@@ -31,7 +31,7 @@ from parallelvlm.kernels.gpu.memory import (
 
 PROGRAMS = 128  # for one tile of queries over all key heads: about one for each multiprocessor of a large card
 MAX_SPLITS = 64
-TILES = {2: (64, 32), 4: (16, 32)}  # queries and keys in a tile, by bytes in an element
+TILES = {True: (64, 32, 5, 4), False: (16, 32, 2, 8)}  # queries, keys, stages and warps, with tensor cores and without
 LOWEST = tl.constexpr(-1e30)  # finite, so that a chunk in which a row sees nothing leaves it unchanged
 
 
@@ -149,7 +149,8 @@ def _merge(
 def attention(queries: Tensor, plans: Tensor, caches: Tensor, key_heads: int, scale: float, pruned: bool) -> Tensor:
     """[rows, heads, size] in and out. `plans` and `caches` are as in plan.py; if `pruned`, every span has slots."""
     rows, heads, size = queries.shape
-    group, (tile, chunk) = heads // key_heads, TILES[queries.element_size()]
+    tile, chunk, stages, warps = TILES[on_tensor_cores(queries.device, queries.dtype)]
+    group = heads // key_heads
     splits = min(MAX_SPLITS, triton.next_power_of_2(triton.cdiv(PROGRAMS, key_heads)))
     mixes = queries.new_empty(rows, heads, splits, size, dtype=torch.float32)
     logs, out = mixes.new_empty(rows, heads, splits), queries.new_empty(rows, heads, size)
@@ -157,8 +158,8 @@ def attention(queries: Tensor, plans: Tensor, caches: Tensor, key_heads: int, sc
     _attend[len(plans) * tiles, key_heads, splits](
         *(queries.contiguous(), plans, caches, tiles, mixes, logs, scale * math.log2(math.e)),
         *(key_heads, group, size, pruned, splits, tile, chunk),
-        num_warps=4,
-        num_stages=5 if queries.element_size() == 2 else 2,
+        num_warps=warps,
+        num_stages=stages,
         **dependent_launch(queries.device),
     )
     _merge[(rows * heads,)](

@@ -16,6 +16,11 @@ def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
 
 
+def on_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `tl.dot` runs on them. Before Ampere, Triton uses plain arithmetic, and large tiles would spill."""
+    return dtype.itemsize == 2 and not (0, 0) < capability(device) < (8, 0)
+
+
 def dependent_launch(device: torch.device) -> dict[str, bool]:
     """The launch options of a kernel that begins with `wait_for_inputs(DEPENDENT)`."""
     return dict.fromkeys(("DEPENDENT", "launch_pdl"), capability(device) >= (9, 0))

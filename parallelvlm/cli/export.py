@@ -20,17 +20,17 @@ def run(arguments: argparse.Namespace) -> int:
     from parallelvlm.drafting.block.checkpoint import BUNDLED, REPAIR, BlockCheckpoint
     from parallelvlm.drafting.block.config import is_block_config
     from parallelvlm.locating.head import is_head_config
-    from parallelvlm.models.loading import read_config
+    from parallelvlm.models.hub import Repository
     from parallelvlm.storage import read_json
 
     source = arguments.drafter or str(BUNDLED)
     config = Path(source, "config.json")
-    settings = read_json(config, REPAIR) if config.exists() else read_config(source)
+    settings = read_json(config, REPAIR) if config.exists() else Repository.of(source).config()
     if not is_block_config(settings):
         raise OptionError(f"{source} is not a block drafter")
     if is_head_config(settings):
         raise OptionError(f"{source} is a shape head, which has no public format")
-    public, lost = BlockCheckpoint.read(source, settings).public()
+    public, lost = BlockCheckpoint.read(Repository.of(source), settings).public()
     public.save(out)
     for part in lost:
         note(f"left out {part}")

@@ -27,6 +27,11 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _model_flags(arguments: argparse.Namespace) -> list[str]:
+    given = {name: getattr(arguments, name) for name in ("model", "adapter", "revision")}
+    return [word for name, value in given.items() if value for word in (_flag(name), value)]
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
@@ -64,7 +69,7 @@ def _start(arguments: argparse.Namespace) -> tuple["Vlm", Any]:
     if config.exists() and not any((out / own).exists() for own in ("state", "report.json")):
         raise OptionError(f"{out} holds a model that training would overwrite; give another --out")
     from parallelvlm.locating.head import is_head_config
-    from parallelvlm.models.loading import Checkpoint, choose_dtype
+    from parallelvlm.models.loading import choose_dtype
     from parallelvlm.storage import read_json
 
     repair = "delete it and run the same command again, which writes it anew"
@@ -75,7 +80,7 @@ def _start(arguments: argparse.Namespace) -> tuple["Vlm", Any]:
     from parallelvlm.console.processes import start_processes
 
     accelerator, device = start_processes(arguments.device)
-    checkpoint = Checkpoint.open(arguments.model)
+    checkpoint = shared.open_checkpoint(arguments)
     dtype = choose_dtype(arguments.dtype, device, checkpoint.family.config)
     return checkpoint.load(device, dtype, precision=arguments.precision), accelerator
 
@@ -87,7 +92,7 @@ def _train_drafter(arguments: argparse.Namespace) -> Any:
         check_number("minutes", minutes)
     if arguments.videos:
         list_videos(arguments.videos)
-    out = arguments.out = arguments.out or drafter_folder(arguments.model)
+    out = arguments.out = arguments.out or drafter_folder(arguments.model, arguments.adapter, arguments.revision)
     if arguments.start_from:
         given["start_from"] = str(arguments.start_from.resolve())
         if arguments.start_from.resolve() == out.resolve():
@@ -117,7 +122,7 @@ def _train_drafter(arguments: argparse.Namespace) -> Any:
                 f"`auto` now uses it for this model. It is in {out}; only a further run needs `data` and `state` there"
             )
         else:
-            flags = shlex.join(["--model", arguments.model, "--draft-model", str(out)])
+            flags = shlex.join([*_model_flags(arguments), "--draft-model", str(out)])
             note(f"use it with: parallelvlm ask VIDEO {flags}")
     return accelerator
 
@@ -146,5 +151,6 @@ def _train_head(arguments: argparse.Namespace) -> Any:
     sights.write()
     if report := train_head(target, sights, out, recipe, accelerator):
         note(describe(report["held_out"]))
-        note(f"use it with: parallelvlm locate VIDEO QUERY --one-pass --model {arguments.model} --draft-model {out}")
+        flags = shlex.join([*_model_flags(arguments), "--draft-model", str(out)])
+        note(f"use it with: parallelvlm locate VIDEO QUERY --one-pass {flags}")
     return accelerator

@@ -1,17 +1,27 @@
 """The options that the commands share. Each flag is the Python argument of the same name."""
 
 import argparse
+import json
+import math
 import sys
 import tempfile
 import warnings
 from dataclasses import fields, replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from parallelvlm import options
 from parallelvlm.console.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError, printable
-from parallelvlm.options import DraftOptions, FrameOptions, GenerationOptions, RedundancyOptions
+from parallelvlm.options import (
+    DraftOptions,
+    FrameOptions,
+    GenerationOptions,
+    HubOptions,
+    RedundancyOptions,
+    WeightOptions,
+)
 
 if TYPE_CHECKING:
     from parallelvlm import VideoSpecDecoder
@@ -21,6 +31,7 @@ if TYPE_CHECKING:
 
 Keywords = dict[str, Any]
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+MANY_TOKENS = {"cpu": 256, "other": 8192}  # visual tokens that take several seconds
 
 
 class Parser(argparse.ArgumentParser):
@@ -31,14 +42,31 @@ class Parser(argparse.ArgumentParser):
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     group.add_argument("--model", default=options.DEFAULT_MODEL, help="hub id or folder (default: %(default)s)")
+    group.add_argument("--adapter", metavar="LORA", help="the hub id or folder of an adapter to merge into it")
     group.add_argument("--device", default="auto", help="such as cpu or cuda:1 (default: auto)")
-    group.add_argument("--dtype", default="auto", choices=options.DTYPES, help="auto is float32 on a CPU")
+    group.add_argument(
+        "--dtype", "--torch-dtype", default="auto", choices=options.DTYPES, help="auto is float32 on a CPU"
+    )
     group.add_argument(
         "--precision",
         default="exact",
         choices=options.PRECISIONS,
         help="fast runs the vision tower and the prefill in 8 bits on a CPU, and is lossy (default: exact)",
     )
+    add = parser.add_argument_group("loading, as in transformers").add_argument
+    add("--revision", metavar="NAME", help="a branch, a tag or a commit of the model")
+    add("--token", help="for a private or gated model; HF_TOKEN does the same, and stays out of the process list")
+    add("--cache-dir", metavar="DIR", help="where downloads are kept")
+    add("--local-files-only", action="store_true", help="use the cache, and never ask the hub")
+    add("--attn-implementation", metavar="NAME", help="for the vision tower, such as sdpa or flash_attention_2")
+    add("--quantization-config", type=json.loads, metavar="JSON", help="""such as '{"load_in_4bit": true}'""")
+
+
+def open_checkpoint(arguments: argparse.Namespace) -> "Checkpoint":
+    from parallelvlm.models.loading import Checkpoint
+
+    hub, weights = HubOptions(**given(arguments, HubOptions)), WeightOptions(**given(arguments, WeightOptions))
+    return Checkpoint.open(arguments.model, hub, weights)
 
 
 def add_spread_options(parser: argparse.ArgumentParser, tensor_parallel: bool = True) -> None:
@@ -125,7 +153,31 @@ def _peek(source: "Source | VideoFile", frames: FrameOptions) -> "Video | VideoF
     return video
 
 
-def load_decoder(arguments: argparse.Namespace, model: "str | Checkpoint") -> "VideoSpecDecoder":
+def _check_prompt(
+    checkpoint: "Checkpoint", video: "Video | VideoFile", question: str, arguments: argparse.Namespace, device_type: str
+) -> None:
+    """Before any weight is loaded: refuses a prompt that cannot fit, and says what a long one will wait for."""
+    from parallelvlm.models.fitting import Limit, ScaledVideo, scale_to_fit
+    from parallelvlm.models.template import Template
+
+    family, template = checkpoint.family, Template(checkpoint.processor, checkpoint.family)
+
+    @cache
+    def ids_at(max_pixels: int | None) -> list[int]:
+        return template.opening(ScaledVideo.of(video, max_pixels), question, arguments.system)[0]
+
+    scaling = None
+    if family.size_shapes_prompt and not arguments.max_pixels:
+        scaling = scale_to_fit(lambda pixels: len(ids_at(pixels)), math.prod(video.size), [Limit.of_context(family)])
+    ids = ids_at(scaling.max_pixels if scaling else None)
+    family.room_after(len(ids))
+    if (visual := ids.count(family.video_id)) > MANY_TOKENS["cpu" if device_type == "cpu" else "other"]:
+        flags = "--fps" if arguments.fps else "--num-frames"
+        flags += " or --max-pixels" * family.size_shapes_prompt
+        note(f"{len(video.timestamps)} frames make {visual:,} visual tokens; lower {flags} for a sooner first token")
+
+
+def load_decoder(arguments: argparse.Namespace, model: "Checkpoint") -> "VideoSpecDecoder":
     from parallelvlm import VideoSpecDecoder
 
     names = ("draft_model", "draft_device", "device", "dtype", "device_map", "tensor_parallel", "precision")
@@ -152,18 +204,17 @@ def prepare(
     opened = peeked if isinstance(peeked, VideoFile) else source  # so that a file is indexed once
     quiet_loading()
     from parallelvlm.draft_models import kind_of
-    from parallelvlm.models.loading import Checkpoint, choose_device
+    from parallelvlm.models.loading import choose_device
     from parallelvlm.models.pairs import known_drafter
-    from parallelvlm.models.template import Template
     from parallelvlm.session import default_frames
 
-    device, checkpoint = choose_device(arguments.device), Checkpoint.open(arguments.model)
+    device, checkpoint = choose_device(arguments.device), open_checkpoint(arguments)
     file = _peek(opened, FrameOptions(**frames).with_default_count(default_frames(device)))
     if not redundancy.get("skip_static"):  # else the prompt may have fewer frames
-        Template(checkpoint.processor, checkpoint.family).check_fit(file, question, arguments.system)
+        _check_prompt(checkpoint, file, question, arguments, device.type)
     decoder = load_decoder(arguments, checkpoint)
 
-    if not locating and arguments.draft_model and kind_of(arguments.draft_model) == "head":
+    if not locating and arguments.draft_model and kind_of(arguments.draft_model, checkpoint) == "head":
         warnings.warn(f"{arguments.draft_model} is a shape head, which only `locate` uses", stacklevel=1)
     # The default model has a better drafter bundled.
     unaided = arguments.drafter == "auto" and not arguments.draft_model and arguments.model != options.DEFAULT_MODEL

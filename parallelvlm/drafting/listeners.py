@@ -6,20 +6,21 @@ import torch
 from torch import Tensor
 
 from parallelvlm.drafting.protocol import Draft, Listener
-from parallelvlm.runtime.stack import Recorder, Tap
+from parallelvlm.runtime.stack import Recorder
 
 
-def tap_for(listeners: Sequence[Listener]) -> Tap:
+class ListenerTap(Recorder):
     """For a prefill. Each listener gets its states as soon as its last layer has run."""
-    recorders = [(listener, Recorder(listener.taps)) for listener in listeners if listener.taps]
 
-    def tap(layer: int, hidden: Tensor) -> None:
-        for listener, recorder in recorders:
-            recorder(layer, hidden)
+    def __init__(self, listeners: Sequence[Listener]) -> None:
+        super().__init__(sorted({layer for listener in listeners for layer in listener.taps}))
+        self._listeners = [listener for listener in listeners if listener.taps]
+
+    def __call__(self, layer: int, hidden: Tensor) -> None:
+        super().__call__(layer, hidden)
+        for listener in self._listeners:
             if layer == max(listener.taps):
-                listener.observe(recorder.states())
-
-    return tap
+                listener.observe(self.states(listener.taps))
 
 
 class StateRecorder:

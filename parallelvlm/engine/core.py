@@ -55,7 +55,9 @@ class Engine:
         self.target, self.options, self.memory = target, options, memory
         self.drafters = DrafterRegistry(target, draft_models or {}, options)
         # A hook may do something else the next time, so with one nothing is kept.
-        self.prefixes = PrefixCache(0 if target.hooks else memory.prefill_cache_mb * 2**20, options.keep_ratio)
+        self.prefixes = PrefixCache(0 if target.hooks else memory.prefill_cache_mb, options.keep_ratio)
+        self.adapter_state = target.adapters.state()
+        self._longest_prompt: int = target.ranks.agree(target.stack.rows_in_free_memory())
         budget = (memory.batch_memory_mb or 0) * 2**20 or KV_SHARE * free_bytes(target.stack.device)
         self.scheduler = Scheduler(
             target.ranks.agree(budget / target.stack.row_bytes),
@@ -75,10 +77,19 @@ class Engine:
         self._driver = Driver()
         self._idle_seconds, self._last_step = 0.0, time.perf_counter()
 
+    def longest_prompt(self, wanted: int) -> int:
+        """How many tokens there is memory for. What running requests and the prefix cache hold counts as free."""
+        if wanted <= self._longest_prompt:
+            return self._longest_prompt
+        return max(self._longest_prompt, self.target.ranks.agree(self.target.stack.rows_in_free_memory()))
+
     def sampler(self, ids: list[int], options: GenerationOptions) -> Sampler:
         """Checks a request's options. An answer ends where the model's context does."""
         target = self.target
         target.hooks.check_unchanged()
+        if (state := target.adapters.state()) != self.adapter_state:
+            self.adapter_state = state
+            self.prefixes.recent.clear()
         room = target.family.room_after(len(ids))
         if options.max_new_tokens > room:
             warnings.warn(f"the model's context leaves room for only {room} new tokens", stacklevel=2)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from parallelvlm.drafting import DraftContext
 from parallelvlm.drafting.chain import PrefillTimes
-from parallelvlm.drafting.listeners import StateRecorder, tap_for
+from parallelvlm.drafting.listeners import ListenerTap, StateRecorder
 from parallelvlm.drafting.policy import DraftPolicy
 from parallelvlm.drafting.pruning import TokenScorer
 from parallelvlm.drafting.recycling import SuccessorTable
@@ -49,7 +49,9 @@ class Prefiller:
         cache = request.cache
         text, position = request.unwritten, cache.length + request.layout.shift
         cache.make_room(len(text))
-        return (yield from self._layers(request, stack.prefill_text(text, position, cache, tap_for(request.listeners))))
+        return (
+            yield from self._layers(request, stack.prefill_text(text, position, cache, ListenerTap(request.listeners)))
+        )
 
     def resume(self, request: Request) -> None:
         """Gives the request its built prefix, and a copy of the longest run of its text that is known."""
@@ -68,12 +70,13 @@ class Prefiller:
     def _build(self, request: Request) -> Prefill:
         """Prefills the video with the first question, which pruning needs. Drafters start once the scores are in."""
         prefix, stack, monitor = request.prefix, self.target.stack, request.monitor
+        self.frame_cache.stretch(0)  # a video that was kept past the bound makes way for this one
         prompt = yield from self._encode(request)
         prefix.layout, prefix.scores, prefix.drafters = request.layout, None, {}
         cache = request.cache = stack.new_cache(len(prompt.ids))
         policy, recorder = self._make_policy(request, None), StateRecorder(self.visual_taps)
         scorer = TokenScorer(stack, prompt, cache, self.selector) if self.selector else None
-        listen = tap_for([*request.listeners, recorder])
+        listen = ListenerTap([*request.listeners, recorder])
 
         def tap(layer: int, hidden: Tensor) -> None:
             if scorer and (scores := scorer(layer, hidden)):

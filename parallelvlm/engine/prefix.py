@@ -12,9 +12,12 @@ from parallelvlm.drafting.chain import PrefillTimes
 from parallelvlm.drafting.pruning import PruneScores, prune
 from parallelvlm.models import PromptLayout
 from parallelvlm.models.frame_source import FrameSource
+from parallelvlm.options import PREFILL_CACHE_MB
 from parallelvlm.runtime.cache import KVCache
 from parallelvlm.runtime.lru import LruCache
 from parallelvlm.runtime.prompt import TEXT, shared_prefix
+
+TEXT_SHARE = 1 / 8  # of the usual bound: what is left for later questions beside a video that fills it
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +85,10 @@ class Prefix:
 class PrefixCache:
     """A prefix stays for as long as it has users. Beyond that, prefixes, tails and encoded frames share `recent`."""
 
-    def __init__(self, limit: float, keep_ratio: float) -> None:
-        self.recent, self._keep_ratio = LruCache(limit), keep_ratio
+    def __init__(self, megabytes: float | None, keep_ratio: float) -> None:
+        """With no bound given, it has the usual one, and goes past that to keep the last video."""
+        self._keeps_last, self._keep_ratio = megabytes is None, keep_ratio
+        self.recent = LruCache((PREFILL_CACHE_MB if megabytes is None else megabytes) * 2**20)
         self.frame_sources: WeakValueDictionary[Hashable, FrameSource] = WeakValueDictionary()  # of those prefixes
         self._in_use: dict[Hashable, Prefix] = {}
         # A chat lets go of its prefix when it is collected, which can be inside `recent`. Two locks could deadlock.
@@ -108,6 +113,8 @@ class PrefixCache:
         """Keeps them for later requests, if they fit. The prefix goes in last, so that it outlasts its tails."""
         if prefix.key is None or not prefix.is_built:
             return
+        if self._keeps_last and prefix.layout.end:
+            self.recent.stretch(prefix.nbytes + (tail.nbytes if tail else 0) + TEXT_SHARE * PREFILL_CACHE_MB * 2**20)
         if tail:
             for earlier in [each for each in prefix.tails if shared_prefix(each.ids, tail.ids) == len(each.ids)]:
                 self.recent.take(earlier)

@@ -19,6 +19,7 @@ from parallelvlm.vision.tower import Tower
 
 # A CPU is fastest when one frame's activations stay in its cache; a GPU needs several to be kept busy.
 FRAMES_AT_ONCE = {"cpu": 1, "other": 8}
+TOKENS_AT_ONCE = 8192  # fewer frames if they are large, which bounds the tower's activations
 WAIT_SECONDS = 0.05  # for the reader, before the engine gets a turn
 Missing = tuple[list[int], Inputs]  # the frames of a batch that have to be encoded, and their pixels
 
@@ -54,6 +55,8 @@ class PromptEncoder:
     def _encode(self, medium: Medium, frames: list[int]) -> Generator[int | None, None, None]:
         """Each batch of frames is read while the one before it is encoded. After each, it yields the pictures done."""
         step, monitor = FRAMES_AT_ONCE["cpu" if self._embeddings.is_cpu else "other"], self._monitor
+        if medium.grid:
+            step = max(1, min(step, TOKENS_AT_ONCE // (medium.grid[1] * medium.grid[2])))
         batches = [frames[first : first + step] for first in range(0, len(frames), step)]
         cache = FrameCache(medium.frame_key, self._shared, len(frames))
 

@@ -1,45 +1,30 @@
 """Checkpoints from the hub or a folder. Whatever can be refused is refused before any weight is fetched."""
 
-import json
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils.tqdm import tqdm
 from safetensors import safe_open
-from transformers import (
-    AutoConfig,
-    AutoModelForImageTextToText,
-    AutoProcessor,
-    AutoTokenizer,
-    PreTrainedConfig,
-)
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 from transformers.distributed.configuration_utils import DistributedConfig
-from transformers.utils.hub import cached_file
 
-from parallelvlm.errors import OptionError, ParallelVLMError, first_line, is_disk_full, memory_advice
+from parallelvlm.errors import OptionError, ParallelVLMError, first_line
 from parallelvlm.models.families import FAMILIES, Family, family_of, unsupported
 from parallelvlm.models.generation_config import check_generation_config
+from parallelvlm.models.hub import Repository
+from parallelvlm.models.lora import Adapter
+from parallelvlm.models.template import template_problem, with_template
 from parallelvlm.models.vlm import Vlm
-from parallelvlm.options import DTYPES, check_choice
+from parallelvlm.options import DTYPES, HubOptions, WeightOptions, check_choice
 from parallelvlm.runtime.backends import cpu_backend
-from parallelvlm.storage import read_json
 
 DeviceMap = str | dict[str, int | str | torch.device] | None
-SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # any one holds a vocabulary
-JSON_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
-    *("config.json", "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
-    *("chat_template.json", "model.safetensors.index.json"),
-)
-REPAIR = "copy or download it again"
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
@@ -59,81 +44,37 @@ def choose_dtype(dtype: str | torch.dtype, device: torch.device, config: Any) ->
     check_choice("dtype", name, DTYPES)
     if name != "auto" or device.type == "cpu":
         return {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(name, torch.float32)
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        return torch.float16  # there bfloat16 has no fused attention, so memory would grow with the prompt's square
     declared = (config.dtype, config.get_text_config().dtype)
     return next((half for half in declared if half in HALF_TYPES.values()), torch.bfloat16)
 
 
-def _refuse_full_disk(name: str, error: Exception) -> None:
-    if is_disk_full(error):
-        raise ParallelVLMError(f"the disk is too full to fetch {name}; free some space, or set HF_HOME") from error
-
-
-@contextmanager
-def _reading(name: str, part: str, folder: str = "") -> Iterator[None]:
-    """transformers raises errors of any type for a damaged file, and seldom says which file it was."""
-    remedy = 'try device_map="auto", tensor_parallel, a 16-bit dtype, or a quantised or smaller model'
+def _base_and_adapter(given: Repository) -> tuple[Repository, Adapter | None]:
+    """An adapter's folder stands for its base model with the adapter. Some trainers leave a config.json in it."""
     try:
-        with memory_advice(f"loading {name}", remedy):
-            yield
+        given.config()
     except ParallelVLMError:
-        raise
-    except Exception as error:
-        _refuse_full_disk(name, error)
-        for file in JSON_FILES:
-            if (path := Path(folder or name, file)).is_file():
-                read_json(path, REPAIR)
-        cause = error.__cause__ if first_line(error).endswith(":") and error.__cause__ else error
-        problem = f"there is no {error}" if isinstance(error, KeyError) else first_line(cause)
-        raise ParallelVLMError(f"cannot load the {part} of {name}: {problem}") from error
+        if not (adapter := Adapter.find(given)):
+            raise
+        return adapter.base(), adapter
+    adapter = Adapter.find(given) if Path(given.name).is_dir() else None
+    has_weights = any(any(Path(given.name).glob(pattern)) for pattern in ("model*.safetensors", "pytorch_model*.bin"))
+    return (adapter.base(), adapter) if adapter and not has_weights else (given, None)
 
 
-def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
-    if not isinstance(source, str | os.PathLike):
-        raise OptionError(f"a model is a hub id or a folder; got {type(source).__name__}")
-    name = os.path.expanduser(source)  # noqa: PTH111 - a hub id must stay as it is
-    try:
-        settings = dict(PreTrainedConfig.get_config_dict(name)[0])
-    except (OSError, ValueError, TypeError, AttributeError) as error:
-        _refuse_full_disk(name, error)
-        if (path := Path(name, "config.json")).is_file():
-            read_json(path, REPAIR)
-        if Path(name).exists():
-            raise ParallelVLMError(f"{name} is not a model's folder: {first_line(error)}") from error
-        problem = "is no folder, and the Hugging Face hub has no such model or cannot be reached"
-        raise ParallelVLMError(f"unknown model: {name} {problem}") from error
-    if not settings:
-        raise ParallelVLMError(f"{name} is not a model: it has no config.json")
-    return settings
-
-
-class SilentBar(tqdm):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
-
-
-def _small_files(name: str) -> str:
-    """A folder with all but the weights. Given a hub id, transformers would ask the hub for each possible file."""
-    if not Path(name).exists():
-        try:
-            return snapshot_download(name, allow_patterns=SMALL_FILES, tqdm_class=SilentBar)
-        except OSError as error:  # offline, the cache may hold just what transformers needs
-            _refuse_full_disk(name, error)
-    return name
-
-
-def _find(folder: str, file: str) -> str | None:
-    """In a folder, or in the cache of a hub id."""
-    return cached_file(
-        folder, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
-
-
-def _load_processor(name: str, folder: str) -> Any:
-    with _reading(name, "tokenizer or processor", folder):
-        if not any(_find(folder, file) for file in TOKENIZER_FILES):  # transformers would make up an empty one
-            problem = f"{name} has no tokenizer files, such as tokenizer.json"
+def _load_processor(model: Repository, files: Repository, adapter: Adapter | None) -> Any:
+    """An adapter that was saved with its processor gets that one: training may have changed the template."""
+    if adapter:
+        with adapter.repository.reading("tokenizer or processor"):
+            own = adapter.repository.small_files()
+            if all(any(map(own.find, names)) for names in (TOKENIZER_FILES, PROCESSOR_FILES)):
+                return with_template(AutoProcessor.from_pretrained(own.name, **own.keywords))
+    with model.reading("tokenizer or processor", files.name):
+        if not any(map(files.find, TOKENIZER_FILES)):  # transformers would make up an empty one
+            problem = f"{model.name} has no tokenizer files, such as tokenizer.json"
             raise ParallelVLMError(f"{problem}; copy them from the model that it was made from")
-        return AutoProcessor.from_pretrained(folder)
+        return with_template(AutoProcessor.from_pretrained(files.name, **files.keywords))
 
 
 def _check_vocabulary(name: str, family: Family, tokenizer: Any) -> None:
@@ -144,11 +85,12 @@ def _check_vocabulary(name: str, family: Family, tokenizer: Any) -> None:
         raise ParallelVLMError(f"{problem}; set it to the number of rows in the embedding")
 
 
-def load_weights(name: str, **options: Any) -> Any:
+def _load_weights(source: Repository, **options: Any) -> Any:
     """The model as transformers loads it, unless its weights do not fit its config."""
-    with _reading(name, "weights"):
+    name, options = source.name, {key: value for key, value in options.items() if value is not None}
+    with source.reading("weights"):
         loaded: Any = AutoModelForImageTextToText.from_pretrained(
-            name, output_loading_info=True, ignore_mismatched_sizes=True, **options
+            name, output_loading_info=True, ignore_mismatched_sizes=True, **source.keywords, **options
         )
     model, report = loaded
     if mismatched := report["mismatched_keys"]:
@@ -167,42 +109,77 @@ def load_weights(name: str, **options: Any) -> Any:
 class Checkpoint:
     """A model's config and processor, with its weights still to come."""
 
-    name: str
+    repository: Repository
     family: Family
     processor: Any
-    folder: str = ""  # where its small files are, and its weights too once they have been fetched
+    files: Repository  # where its small files are, and its weights too once they have been fetched
+    weights: WeightOptions = field(default_factory=WeightOptions)
+    adapter: Adapter | None = None
 
     @classmethod
-    def open(cls, source: str | os.PathLike[str]) -> "Checkpoint":
-        settings, name = read_config(source), os.path.expanduser(source)  # noqa: PTH111 - may be a hub id
-        if str(settings.get("model_type")) not in FAMILIES:
-            raise unsupported(f"{settings.get('model_type')} of {name}")
-        with _reading(name, "config"):
-            folder = _small_files(name)
-            family = family_of(AutoConfig.from_pretrained(folder))
-            if generation_config := _find(folder, "generation_config.json"):
+    def open(
+        cls, source: str | os.PathLike[str], hub: HubOptions | None = None, weights: WeightOptions | None = None
+    ) -> "Checkpoint":
+        (model, adapter), weights = _base_and_adapter(Repository.of(source, hub)), weights or WeightOptions()
+        if weights.adapter is not None:
+            if adapter:
+                raise OptionError(
+                    f"{source} is an adapter already; give its base model with the adapter {weights.adapter}"
+                )
+            adapter = Adapter.open(Repository.of(weights.adapter, model.hub.at()))
+        if adapter:
+            adapter.config()
+        if (model_type := str(model.config().get("model_type"))) not in FAMILIES:
+            raise unsupported(f"{model_type} of {model.name}")
+        with model.reading("config"):
+            files = model.small_files()
+            family = family_of(AutoConfig.from_pretrained(files.name, **files.keywords))
+            if generation_config := files.find("generation_config.json"):
                 check_generation_config(Path(generation_config))
-        checkpoint = cls(name, family, _load_processor(name, folder), folder)
-        _check_vocabulary(name, family, checkpoint.processor.tokenizer)
+        checkpoint = cls(model, family, _load_processor(model, files, adapter), files, weights, adapter)
+        _check_vocabulary(model.name, family, checkpoint.processor.tokenizer)
         if getattr(checkpoint.processor, "chat_template", None):  # `generate_from_inputs` needs none
             checkpoint.check_template()
         return checkpoint
 
-    def check_template(self) -> None:
-        """Refuses a chat template that cannot write a question about a video."""
-        message = {"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "Why?"}]}
-        remedy = "copy chat_template.jinja from the model that it was made from"
-        try:
-            text = self.processor.apply_chat_template([message], add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # a template is a program, and can raise anything
-            raise ParallelVLMError(f"the chat template of {self.name} failed: {first_line(error)}; {remedy}") from error
-        for part, mark in (("video", str(getattr(self.processor, "video_token", ""))), ("question", "Why?")):
-            if mark not in text:
-                raise ParallelVLMError(f"the chat template of {self.name} leaves out the {part}; {remedy}")
-
     @classmethod
     def of(cls, model: Vlm) -> "Checkpoint":
-        return cls(model.name, model.family, model.processor)
+        """For a model that the caller has loaded."""
+        source = Repository.of(model.name)
+        return cls(source, model.family, model.processor, source)
+
+    @property
+    def name(self) -> str:
+        return self.repository.name
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.weights.quantization_config or getattr(self.family.config, "quantization_config", None))
+
+    def sibling(self, source: str | os.PathLike[str]) -> Repository:
+        """A draft model's files, with this one's token and cache."""
+        return Repository.of(source, self.repository.hub.at())
+
+    def open_sibling(self, source: str | os.PathLike[str]) -> "Checkpoint":
+        """A small draft model, which loads as this one does, but for the revision and the adapter."""
+        return Checkpoint.open(source, self.repository.hub.at(), replace(self.weights, adapter=None))
+
+    def check_template(self) -> None:
+        """Refuses a chat template that cannot write a question about a video."""
+        if problem := template_problem(self.processor):
+            remedy = "copy chat_template.jinja from the model that it was made from"
+            raise ParallelVLMError(f"the chat template of {self.name} {problem}; {remedy}")
+
+    def load_stock(self, dtype: torch.dtype, **placement: Any) -> Any:
+        """The model as transformers runs it, with any adapter applied."""
+        model = _load_weights(
+            self.repository,
+            dtype=dtype,
+            attn_implementation=self.weights.attn_implementation,
+            quantization_config=self.weights.quantization_config,
+            **placement,
+        )
+        return self.adapter.applied_to(model, self.family) if self.adapter else model
 
     def load(
         self,
@@ -212,17 +189,20 @@ class Checkpoint:
         tensor_parallel: bool = False,
         precision: str = "exact",
     ) -> Vlm:
-        placement: dict[str, Any] = {} if device.type == "cpu" else {"device_map": {"": device}}
+        placement: dict[str, Any] = {"device_map": {"": device}} if device.type != "cpu" or self.is_quantized else {}
         if device_map is not None:
             placement = {"device_map": device_map}
         if tensor_parallel:
+            if self.adapter:
+                raise OptionError("tensor_parallel takes no adapter; merge it with peft, and give the saved model")
             placement = {"distributed_config": DistributedConfig(tp_size=self._ranks())}
-        # Weights that will be packed back into 16 bits need never be widened all at once.
-        plain = not (placement or getattr(self.family.config, "quantization_config", None))
-        with _reading(self.name, "weights", self.folder):
-            stored = self._half_type() if plain and cpu_backend(device, wanted) else None
-        model = load_weights(self.name, dtype=stored or wanted, **placement)
-        return Vlm(model, self.processor, ours=True, dtype=wanted, precision=precision)
+        # Weights that will be packed back into 16 bits need never be widened all at once. A merge would be rounded.
+        can_stay_narrow = not (placement or self.adapter) and cpu_backend(device, wanted)
+        with self.repository.reading("weights", self.files.name):
+            stored = self._half_type() if can_stay_narrow else None
+        model = self.load_stock(stored or wanted, **placement)
+        adapter = self.adapter.repository.name if self.adapter else None
+        return Vlm(model, self.processor, ours=True, dtype=wanted, precision=precision, adapter=adapter)
 
     def _ranks(self) -> int:
         if "WORLD_SIZE" not in os.environ:
@@ -235,22 +215,10 @@ class Checkpoint:
     def _half_type(self) -> torch.dtype | None:
         """The 16-bit type of every stored tensor, if there is one. A config's word for it is not enough."""
         types: set[str] = set()
-        for path in safetensors_files(self.folder or self.name) or safetensors_files(self.name):
+        for path in self.files.safetensors_files() or self.repository.safetensors_files():
             with safe_open(path, "pt") as file:
                 types |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118 - not a dict
         return HALF_TYPES.get(types.pop()) if len(types) == 1 else None
-
-
-def safetensors_files(name: str) -> list[str]:
-    """The weight files of a folder or a hub id, fetched if need be. If one is missing, it gives none."""
-
-    def fetch(file: str) -> str | None:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-
-    index = fetch("model.safetensors.index.json")
-    shards = set(json.loads(Path(index).read_text())["weight_map"].values()) if index else {"model.safetensors"}
-    paths = list(filter(None, map(fetch, sorted(shards))))
-    return paths if len(paths) == len(shards) else []
 
 
 def local_tokenizer(model: Any) -> Any:

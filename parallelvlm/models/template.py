@@ -1,5 +1,6 @@
 """Conversations as token ids. What a user wrote is always text, even where it spells a control token."""
 
+import copy
 import re
 import threading
 from collections.abc import Sequence
@@ -57,6 +58,26 @@ def _message(role: str, text: str, video: bool = False) -> dict[str, Any]:
 
 def first_turn(question: str, system: str | None) -> list[Message]:
     return [*([_message("system", system)] if system else []), _message("user", question, video=True)]
+
+
+def template_problem(processor: Any) -> str | None:
+    """Why its chat template cannot write a question about a video."""
+    try:
+        text = processor.apply_chat_template(first_turn("Why?", None), add_generation_prompt=True, tokenize=False)
+    except Exception as error:  # a template is a program, and can raise anything
+        return f"failed: {first_line(error)}"
+    marks = {"video": str(getattr(processor, "video_token", "")), "question": "Why?"}
+    return next((f"leaves out the {part}" for part, mark in marks.items() if mark not in text), None)
+
+
+def with_template(processor: Any) -> Any:
+    """Many fine-tunes have their chat template only in tokenizer_config.json, where a processor does not look."""
+    borrowed = getattr(getattr(processor, "tokenizer", None), "chat_template", None)
+    if getattr(processor, "chat_template", None) or not borrowed:
+        return processor
+    other = copy.copy(processor)
+    other.chat_template = borrowed
+    return processor if template_problem(other) else other  # the language model's own may know no videos
 
 
 class Template:

@@ -14,8 +14,10 @@ from parallelvlm.models.encoding import PromptEncoder
 from parallelvlm.models.families import Inputs, family_of, unsupported
 from parallelvlm.models.frame_source import FrameSource, Picture
 from parallelvlm.models.layout import Medium, PromptLayout
-from parallelvlm.models.template import Message, Template, first_turn
+from parallelvlm.models.lora import unwrapped
+from parallelvlm.models.template import Message, Template, first_turn, with_template
 from parallelvlm.options import PRECISIONS, check_choice
+from parallelvlm.runtime.adapters import Adapters
 from parallelvlm.runtime.backends import packer_for, text_stack
 from parallelvlm.runtime.hooks import Hooks
 from parallelvlm.runtime.int4 import Int4Copy
@@ -37,7 +39,10 @@ INPUT_NAMES = {
 
 
 class Vlm:
-    """If the model is `ours`, its weights are freed as they are packed, and it computes in `dtype`."""
+    """If the model is `ours`, its weights are freed as they are packed, and it computes in `dtype`.
+
+    `adapter` names the one that was applied as it was loaded.
+    """
 
     def __init__(
         self,
@@ -47,7 +52,9 @@ class Vlm:
         ours: bool = False,
         dtype: torch.dtype | None = None,
         precision: str = "exact",
+        adapter: str | None = None,
     ) -> None:
+        model, processor, self.adapter = unwrapped(model), with_template(processor), adapter
         check_choice("precision", precision, PRECISIONS)
         if not hasattr(model, "get_decoder"):
             raise OptionError(f"expected a loaded model, not {type(model).__name__}; from_pretrained takes a name")
@@ -58,7 +65,7 @@ class Vlm:
             raise OptionError(f"expected the model's processor (from AutoProcessor), not {type(processor).__name__}")
         self.name = str(model.name_or_path)
         self.model, self.processor, self.tokenizer = model, processor, processor.tokenizer
-        self.template, self.hooks = Template(processor, self.family), Hooks(model)
+        self.template, self.hooks, self.adapters = Template(processor, self.family), Hooks(model), Adapters(model)
         self.ranks, self.lock = Ranks(model.tp_size or 1), ModelLock(model)
 
         embedding = model.get_input_embeddings()

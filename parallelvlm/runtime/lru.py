@@ -10,7 +10,7 @@ class LruCache:
     """Holds the most recently used values up to `limit` bytes. Each value says what it takes in its `nbytes`."""
 
     def __init__(self, limit: float) -> None:
-        self.limit, self.nbytes = limit, 0
+        self.limit, self.nbytes, self._usual_limit = limit, 0, limit
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self.lock = threading.RLock()
 
@@ -34,5 +34,18 @@ class LruCache:
             if (size := value.nbytes) > self.limit or not self.limit:
                 return
             self._entries[key], self.nbytes = (value, size), self.nbytes + size
-            while self.nbytes > self.limit:
-                self.take(next(iter(self._entries)))
+            self._trim(self.limit)
+
+    def stretch(self, limit: float) -> None:
+        """Until the next call, the limit is this if that is more than usual."""
+        with self.lock:
+            self.limit = max(limit, self._usual_limit)
+            self._trim(self.limit)
+
+    def clear(self) -> None:
+        with self.lock:
+            self._trim(0)
+
+    def _trim(self, limit: float) -> None:
+        while self.nbytes > limit:
+            self.take(next(iter(self._entries)))

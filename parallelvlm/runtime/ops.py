@@ -1,7 +1,9 @@
 """The PyTorch reference for each kernel, and crossings between the host and a device."""
 
+import threading
 import time
 from collections.abc import Sequence
+from contextlib import ContextDecorator
 from functools import cache
 
 import torch
@@ -9,6 +11,32 @@ from torch import Tensor
 from torch.nn.functional import normalize, scaled_dot_product_attention, silu
 
 MASKED_ROWS = 256  # rows that share one explicit mask, which keeps memory linear in the prompt
+
+
+class _WithoutCudnnAttention(ContextDecorator):
+    """On Hopper PyTorch prefers cuDNN's attention, which plans anew for each length.
+
+    The switch is the whole process's, so the last thread to leave puts it back. `sdpa_kernel` would not.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._was_enabled = threading.RLock(), 0, False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+                torch.backends.cuda.enable_cudnn_sdp(False)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                torch.backends.cuda.enable_cudnn_sdp(self._was_enabled)
+
+
+without_cudnn_attention = _WithoutCudnnAttention()
 
 
 def synchronize(device: torch.device) -> None:
@@ -127,6 +155,17 @@ def rope_and_cache(
     return rope(queries, cos, sin)
 
 
+def _chunk_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """For a later chunk of a prefill. CUDA's fused kernels take this mask by its name, and so it is never built."""
+    from torch.nn.attention.bias import causal_lower_right  # which imports the compiler
+
+    grouped = queries.unflatten(0, (len(keys), -1))  # a batch of key heads, each of which is repeated with no copy
+    keys, values = (tensor[:, None].expand(-1, grouped.shape[1], -1, -1) for tensor in (keys, values))
+    causal = causal_lower_right(grouped.shape[2], keys.shape[2])
+    return scaled_dot_product_attention(grouped, keys, values, causal, scale=scale).flatten(0, 1)
+
+
+@without_cudnn_attention
 def attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor | None = None) -> Tensor:
     """Causal attention of queries [heads, rows, size] to keys [key heads, keys, size] that end with their own.
 
@@ -137,6 +176,8 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float, mask:
     if mask is None and rows == count:
         keys, values = (tensor.repeat_interleave(group, 0)[None] for tensor in (keys, values))
         return scaled_dot_product_attention(queries[None], keys, values, is_causal=True, scale=scale)[0]
+    if mask is None and rows > MASKED_ROWS and queries.is_cuda:
+        return _chunk_attention(queries, keys, values, scale)
 
     out = []
     for first in range(0, rows, MASKED_ROWS):

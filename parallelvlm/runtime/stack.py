@@ -1,6 +1,7 @@
 """The language model's layer loop. It keeps no state: the caller owns the cache."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -17,7 +18,7 @@ from parallelvlm.runtime import ops
 from parallelvlm.runtime.cache import KVCache, Segment
 from parallelvlm.runtime.layers import ModuleLayer, PackedLayer, Rows
 from parallelvlm.runtime.packing import Packer, is_plain_linear
-from parallelvlm.runtime.placement import device_of, is_resident, whole_weight
+from parallelvlm.runtime.placement import device_of, free_bytes, is_resident, whole_weight
 from parallelvlm.runtime.prompt import Prompt, text_positions
 
 # Called with a layer's index and its output [rows, width]. The next layer may overwrite that: copy what you keep.
@@ -26,7 +27,8 @@ Ids = Sequence[int] | Tensor
 Result = TypeVar("Result")
 # Long work that can be put aside between its chunks. After each it yields how many layers are done.
 Chunks = Generator[int, None, Tensor]
-CHUNK_ROWS = 1024  # a layer on the CPU kernels takes a longer prompt in parts, which also bounds its scratch memory
+CHUNK_ROWS = {"cpu": 1024, "other": 4096}  # a layer takes a longer prompt in parts, which bounds its activations
+STATE_COPIES = 4  # of a prompt's hidden states in a prefill: the embeddings, the residual stream and two for taps
 EXACT_OPENING_ROWS = 16  # every later row attends heavily to a prompt's first few, so those are never rounded
 
 
@@ -42,11 +44,11 @@ def run_to_end(work: Generator[Any, None, Result], between: Callable[[], object]
             between()
 
 
-def _parts(count: int, rounded: range) -> list[tuple[slice, bool]]:
-    """Even runs of at most CHUNK_ROWS rows, each with whether it is among the `rounded`."""
+def _parts(count: int, rounded: range, longest: int) -> list[tuple[slice, bool]]:
+    """Even runs of at most `longest` rows, each with whether it is among the `rounded`."""
     parts = []
     for rows in filter(None, (range(rounded.start), rounded, range(rounded.stop, count))):
-        number = -(-len(rows) // CHUNK_ROWS)
+        number = -(-len(rows) // longest)
         edges = [rows.start + len(rows) * index // number for index in range(number + 1)]
         parts += [(slice(*pair), rows is rounded) for pair in pairwise(edges)]
     return parts
@@ -56,16 +58,16 @@ class Recorder:
     """A tap that keeps the outputs of some layers."""
 
     def __init__(self, layers: Sequence[int]) -> None:
-        self._layers = layers
+        self.layers = layers
         self._outputs: dict[int, Tensor] = {}
 
     def __call__(self, layer: int, hidden: Tensor) -> None:
-        if layer in self._layers:
+        if layer in self.layers:
             self._outputs[layer] = hidden.clone()
 
     def states(self, layers: Sequence[int] = ()) -> Tensor:
         """[rows, layers * width] from the last pass, of these layers or else of all that it keeps."""
-        outputs = [self._outputs[layer] for layer in layers or self._layers]
+        outputs = [self._outputs[layer] for layer in layers or self.layers]
         return torch.cat([output.to(outputs[0].device) for output in outputs], 1)
 
 
@@ -79,6 +81,7 @@ class TextStack:
         weights = (*decoder.parameters(), *head.parameters())
         self.is_whole = all(is_resident(weight) and weight.device == self.device for weight in weights)
         self.vocabulary: int = head.out_features
+        self.width: int = decoder.config.hidden_size
         self.layers = [
             PackedLayer(layer, packer) if packer and PackedLayer.fits(layer, packer.backend) else ModuleLayer(layer)
             for layer in decoder.layers
@@ -111,6 +114,13 @@ class TextStack:
     def row_bytes(self) -> int:
         """Of one row in a KV cache."""
         return self.new_cache(1).nbytes
+
+    def rows_in_free_memory(self) -> int:
+        """The longest prompt whose KV cache and hidden states would fit, on whichever device is fullest."""
+        needs = Counter({self.device: STATE_COPIES * self.width * self.dtype.itemsize})
+        for layer in self.new_cache(1).layers:
+            needs[layer.device] += layer.nbytes
+        return min(free_bytes(device) // size for device, size in needs.items())
 
     @torch.inference_mode(False)
     def new_cache(self, capacity: int) -> KVCache:
@@ -153,20 +163,18 @@ class TextStack:
     ) -> Chunks:
         """`forward` for one sequence, a layer at a time. It returns the logits after the last row, [1, vocabulary]."""
         hidden, (cos, sin) = embeddings.clone(), self.rotation(positions)
-        whole, parts = Rows(cos, sin, [cache.segment(len(hidden))]), []
-        for part, is_rounded in _parts(len(hidden), rounded):
+        parts = []
+        for part, is_rounded in _parts(len(hidden), rounded, CHUNK_ROWS["cpu" if hidden.is_cpu else "other"]):
             ahead = replace(cache, length=cache.length + part.start)
             parts.append((part, Rows(cos[part], sin[part], [ahead.segment(part.stop - part.start)], is_rounded)))
         for index, layer in enumerate(self.layers):
             if layer.device != hidden.device:
-                hidden, whole = hidden.to(layer.device), whole.to(layer.device)
-            if isinstance(layer, PackedLayer):
-                for part, rows in parts:
-                    if part.start:
-                        yield index
-                    layer(hidden[part], rows, index)
-            else:
-                hidden = layer(hidden, whole, index)
+                hidden, parts = hidden.to(layer.device), [(part, rows.to(layer.device)) for part, rows in parts]
+            for part, rows in parts:
+                if part.start:
+                    yield index
+                own = hidden[part]
+                own.copy_(layer(own, rows, index))  # which does nothing if the layer worked in place
             if tap:
                 tap(index, hidden)
             yield index + 1

@@ -50,7 +50,7 @@ def results(
     scored = (hidden, update, torch.arange(0, rows, 2, device=device), random(2, shape.width).float())
     yield "uv_scores", gpu.uv_scores(*scored), ops.uv_scores(*scored)
 
-    if dtype.itemsize == 2:
+    if gpu.on_tensor_cores(device, dtype):
         x, counts = hidden[: gpu.MAX_LINEAR_ROWS], (shape.head_size, 24, 40)
         weights = [random(count, shape.width) * shape.width**-0.5 for count in (*counts, counts[0])]
         for stacked in (

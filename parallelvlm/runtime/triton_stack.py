@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from parallelvlm.kernels import gpu
 from parallelvlm.kernels.plan import MAX_ROWS, Span, describe_cache, describe_pass
 from parallelvlm.runtime import ops
+from parallelvlm.runtime.adapters import adapted_layers
 from parallelvlm.runtime.cache import KVCache, Segment
 from parallelvlm.runtime.graphs import Replay, can_capture, padded_rows
 from parallelvlm.runtime.hooks import is_stock_layer
@@ -19,7 +20,7 @@ from parallelvlm.runtime.layers import ModuleLayer, Rows
 from parallelvlm.runtime.packing import is_plain_linear
 from parallelvlm.runtime.placement import is_resident
 from parallelvlm.runtime.prompt import text_positions
-from parallelvlm.runtime.stack import Chunks, Ids, Tap, TextStack
+from parallelvlm.runtime.stack import Chunks, Ids, Recorder, Tap, TextStack
 
 
 class ModuleProducts:
@@ -66,7 +67,8 @@ class FusedProducts(ModuleProducts):
 
 
 def is_fusable(linear: Any, device: torch.device) -> bool:
-    return is_plain_linear(linear, device.type) and linear.weight.itemsize == 2 and linear.weight.is_contiguous()
+    is_plain = is_plain_linear(linear, device.type) and linear.weight.is_contiguous()
+    return is_plain and gpu.on_tensor_cores(device, linear.weight.dtype)
 
 
 class TritonLayer(ModuleLayer):
@@ -128,37 +130,43 @@ class TritonStack(TextStack):
         self.layers, self.backend = list(self._layers), "triton"
         # A graph holds addresses, so the weights must outlive it even if their owner moves the model.
         self._weights = [weight.data for module in (decoder, head) for weight in module.parameters()]
-        capture = self.is_whole and can_capture(self.device)
-        self.passes = {
-            pruned: Replay(partial(TritonStack._pass, weakref.proxy(self), pruned), self.device, capture)
-            for pruned in (False, True)
-        }  # through a proxy, so that dropping a decoder frees the card at once
+        # A graph would go on with the adapter that was active when it was captured.
+        self._capture = self.is_whole and can_capture(self.device) and not any(map(adapted_layers, (decoder, head)))
+        self.passes: dict[tuple[bool, tuple[int, ...]], Replay] = {}  # by the first two arguments of `_pass`
+
+    def _replay_of(self, pruned: bool, taps: tuple[int, ...]) -> Replay:
+        if (pruned, taps) not in self.passes:  # through a proxy, so that dropping a decoder frees the card at once
+            function = partial(TritonStack._pass, weakref.proxy(self), pruned, taps)
+            self.passes.setdefault((pruned, taps), Replay(function, self.device, self._capture))
+        return self.passes[pruned, taps]
 
     def _pass(
-        self, pruned: bool, ids: Tensor, positions: Tensor, plan: Tensor, caches: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Gives the logits, and each layer's output."""
+        self, pruned: bool, taps: tuple[int, ...], ids: Tensor, positions: Tensor, plan: Tensor, caches: Tensor
+    ) -> list[Tensor]:
+        """Gives the logits, and the outputs of the layers in `taps`."""
         hidden, (cos, sin), outputs = self.embed(ids), self.rotation(positions), []
         for index, layer in enumerate(self._layers):
             if layer.device != hidden.device:
                 hidden, cos, sin, plan, caches = (part.to(layer.device) for part in (hidden, cos, sin, plan, caches))
             hidden = layer.step(hidden, cos, sin, plan, caches[index], pruned)
-            outputs.append(hidden.to(self.device))
-        return self.logits(hidden), torch.stack(outputs)
+            if index in taps:
+                outputs.append(hidden.to(self.device))
+        return [self.logits(hidden), *outputs]
 
     def _replay(self, ids: Ids, positions: Tensor, segments: Sequence[Segment], tap: Tap | None) -> Tensor:
         rows, spans, idle = len(ids), [span for _, span in segments], padded_rows(len(segments)) - len(segments)
         if pruned := any(span.slots is not None for span in spans):
             spans = [self._with_slots(span) for span in spans]
         caches = torch.tensor([segment.describe() for segment in segments]).transpose(0, 1)
-        logits, outputs = self.passes[pruned](
+        taps = sorted(set(tap.layers)) if isinstance(tap, Recorder) else range(len(self.layers) if tap else 0)
+        logits, *outputs = self._replay_of(pruned, tuple(taps))(
             *(pad(torch.as_tensor(part), (0, padded_rows(rows) - rows)) for part in (ids, positions[:1])),
             describe_pass([*spans, *[Span(0, 0)] * idle]),
             pad(caches, (0, 0, 0, idle)),
         )
         if tap:
-            for index, hidden in enumerate(outputs[:, :rows]):
-                tap(index, hidden)
+            for index, hidden in zip(taps, outputs, strict=True):
+                tap(index, hidden[:rows])
         for cache, span in segments:
             cache.length += span.rows
         return logits[:rows]

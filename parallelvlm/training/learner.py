@@ -32,7 +32,7 @@ def make_config(target: Vlm, recipe: NetworkRecipe, taps: list[int]) -> BlockCon
         dflash |= {"selector_rank": recipe.selector_rank, "selector_top_k": SELECTOR_CANDIDATES}
     ours = {
         "format_version": FORMAT_VERSION,
-        "target": {"name": target.name, "signature": signature(target.stack)},
+        "target": {"name": target.name, "signature": signature(target.stack), "adapter": target.adapter},
         "visual_rows": recipe.visual_rows,
         "label_temperature": LABEL_TEMPERATURE,
         "relay_width": RELAY_WIDTH if recipe.relay_steps else 0,

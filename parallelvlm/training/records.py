@@ -25,7 +25,7 @@ def recorded_state(path: Path) -> dict[str, Any]:
 
 
 def _begin(path: Path, target: Vlm, settings: dict[str, Any], accelerator: Any, remedy: str, holds: str) -> None:
-    settings = settings | {"lossy": list(target.lossy) or None}  # a record that has none was made exactly
+    settings = settings | {"lossy": list(target.lossy) or None, "adapter": target.adapter}  # None if it lacks them
     repair = _repair(path)
     recorded = read_record(path, FORMAT_VERSION, repair)
     check_settings(path.parent, recorded, settings, remedy)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from parallelvlm.runtime import ops
 from parallelvlm.runtime.packing import PackedLinear, Packer, is_plain, is_plain_linear
 from parallelvlm.runtime.placement import device_of
 from parallelvlm.vision.int8 import Int8Forward
@@ -138,6 +139,7 @@ class Tower:
             setattr(self.model, name, child)
 
     @torch.no_grad()
+    @ops.without_cudnn_attention
     def __call__(self, ids: Tensor, pixels: Mapping[str, Any]) -> tuple[Tensor, list[Tensor]]:
         """The embeddings of `ids` with the pixels merged in, and Qwen3-VL's deepstack features."""
         device, dtype = self._device, self._dtype

@@ -17,7 +17,7 @@ from parallelvlm.drafting.block.model import BlockModel
 from parallelvlm.drafting.block.network import BlockNetwork
 from parallelvlm.drafting.block.speculators import as_dflash, is_speculators_config
 from parallelvlm.errors import ParallelVLMError, first_line
-from parallelvlm.models.loading import safetensors_files
+from parallelvlm.models.hub import Repository
 from parallelvlm.runtime.backends import cpu_backend
 from parallelvlm.runtime.stack import TextStack
 from parallelvlm.storage import read_json, reading, replacing, write_tensors
@@ -71,15 +71,16 @@ class BlockCheckpoint:
         return cls(network.config, named | {VOCABULARY: vocabulary.to("cpu", torch.int32)})
 
     @classmethod
-    def read(cls, source: str, settings: dict[str, Any]) -> "BlockCheckpoint":
-        """`source` is a folder or a hub id, and `settings` its config."""
+    def read(cls, repository: Repository, settings: dict[str, Any]) -> "BlockCheckpoint":
+        """`settings` are its config."""
+        source = repository.name
         with reading(Path(source, "config.json"), REPAIR):
             config = BlockConfig(as_dflash(settings, source) if is_speculators_config(settings) else settings)
             if (version := config.ours.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
                 raise ParallelVLMError(f"{source} is a drafter of format {version}; upgrade parallelvlm to read it")
         with reading(Path(source, "model.safetensors.index.json"), REPAIR):
             try:
-                paths = safetensors_files(source)
+                paths = repository.safetensors_files()
             except OSError as error:  # the hub's
                 raise ParallelVLMError(f"cannot read the drafter {source}: {first_line(error)}") from error
         tensors = {name: tensor for path in paths for name, tensor in _read_weights(path).items()}
@@ -89,7 +90,7 @@ class BlockCheckpoint:
 
     @classmethod
     def from_folder(cls, folder: Path) -> "BlockCheckpoint":
-        return cls.read(str(folder), read_json(folder / "config.json", REPAIR))
+        return cls.read(Repository.of(folder), read_json(folder / "config.json", REPAIR))
 
     def save(self, folder: Path) -> None:
         """Neither file is replaced until both are written, so a full disk leaves the old pair."""

@@ -20,6 +20,7 @@ class Family:
     small_sizes: tuple[tuple[str, str], ...] = ()  # each size that has a small drafter, with that drafter's
     pixel_names: tuple[str, ...]  # the inputs that hold a video, each [1, frames, ...]
     shape_names: tuple[str, ...] = ()  # the inputs that positions depend on, with an entry for each video or image
+    renamed: tuple[tuple[str, str], ...] = ()  # patterns of module names before transformers 4.52, and today's names
     axes = 1
     pictures_per_frame = 1
     closing_rows = 0  # placeholders after the last frame that show no picture
@@ -37,13 +38,16 @@ class Family:
         """Two models of a family can share preprocessed frames if this is equal."""
         return self.config.vision_config.image_size, self.config.vision_config.patch_size
 
+    @property
+    def context(self) -> int:
+        return int(self.config.get_text_config().max_position_embeddings)
+
     def room_after(self, prompt_tokens: int) -> int:
         """How many tokens the context has left. Raises if it has none."""
-        context = int(self.config.get_text_config().max_position_embeddings)
-        if prompt_tokens >= context:
-            problem = f"the prompt has {prompt_tokens} tokens and the model's context holds {context}"
+        if prompt_tokens >= self.context:
+            problem = f"the prompt has {prompt_tokens} tokens and the model's context holds {self.context}"
             raise ParallelVLMError(f"{problem}; use fewer frames or less text")
-        return context - prompt_tokens
+        return self.context - prompt_tokens
 
     def grid(self, inputs: Inputs) -> tuple[int, int, int] | None:
         """Frames, and tokens down and across each; None unless the inputs hold exactly one video."""

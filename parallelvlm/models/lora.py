@@ -1,0 +1,92 @@
+"""LoRA adapters, and peft's other kinds that change weights. peft is imported only when there is one."""
+
+import warnings
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from parallelvlm.errors import OptionError, ParallelVLMError
+from parallelvlm.models.families import Family
+from parallelvlm.models.hub import REPAIR, Repository
+from parallelvlm.storage import read_json
+
+MISFIT = ".*(missing|unexpected) adapter keys"  # peft only warns, and the model would answer as if it had no adapter
+
+
+def _check_kind(name: str, config: Any) -> None:
+    """These act on the prompt, or on a part of it, inside peft's own `generate`."""
+    if config.is_prompt_learning or config.is_adaption_prompt or getattr(config, "alora_invocation_tokens", None):
+        raise OptionError(f"{name} is a prompt-tuning or activated adapter; only those that change weights can run")
+
+
+def unwrapped(model: Any) -> Any:
+    """The model inside a `PeftModel`. Its adapted layers stay as they are, and run as themselves."""
+    if not type(model).__module__.startswith("peft."):
+        return model
+    for name, config in model.peft_config.items():
+        _check_kind(f"the adapter {name!r}", config)
+    return model.base_model.model
+
+
+@dataclass(frozen=True)
+class Adapter:
+    repository: Repository
+    settings: dict[str, Any]  # adapter_config.json
+
+    @classmethod
+    def find(cls, repository: Repository) -> "Adapter | None":
+        with suppress(OSError, ValueError):  # there is no such repository
+            if path := repository.find("adapter_config.json"):
+                return cls(repository, read_json(Path(path), REPAIR))
+        return None
+
+    @classmethod
+    def open(cls, repository: Repository) -> "Adapter":
+        if not (adapter := cls.find(repository)):
+            raise ParallelVLMError(f"{repository.name} is not an adapter: no adapter_config.json was found there")
+        return adapter
+
+    def base(self) -> Repository:
+        """The model that it was trained on."""
+        if not isinstance(name := self.settings.get("base_model_name_or_path"), str) or not name:
+            problem = f"the adapter {self.repository.name} does not name its base model"
+            raise ParallelVLMError(f"{problem}; give that as the model, and this as the adapter")
+        return Repository.of(name, self.repository.hub.at(self.settings.get("revision")))
+
+    def config(self) -> Any:
+        from peft import PeftConfig
+
+        with self.repository.reading("adapter"):
+            config = PeftConfig.from_pretrained(self.repository.name, **self.repository.keywords)
+        _check_kind(self.repository.name, config)
+        return config
+
+    def applied_to(self, model: Any, family: Family) -> Any:
+        """It is merged, unless the weights are quantised: those would round most of it away."""
+        from peft import PeftModel
+
+        source, options = self.repository, {"config": self.config(), "key_mapping": dict(family.renamed)}
+        with source.reading("adapter"), warnings.catch_warnings():
+            warnings.filterwarnings("error", MISFIT)
+            try:
+                adapted: Any = PeftModel.from_pretrained(model, source.name, **options, **source.keywords)
+            except UserWarning as warning:
+                problem = f"the adapter {source.name} has weights for other layers than the model has"
+                raise ParallelVLMError(f"{problem}; was it made for {model.name_or_path}?") from warning
+            if getattr(model, "is_quantized", False):
+                return unwrapped(adapted)
+            _untie(adapted)
+            return adapted.merge_and_unload()
+
+
+def _untie(adapted: nn.Module) -> None:
+    """A small model's head shares its weights with the embedding. Merging into one must not change the other."""
+    uses = Counter(id(weight) for _, weight in adapted.named_parameters(remove_duplicate=False))
+    for module in adapted.modules():
+        base: Any = module._modules.get("base_layer")
+        if uses[id(getattr(base, "weight", None))] > 1:
+            base.weight = nn.Parameter(base.weight.clone(), requires_grad=False)

@@ -1,0 +1,131 @@
+"""Long prompts: frames that are scaled to fit, a prefill in chunks, and a cache that holds the last video."""
+
+import json
+import re
+import shutil
+import warnings
+
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from parallelvlm import ParallelVLMError, VideoSpecDecoder
+from parallelvlm.cli import main
+from parallelvlm.console.arguments import MANY_TOKENS
+from parallelvlm.models.fitting import FEWEST_PIXELS, Limit, scale_to_fit
+from parallelvlm.runtime import ops, stack
+
+LONG = {"max_new_tokens": 8, "min_new_tokens": 8}
+
+
+@pytest.fixture(scope="module", params=["qwen2_5", "qwen3"])
+def qwen(checkpoint, request):
+    return checkpoint(request.param)
+
+
+def with_context(folder, context, out):
+    model = shutil.copytree(folder, out / "model")
+    config = json.loads((model / "config.json").read_text())
+    config["text_config"]["max_position_embeddings"] = context
+    (model / "config.json").write_text(json.dumps(config))
+    return model
+
+
+def prompt_tokens(folder, video):
+    return tiny.load_stock(folder).inputs(video, "Why?")["input_ids"].shape[1]
+
+
+def scaled(decoder, video, limit):
+    """The answer, which must be the one that the warning's `max_pixels` gives."""
+    with pytest.warns(UserWarning, match=f"would not fit {limit}") as caught:
+        answer = decoder.generate(video, "Why?", **LONG)
+    max_pixels = int(re.search(r"max_pixels=(\d+)", str(caught[0].message))[1])
+    assert answer.token_ids == decoder.generate(video, "Why?", max_pixels=max_pixels, **LONG).token_ids
+    return answer
+
+
+def test_frames_are_scaled_to_fit_the_context(qwen, clip, video, tmp_path):
+    context = prompt_tokens(qwen, video)
+    decoder = VideoSpecDecoder.from_pretrained(with_context(qwen, context, tmp_path), "none", device="cpu")
+    for each in (clip, video):
+        assert scaled(decoder, each, "the model's context").stats.prompt_tokens + 8 <= context
+    with pytest.raises(ParallelVLMError, match="the model's context holds"):
+        decoder.generate(clip, "Why?", max_pixels=10**6)
+
+
+def test_a_prompt_that_just_fits_keeps_its_tokens(qwen, video, tmp_path):
+    model = with_context(qwen, prompt_tokens(qwen, video) + 1, tmp_path)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        answer = VideoSpecDecoder.from_pretrained(model, "none", device="cpu").generate(video, "Why?", max_new_tokens=1)
+    assert answer.token_ids == tiny.load_stock(qwen).answer(video, "Why?", max_new_tokens=1)
+    assert answer.stats.prompt_tokens == prompt_tokens(qwen, video)
+
+
+def test_frames_are_scaled_to_fit_the_memory(qwen, clip, video, monkeypatch):
+    whole = prompt_tokens(qwen, video)
+    monkeypatch.setattr(stack.TextStack, "rows_in_free_memory", lambda _: whole - 1)
+    decoder = VideoSpecDecoder.from_pretrained(qwen, "none", device="cpu")
+    assert scaled(decoder, clip, "the free memory").stats.prompt_tokens < whole
+    assert decoder.generate(clip, "Why?", max_pixels=10**6, **LONG).stats.prompt_tokens == whole
+    monkeypatch.setattr(stack.TextStack, "rows_in_free_memory", lambda _: whole)  # another program has ended
+    assert decoder.generate(clip, "Why?", **LONG).stats.prompt_tokens == whole
+
+
+def test_free_memory_is_counted_in_rows(decoder, monkeypatch):
+    text = decoder._engine.target.stack
+    monkeypatch.setattr(stack, "free_bytes", lambda _: 1000 * (text.row_bytes + stack.STATE_COPIES * 48 * 4))
+    assert text.rows_in_free_memory() == 1000
+
+
+@given(st.integers(1, 64), st.integers(2000, 9_000_000), st.integers(10, 300), st.integers(50, 200_000))
+def test_a_scaling_fits_and_is_not_needlessly_small(frames, pixels, text, most):
+    def tokens_at(max_pixels):
+        return text + frames * max(1, min(pixels, max_pixels or pixels) // 784)
+
+    scaling = scale_to_fit(tokens_at, pixels, [limit := Limit(most, most * 7 // 8, "it")])
+    assert bool(scaling) == (tokens_at(FEWEST_PIXELS) <= most < tokens_at(None))
+    if scaling:
+        assert scaling.tokens == tokens_at(scaling.max_pixels) <= most
+        assert tokens_at(3 * scaling.max_pixels) > limit.goal
+
+
+def test_the_command_says_what_it_will_wait_for(qwen, clip, capsys, monkeypatch):
+    monkeypatch.setitem(MANY_TOKENS, "cpu", 10)
+    assert main(["ask", str(clip), f"--model={qwen}", "--device=cpu", "--max-new-tokens=2", "--json"]) == 0
+    out, err = capsys.readouterr()
+    visual = json.loads(out)["stats"]["visual_tokens"]
+    assert err.startswith(f"8 frames make {visual} visual tokens; lower --num-frames or --max-pixels")
+
+
+@pytest.mark.parametrize("kernels", ["auto", "pytorch"])
+def test_no_product_of_a_prefill_has_more_rows_than_a_chunk(stock, video, monkeypatch, kernels):
+    monkeypatch.setitem(stack.CHUNK_ROWS, "cpu", 20)
+    monkeypatch.setenv("PARALLELVLM_KERNELS", kernels)
+    decoder, rows = VideoSpecDecoder.from_pretrained(stock.folder, "self", device="cpu"), []
+    kind = type(decoder._engine.target.stack.layers[0])
+    run = kind.__call__
+    monkeypatch.setattr(kind, "__call__", lambda self, x, *more: rows.append(len(x)) or run(self, x, *more))
+    answer = decoder.generate(video, "Why?", **LONG)
+    assert answer.token_ids == stock.answer(video, "Why?", **LONG)
+    assert max(rows) <= 20 < answer.stats.prompt_tokens / 2
+
+
+def test_a_cards_attention_for_a_later_chunk_is_the_masked_one():
+    queries, keys, values = torch.randn(6, 5, 16), torch.randn(2, 12, 16), torch.randn(2, 12, 16)
+    torch.testing.assert_close(
+        ops._chunk_attention(queries, keys, values, 0.3), ops.attention(queries, keys, values, 0.3)
+    )
+
+
+def test_the_default_cache_holds_the_last_video_however_large(smol, clip, other_clip, monkeypatch):
+    def reused(decoder, *clips):
+        return [decoder.generate(each, "Why?", **LONG).stats.reused_tokens > 0 for each in clips]
+
+    monkeypatch.setattr("parallelvlm.engine.prefix.PREFILL_CACHE_MB", 0.01)
+    by_default = VideoSpecDecoder.from_pretrained(smol, "none", device="cpu")
+    assert reused(by_default, clip, clip, other_clip, other_clip, clip) == [False, True, False, True, False]
+    bounded = VideoSpecDecoder.from_pretrained(smol, "none", device="cpu", prefill_cache_mb=0.01)
+    assert reused(bounded, clip, clip) == [False, False]

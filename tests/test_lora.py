@@ -1,0 +1,143 @@
+"""Adapters that peft made: merged at load, or left in the caller's `PeftModel`."""
+
+import json
+import subprocess
+import sys
+from contextlib import nullcontext
+
+import peft
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+
+from parallelvlm import ParallelVLMError, VideoSpecDecoder
+from parallelvlm.cli import main
+from parallelvlm.user_cache import drafter_folder
+
+LONG = {"max_new_tokens": 8, "min_new_tokens": 8}
+
+
+def lora(targets="all-linear", **options):
+    return peft.LoraConfig(r=4, lora_alpha=8, target_modules=targets, init_lora_weights=False, **options)
+
+
+def adapted(folder, config):
+    """A fresh stock model in a `PeftModel`, which is the reference."""
+    stock = tiny.Stock(folder)
+    torch.manual_seed(0)
+    stock.model = peft.get_peft_model(stock.model, config).eval()
+    return stock
+
+
+def saved(folder, config, out, video):
+    """Writes the adapter, and returns its answer."""
+    reference = adapted(folder, config)
+    reference.model.save_pretrained(out, save_embedding_layers=False)
+    wanted = reference.answer(video, "Why?", **LONG)
+    assert wanted != tiny.load_stock(folder).answer(video, "Why?", **LONG)
+    return wanted
+
+
+def test_an_adapter_is_merged_and_runs_on_the_kernels(stock, decoder, video, tmp_path):
+    wanted, backend = saved(stock.folder, lora(), tmp_path, video), decoder._engine.target.stack.backend
+    by_argument = VideoSpecDecoder.from_pretrained(stock.folder, "self", device="cpu", adapter=tmp_path)
+    for each in (by_argument, VideoSpecDecoder.from_pretrained(tmp_path, device="cpu")):
+        answer = each.generate(video, "Why?", **LONG)
+        assert (answer.token_ids, answer.stats.backend) == (wanted, backend)
+        assert [type(layer) for layer in each._engine.target.stack.layers] == [
+            type(layer) for layer in decoder._engine.target.stack.layers
+        ]
+
+
+@pytest.mark.filterwarnings("ignore:.*tie")
+@pytest.mark.parametrize(
+    "config",
+    [lora(["lm_head"]), lora(["q_proj", "up_proj"], use_dora=True), lora(["v_proj"], modules_to_save=["lm_head"])],
+    ids=["a tied head", "DoRA", "a saved head"],
+)
+def test_other_kinds_of_adapter(checkpoint, video, tmp_path, config):
+    wanted = saved(checkpoint("qwen3"), config, tmp_path, video)
+    assert VideoSpecDecoder.from_pretrained(tmp_path, device="cpu").generate(video, "Why?", **LONG).token_ids == wanted
+
+
+@pytest.mark.parametrize("family", ["llava", "qwen2_5"], indirect=True)
+def test_an_adapter_with_the_names_that_transformers_4_had(stock, family, video, tmp_path):
+    wanted, path = saved(stock.folder, lora(), tmp_path, video), tmp_path / "adapter_model.safetensors"
+    language = "language_model.model." if family == "llava" else "model."
+    old = {
+        name.replace("base_model.model.model.", "base_model.model.").replace("language_model.", language): weight
+        for name, weight in load_file(path).items()
+    }
+    save_file({name: weight.clone() for name, weight in old.items()}, tmp_path / "old")
+    (tmp_path / "old").replace(path)
+    assert VideoSpecDecoder.from_pretrained(tmp_path, device="cpu").generate(video, "Why?", **LONG).token_ids == wanted
+
+
+def test_the_command_takes_an_adapter(smol, clip, video, tmp_path, capsys):
+    wanted = saved(smol, lora(), tmp_path, video)
+    flags = [f"--model={smol}", f"--adapter={tmp_path}", "--device=cpu", "--max-new-tokens=8", "--min-new-tokens=8"]
+    assert main(["ask", str(clip), "Why?", *flags, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["token_ids"] == wanted
+
+
+def test_a_peft_model_follows_its_active_adapter(stock, video):
+    reference = adapted(stock.folder, lora())
+    reference.model.add_adapter("other", lora())
+    decoder, answers = VideoSpecDecoder(reference.model.eval(), reference.processor, "self"), []
+    for name in ("default", "other", None, "default"):
+        reference.model.set_adapter(name or "other")
+        with nullcontext() if name else reference.model.disable_adapter():
+            answers.append(decoder.generate(video, "Why?", **LONG))
+            assert answers[-1].token_ids == reference.answer(video, "Why?", **LONG)
+    assert len({tuple(answer.token_ids) for answer in answers}) == 3
+    assert decoder.generate(video, "Why?", **LONG).stats.reused_tokens > 0, "with no switch, a prefill is reused"
+
+
+def test_a_chat_and_further_training_see_the_adapter_as_it_is_now(smol, video):
+    reference = adapted(smol, lora())
+    chat = VideoSpecDecoder(reference.model, reference.processor).chat(video)
+    first = chat.ask("Why?", **LONG)
+    with torch.no_grad():
+        for name, weight in reference.model.named_parameters():
+            if "lora_B" in name:
+                weight.neg_()
+    fresh = VideoSpecDecoder(reference.model, reference.processor).chat(video, history=[("Why?", first)])
+    assert chat.ask("And?", **LONG).token_ids == fresh.ask("And?", **LONG).token_ids
+
+
+def test_an_adapter_that_comes_after_the_decoder_is_refused(smol, video):
+    stock = tiny.Stock(smol)
+    decoder = VideoSpecDecoder(stock.model, stock.processor)
+    peft.get_peft_model(stock.model, lora(["q_proj"]))
+    with pytest.raises(ParallelVLMError, match=r"an adapter on .*q_proj was added.*make a new"):
+        decoder.generate(video, "Why?")
+
+
+def test_adapters_that_cannot_run_are_refused(smol, checkpoint, video, tmp_path):
+    def refused(problem, model=smol, **options):
+        with pytest.raises(ParallelVLMError, match=problem):
+            VideoSpecDecoder.from_pretrained(model, device="cpu", **options)
+
+    refused("is not an adapter", adapter=tmp_path)
+    peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2).save_pretrained(tmp_path)
+    refused("prompt-tuning", adapter=tmp_path)
+    refused("does not name its base model", tmp_path)
+    saved(checkpoint("smolvlm", layers=2), lora(["q_proj", "up_proj"]), tmp_path, video)
+    refused("has weights for other layers", adapter=tmp_path)
+    refused("is an adapter already", tmp_path, adapter=tmp_path)
+    saved(checkpoint("smolvlm", layers=6), lora(["q_proj", "up_proj"]), tmp_path, video)
+    refused("has weights for other layers", adapter=tmp_path)
+    (tmp_path / "adapter_model.safetensors").write_bytes(b"cut short")
+    refused("cannot load the adapter", tmp_path)
+
+
+def test_each_adapter_has_a_trained_drafter_of_its_own():
+    assert len({drafter_folder("a/b"), drafter_folder("a/b", "c/d"), drafter_folder("a/b", None, "v2")}) == 3
+
+
+def test_peft_is_imported_only_for_an_adapter(smol):
+    code = (
+        f"import sys, parallelvlm as p; p.VideoSpecDecoder.from_pretrained({str(smol)!r}); print('peft' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
