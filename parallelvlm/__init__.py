@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from parallelvlm.errors import Cancelled, ParallelVLMError, VideoError
 from parallelvlm.locating.shapes import Location
-from parallelvlm.stats import Answer, Progress, Stats
+from parallelvlm.stats import Answer, Logprob, Progress, Stats
 
 if TYPE_CHECKING:
     from parallelvlm.chat import Chat
@@ -19,6 +19,7 @@ __all__ = [
     "Cancelled",
     "Chat",
     "Location",
+    "Logprob",
     "ParallelVLMError",
     "Progress",
     "Stats",

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
@@ -31,6 +32,8 @@ PRECISIONS = ("exact", "fast")
 READERS = ("pyav", "decord")
 MAX_DRAFT_SIZE = 63  # with the anchor, 64 rows
 MAX_FRAMES = 16_384
+MAX_LOGPROBS = 100
+MAX_CHOICES, MAX_CHOICE_LENGTH = 1024, 1000
 MAX_TEXT = 2_000_000  # characters: more than any supported context holds, and still quick to tokenise
 TIME = re.compile(r"\d{1,9}(:[0-5]?\d){0,2}(\.\d*)?|\.\d+")
 
@@ -137,7 +140,7 @@ class RedundancyOptions:
 
 @dataclass(frozen=True)
 class GenerationOptions:
-    """transformers' options of the same names, and `seed`. None leaves one to the checkpoint."""
+    """transformers' options of the same names, for which None is the checkpoint's, and from `seed` on our own."""
 
     max_new_tokens: int = 256
     min_new_tokens: int | None = None
@@ -148,6 +151,10 @@ class GenerationOptions:
     repetition_penalty: float | None = None
     stop_strings: str | Sequence[str] | None = None
     seed: int | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    json_schema: Any = None
+    choices: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         check_integer("max_new_tokens", self.max_new_tokens, 1)
@@ -169,6 +176,25 @@ class GenerationOptions:
             stops = self.stop_strings if isinstance(self.stop_strings, list | tuple) else [self.stop_strings]
             if not all(isinstance(stop, str) and stop for stop in stops):
                 raise OptionError(f"stop_strings must be one or more non-empty strings; got {self.stop_strings!r}")
+        _check_type("ignore_eos", self.ignore_eos, bool, "True or False")
+        if self.logprobs is not None:
+            check_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+        self._check_constraint()
+
+    def _check_constraint(self) -> None:
+        if not (isinstance(self.json_schema, type) and hasattr(self.json_schema, "model_json_schema")):
+            _check_type("json_schema", self.json_schema, dict, "a dict or a pydantic model's class")
+        if (choices := self.choices) is not None:
+            if not (isinstance(choices, list | tuple) and 1 <= len(choices) <= MAX_CHOICES):
+                raise OptionError(f"choices must be a list of 1 to {MAX_CHOICES:,} strings; got {choices!r:.60}")
+            for choice in choices:
+                check_text("each of the choices", choice)
+                if len(choice) > MAX_CHOICE_LENGTH:
+                    raise OptionError(f"a choice has {len(choice):,} characters; the limit is {MAX_CHOICE_LENGTH:,}")
+            if repeated := [choice for choice, count in Counter(choices).items() if count > 1]:
+                raise OptionError(f"the choices have {repeated[0]!r:.60} more than once")
+        if (self.json_schema is not None) + (choices is not None) + bool(self.ignore_eos) > 1:
+            raise OptionError("give only one of json_schema, choices and ignore_eos")
 
     @classmethod
     def named(cls, options: Mapping[str, Any]) -> "GenerationOptions":

@@ -62,6 +62,15 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Logprob:
+    """Of one token, from the raw logits: before any penalty, temperature or constraint."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens in its place, best first
+
+
+@dataclass(frozen=True)
 class Answer:
     text: str
     token_ids: list[int]  # the new tokens, EOS included
@@ -71,6 +80,9 @@ class Answer:
     gaps: list[float] = field(repr=False)  # for each token: its score less the runner-up's
     kept: list[list[list[bool]]] | None = field(repr=False)  # [frame][row][column]: pruning kept this patch
     timeline: list[Span] = field(repr=False)
+    parsed: Any = None  # with `json_schema`, unless the answer was cut off
+    probabilities: dict[str, float] | None = None  # with `choices`
+    logprobs: list[Logprob] | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         return self.text

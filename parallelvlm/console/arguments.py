@@ -1,6 +1,7 @@
 """The options that the commands share. Each flag is the Python argument of the same name."""
 
 import argparse
+import csv
 import json
 import math
 import sys
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from parallelvlm import options
 from parallelvlm.console.terminal import note, quiet_loading
-from parallelvlm.errors import OptionError, printable
+from parallelvlm.errors import OptionError, first_line, printable, system_reason
 from parallelvlm.options import (
     DraftOptions,
     FrameOptions,
@@ -118,6 +119,24 @@ def add_generation_options(parser: argparse.ArgumentParser) -> None:
         "--stop-strings", action="append", metavar="TEXT", help="end the answer on this; may be repeated"
     )
     group.add_argument("--seed", type=int, metavar="N", help="gives one sampled answer, whatever the drafter")
+    group.add_argument("--ignore-eos", action="store_true", help="go on to --max-new-tokens")
+    add = parser.add_argument_group("structured output").add_argument
+    add("--json-schema", type=_json_schema, metavar="FILE", help="the answer fits this schema: a file, or JSON itself")
+    add("--choices", type=_choices, metavar="A,B", help="the answer is one of these; quote one that has a comma")
+    add("--logprobs", type=int, metavar="N", help="in JSON output: each token's log-probability, and the N likeliest")
+
+
+def _json_schema(given: str) -> Any:
+    try:
+        return json.loads(given if given.lstrip().startswith("{") else Path(given).expanduser().read_bytes())
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {given}: {system_reason(error)}") from error
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"it is not JSON: {first_line(error)}") from error
+
+
+def _choices(given: str) -> list[str]:
+    return [choice.strip() for row in csv.reader(given.splitlines(), skipinitialspace=True) for choice in row]
 
 
 def given(arguments: argparse.Namespace, kind: type[Any]) -> Keywords:

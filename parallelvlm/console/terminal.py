@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from parallelvlm.errors import printable
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 STAGES = {"vision": ("encoding frames", "frame"), "prefill": ("reading the prompt", "layer")}
 LONG_WAIT_SECONDS = 5
+SHOWN_CHOICES = 5
 
 
 def note(*lines: str) -> None:
@@ -84,6 +86,13 @@ def would_gain_from_fast(stats: Stats) -> bool:
     return on_cpu_kernels and stats.first_token_seconds > LONG_WAIT_SECONDS
 
 
+def structured(answer: Answer) -> dict[str, Any]:
+    """For JSON output: those of `parsed`, `probabilities` and `logprobs` that it has."""
+    logprobs = answer.logprobs and list(map(asdict, answer.logprobs))
+    parts = {"parsed": answer.parsed, "probabilities": answer.probabilities, "logprobs": logprobs}
+    return {name: value for name, value in parts.items() if value is not None}
+
+
 def show(stream: "Stream", arguments: argparse.Namespace) -> None:
     begun, as_json = False, arguments.json
     with stream:
@@ -94,7 +103,10 @@ def show(stream: "Stream", arguments: argparse.Namespace) -> None:
                 print(piece.encode(encoding, "replace").decode(encoding), end="", flush=True)
     answer = stream.answer
     record = {"text": answer.text, "token_ids": answer.token_ids, "finish_reason": answer.finish_reason}
-    print(json.dumps(record | {"stats": answer.stats.to_dict()}) if as_json else "", flush=True)
+    print(json.dumps(record | structured(answer) | {"stats": answer.stats.to_dict()}) if as_json else "", flush=True)
+    if answer.probabilities and not as_json:
+        likeliest = sorted(answer.probabilities.items(), key=lambda pair: -pair[1])[:SHOWN_CHOICES]
+        note(" | ".join(f"{choice} {probability:.1%}" for choice, probability in likeliest))
     if arguments.precision == "exact" and would_gain_from_fast(answer.stats):
         note("hint: --precision fast gives the first token sooner, in 8 bits and so not exactly")
     note(figures(answer))

@@ -82,10 +82,14 @@ class Draft:
 
     def children(self, row: int) -> list[tuple[int, float]]:
         """The rows that follow one, each with its chance of being accepted if that one is."""
-        reach = max(self.chances[row - 1], 1e-30) if row else 1.0
-        return [
-            (child, self.chances[child - 1] / reach) for child, parent in enumerate(self.parents, 1) if parent == row
-        ]
+        return [(child, self.odds(child)) for child, parent in enumerate(self.parents, 1) if parent == row]
+
+    def odds(self, row: int) -> float:
+        """A row's chance of being accepted if its parent is. A draft with no chances is taken to be certain."""
+        if not self.chances:
+            return 1.0
+        parent = self.parents[row - 1]
+        return self.chances[row - 1] / (max(self.chances[parent - 1], 1e-30) if parent else 1.0)
 
     def likeliest(self, row: int) -> list[int]:
         """The rows of the likeliest path below one."""

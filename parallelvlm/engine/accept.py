@@ -7,6 +7,8 @@ from torch import Tensor
 
 from parallelvlm.drafting import Draft
 from parallelvlm.engine.device_sampling import Pick
+from parallelvlm.runtime import ops
+from parallelvlm.stats import Logprob
 
 
 class Picker(Protocol):
@@ -25,6 +27,17 @@ class Verdict(NamedTuple):
     drafted: int  # the size of the draft
     accepted: int  # how many of `tokens` were in it: all but the last, or all if the answer ends on one
     finish_reason: str | None
+    logprobs: Sequence[Logprob] = ()  # for each token, if they were asked for
+
+    def with_logprobs(self, logits: Tensor, rivals: int | None) -> "Verdict":
+        """From the raw `logits` of its pass. Only the few that are wanted leave the device."""
+        if rivals is None:
+            return self
+        every = logits[self.rows].float().log_softmax(1)
+        best = every.topk(min(rivals, every.shape[1]))
+        own, ids, values = (part.tolist() for part in ops.to_host(every[range(len(every)), self.tokens], *best[::-1]))
+        tops = (list(zip(*pair, strict=True)) for pair in zip(ids, values, strict=True))
+        return self._replace(logprobs=list(map(Logprob, self.tokens, own, tops)))
 
 
 def accept(

@@ -11,6 +11,7 @@ from torch import Tensor
 from parallelvlm.drafting import DeviceDraft, Draft
 from parallelvlm.drafting.costs import RowBudget
 from parallelvlm.engine.accept import Verdict, accept
+from parallelvlm.engine.constraints import constrain_draft
 from parallelvlm.engine.device_sampling import Pick
 from parallelvlm.engine.request import Request
 from parallelvlm.runtime import ops
@@ -36,13 +37,16 @@ class Verified(NamedTuple):
 Pass = Callable[[TextStack, Sequence[Request]], list[Verified]]
 
 
-def propose(request: Request, budget: RowBudget) -> None:
+def propose(request: Request, budget: RowBudget, drafts_forced: bool = True) -> None:
     """A drafter hears of a verdict only now, after the client could take it, so no token waits for a drafter."""
     assert request.proposer and request.picker
     request.proposer.commit(*request.uncommitted)
     room = request.picker.max_new_tokens - len(request.tokens) - 1
     request.cache.make_room(1 + min(room, budget.draft_size))  # no drafter's thread is at work now
-    request.draft = request.proposer.propose(room, budget)
+    draft = request.proposer.propose(room, budget)
+    if drafts_forced and (constraint := request.sampler.constraint):
+        draft = constrain_draft(draft.read(), constraint, request.tokens, min(room, budget.draft_size))
+    request.draft = draft
 
 
 def draft_rows(draft: Draft | DeviceDraft, anchor: int, position: int, device: torch.device) -> DraftRows:
@@ -126,6 +130,7 @@ def conclude(stack: TextStack, request: Request, verified: Verified) -> Verdict:
     assert request.draft is not None and request.picker and request.policy
     draft, request.draft = request.draft.read(), None
     verdict = accept(draft, verified.logits, request.tokens, request.picker, verified.picks)
+    verdict = verdict.with_logprobs(verified.logits, request.sampler.logprobs)
     request.policy.scored([request.tokens[-1], *draft.tokens], verified.logits)
     stack.keep_path(request.cache, request.anchor_slot, verdict.rows)
     for listener, states in zip(request.listeners, verified.states, strict=True):

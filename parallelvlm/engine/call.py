@@ -9,7 +9,7 @@ from parallelvlm.engine.core import Engine
 from parallelvlm.engine.detokenizer import Detokenizer
 from parallelvlm.engine.request import Request
 from parallelvlm.errors import Cancelled, OptionError, memory_advice
-from parallelvlm.stats import Answer, OnProgress, Progress, Stats
+from parallelvlm.stats import Answer, Logprob, OnProgress, Progress, Stats
 from parallelvlm.video import Reindexed
 
 WHAT_TO_LOWER = "lower num_frames, max_pixels, max_new_tokens or prefill_cache_mb"
@@ -33,8 +33,9 @@ class Call:
         self.on_start: Callable[[], object] = lambda: None
         self.on_end: Callable[[Request, Answer | None], object] = lambda *_: None  # only if `on_start` returned
         self.answer: Answer | None = None
-        self._text, self._is_started = Detokenizer(engine.target.tokenizer), False
-        self._tokens, self._verdicts = list[int](), list[Verdict]()
+        lead = request.sampler.constraint.lead if request.sampler.constraint else ""
+        self._text, self._is_started = Detokenizer(engine.target.tokenizer, lead), False
+        self.tokens, self.logprobs, self._verdicts = list[int](), list[Logprob](), list[Verdict]()  # taken so far
 
     def start(self) -> None:
         if self.request and not self._is_started:
@@ -70,10 +71,11 @@ class Call:
 
     def _add(self, verdict: Verdict, request: Request) -> str:
         self._verdicts.append(verdict)
-        self._tokens += verdict.tokens
-        piece = self._text.piece(self._tokens, final=verdict.finish_reason is not None)
+        self.tokens += verdict.tokens
+        self.logprobs += verdict.logprobs
+        piece = self._text.piece(self.tokens, final=verdict.finish_reason is not None)
         with suppress(Cancelled) if verdict.finish_reason else nullcontext():  # too late to cancel
-            self._report(Progress("decode", len(self._tokens), request.sampler.max_new_tokens))
+            self._report(Progress("decode", len(self.tokens), request.sampler.max_new_tokens))
         return piece
 
     def _report(self, progress: Progress) -> None:
@@ -116,7 +118,7 @@ class Call:
             reused_tokens=request.reused,
             visual_tokens=visual_tokens,
             kept_visual_tokens=kept_tokens,
-            new_tokens=len(self._tokens),
+            new_tokens=len(self.tokens),
             target_passes=len(verdicts[1:]),
             drafted_tokens=sum(verdict.drafted for verdict in verdicts),
             accepted_tokens=sum(verdict.accepted for verdict in verdicts),
@@ -129,15 +131,19 @@ class Call:
             encoded_frames=monitor.encoded_frames,
             lossy=(*self.engine.target.lossy, *request.redundancy.lossy),
         )
+        sampler, has_ended = request.sampler, bool(self.tokens) and self.tokens[-1] in request.sampler.eos
         return Answer(
             text=self._text.text,
-            token_ids=self._tokens,
+            token_ids=self.tokens,
             finish_reason=(verdicts[-1].finish_reason or "cancelled") if verdicts else "length",
             stats=stats,
             drafted=[index < verdict.accepted for verdict in verdicts for index in range(len(verdict.tokens))],
             gaps=[gap for verdict in verdicts for gap in verdict.gaps],
             kept=kept,
             timeline=sorted(monitor.timeline, key=lambda span: span.start),
+            parsed=sampler.constraint.parse(self._text.text) if sampler.constraint and has_ended else None,
+            probabilities=request.choices.probabilities if request.choices else None,
+            logprobs=None if sampler.logprobs is None else self.logprobs,
         )
 
 

@@ -15,19 +15,20 @@ from parallelvlm.drafting import DeviceDraft, Draft
 from parallelvlm.drafting.registry import DrafterRegistry
 from parallelvlm.engine.accept import Verdict, accept
 from parallelvlm.engine.batch import Pass, Verified, conclude, prefill_together, propose, verify
+from parallelvlm.engine.constraints import Choices, Constraint
 from parallelvlm.engine.device_sampling import device_sampler
 from parallelvlm.engine.driver import Driver
 from parallelvlm.engine.prefill import Prefiller
 from parallelvlm.engine.prefix import PrefixCache, Tail
 from parallelvlm.engine.request import Request
-from parallelvlm.engine.sampling import Sampler
+from parallelvlm.engine.sampling import Sampler, eos_ids
 from parallelvlm.engine.scheduler import Scheduler
 from parallelvlm.errors import ParallelVLMError
 from parallelvlm.kernels.plan import MAX_ROWS
 from parallelvlm.models import Vlm
 from parallelvlm.options import MAX_DRAFT_SIZE, DraftOptions, GenerationOptions, MemoryOptions
 from parallelvlm.runtime.placement import free_bytes
-from parallelvlm.runtime.stack import TextStack
+from parallelvlm.runtime.stack import TextStack, run_to_end
 from parallelvlm.stats import Progress, Span
 
 PREFILL_SECONDS = 0.05  # between two passes, a prefill begins no new chunk after this long
@@ -97,7 +98,20 @@ class Engine:
             options = replace(options, max_new_tokens=room, min_new_tokens=at_least)
         if options.seed is None:
             options = replace(options, seed=target.ranks.agree(secrets.randbits(32)))
-        return Sampler(target.model.generation_config, options, ids, target.tokenizer, target.stack.vocabulary)
+        config = target.model.generation_config
+        return Sampler(config, options, ids, target.tokenizer, target.stack.vocabulary, self._constraint(options))
+
+    def _constraint(self, options: GenerationOptions) -> Constraint | None:
+        target = self.target
+        if options.json_schema is None and options.choices is None:
+            return None
+        if not (eos := eos_ids(target.model.generation_config)):
+            raise ParallelVLMError("json_schema and choices need an eos_token_id in the model's generation_config")
+        if options.choices is not None:
+            return Choices(options.choices, target.template, eos, target.stack.vocabulary)
+        from parallelvlm.engine.constraints.schema import JsonSchema  # llguidance is needed only now
+
+        return JsonSchema(options.json_schema, target, eos)
 
     def submit(self, request: Request) -> None:
         request.prefix = self.prefixes.acquire(request.prefix_key)
@@ -132,7 +146,7 @@ class Engine:
         for request in batch:
             if request.draft is None:  # else an interrupt cut the last step short
                 with self._isolated(request):
-                    propose(request, budget)
+                    propose(request, budget, drafts_forced=self.options.drafter != "none")
         if batch := [request for request in batch if not request.is_finished]:
             self._verify(batch)
 
@@ -176,7 +190,8 @@ class Engine:
                 self._prefiller.resume(request)
             if request.is_finished:
                 return True
-            if request.prefill or (rows := rows + len(request.unwritten)) > MAX_ROWS:
+            needs_passes = request.choices and request.choices.needs_passes
+            if request.prefill or needs_passes or (rows := rows + len(request.unwritten)) > MAX_ROWS:
                 break
             batch.append(request)
         starts = [request.monitor.now() for request in batch]
@@ -190,6 +205,7 @@ class Engine:
                     listener.observe(own)
                 request.monitor.timeline.append(Span("target", "prefill", began, request.monitor.now()))
                 request.events.append(Progress("prefill", layers, layers))
+                run_to_end(self._prefiller.score_choices(request, logits))
                 self._first_token(request, logits)
         return True
 
@@ -214,7 +230,8 @@ class Engine:
             self._finish(request)
             return
         request.device_sampler = device_sampler(self.target.stack, request.picker)
-        self._emit(request, accept(Draft(), logits, [], request.picker))
+        verdict = accept(Draft(), logits, [], request.picker)
+        self._emit(request, verdict.with_logprobs(logits, request.sampler.logprobs))
 
     def _emit(self, request: Request, verdict: Verdict, rows: int = 0, seconds: float = 0.0) -> None:
         request.tokens += verdict.tokens

@@ -7,8 +7,9 @@ from typing import Any
 class Detokenizer:
     """Holds back the bytes of a character until it is whole."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, lead: str = "") -> None:
+        """`lead` is how the tokens will begin, and is left out."""
+        self._tokenizer, self._lead = tokenizer, lead
         self.text = ""  # given out so far
         self._context = self._done = 0  # tokens from `_context` to `_done` are decoded again, for their spacing
 
@@ -21,5 +22,6 @@ class Detokenizer:
         if not piece or (piece.endswith("\ufffd") and not final):
             return ""
         self._context, self._done = self._done, len(ids)
+        piece, self._lead = piece[len(self._lead) :], self._lead[len(piece) :]
         self.text += piece
         return piece

@@ -45,9 +45,8 @@ class DeviceSampler:
     @staticmethod
     def supports(sampler: Sampler) -> bool:
         """The other rules read the order of the tokens so far, or wait for the device."""
-        return all(isinstance(rule, RULES) for rule in sampler.processors) and not any(
-            isinstance(warper, hf.EtaLogitsWarper) for warper in sampler.warpers
-        )
+        waits = any(isinstance(warper, hf.EtaLogitsWarper) for warper in sampler.warpers)
+        return all(isinstance(rule, RULES) for rule in sampler.processors) and not (waits or sampler.constraint)
 
     def read(self, tokens: Tensor, gaps: Tensor) -> list[Pick | None]:
         """What `queue` gave, once it is on the host. A row that the device could not settle is None."""

@@ -36,6 +36,16 @@ class Prefiller:
     others_wait: Callable[[], bool]
 
     def run(self, request: Request) -> Prefill:
+        logits = yield from self._prompt(request)
+        yield from self.score_choices(request, logits)
+        return logits
+
+    def score_choices(self, request: Request, logits: Tensor) -> Generator[None, None, None]:
+        if choices := request.choices:
+            passes = choices.score(logits, self.target.stack, request.cache, len(request.ids) + request.layout.shift)
+            yield from request.monitor.timed("target", "prefill", passes)
+
+    def _prompt(self, request: Request) -> Prefill:
         prefix, stack = request.prefix, self.target.stack
         if not (prefix.is_built or request.layout.end):  # text alone
             prefix.layout, prefix.cache = request.layout, stack.new_cache(0)

@@ -11,6 +11,7 @@ from parallelvlm.drafting import DeviceDraft, Draft, Listener
 from parallelvlm.drafting.costs import RowBudget
 from parallelvlm.drafting.policy import DraftPolicy
 from parallelvlm.engine.accept import Picker, Verdict
+from parallelvlm.engine.constraints import Choices
 from parallelvlm.engine.device_sampling import DeviceSampler
 from parallelvlm.engine.prefix import Prefix, Tail
 from parallelvlm.engine.sampling import Sampler
@@ -65,6 +66,10 @@ class Request:
     @property
     def is_decoding(self) -> bool:
         return bool(self.tokens)
+
+    @property
+    def choices(self) -> Choices | None:
+        return self.sampler.constraint if isinstance(self.sampler.constraint, Choices) else None
 
     @property
     def unwritten(self) -> list[int]:

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 import transformers as hf
 from torch import Tensor
 
+from parallelvlm.engine.constraints import Constraint
 from parallelvlm.errors import OptionError, ParallelVLMError, first_line
 from parallelvlm.options import GenerationOptions
 from parallelvlm.runtime.noise import gumbel, noise_key
@@ -30,8 +30,13 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("forced_bos_token_id", "exponential_decay_length_penalty", "top_h"), ()),
 }
 COLD, COLDEST = 0.01, 1e-30  # temperatures. The second is as good as any below it, and fits in float32
+LOWEST = torch.finfo(torch.float32).min
 # A setting, the value at which it does nothing, and what makes its processor.
 Table = list[tuple[str, object, Callable[[Any], Callable[..., Tensor]]]]
+
+
+def eos_ids(config: hf.GenerationConfig) -> list[int]:
+    return [] if config.eos_token_id is None else list(np.ravel(config.eos_token_id).tolist())
 
 
 class Sampler:
@@ -44,8 +49,9 @@ class Sampler:
         prompt: Sequence[int],
         tokenizer: Any,
         vocabulary: int,
+        constraint: Constraint | None = None,
     ) -> None:
-        given = {name: value for name, value in asdict(options).items() if value is not None}
+        given = {name: value for name, value in vars(options).items() if value is not None}
         settings: dict[str, Any] = {"top_k": 50}
         settings |= {name: value for name, value in config.to_dict().items() if value is not None}
         settings |= given
@@ -58,12 +64,12 @@ class Sampler:
             warnings.warn(f"{' and '.join(sorted(idle))} will have no effect without do_sample=True", stacklevel=2)
 
         self.max_new_tokens = int(options.max_new_tokens)
-        self.vocabulary = vocabulary
+        self.vocabulary, self.constraint, self.logprobs = vocabulary, constraint, options.logprobs
         self.seed = int(settings["seed"]) if settings.get("do_sample") else None
         self.temperature = max(float(settings.get("temperature", 1)), COLDEST) if settings.get("do_sample") else 1.0
         self.top_k = min(int(settings["top_k"]), vocabulary)
         self._prompt, self.prompt_length = torch.tensor(prompt), len(prompt)
-        self.eos: list[int] = np.ravel(settings.get("eos_token_id", [])).tolist()
+        self.eos = [] if options.ignore_eos else eos_ids(config)
         try:
             self.processors, self.warpers = _processors(settings, len(prompt), self.eos)
             stops = settings.get("stop_strings")
@@ -76,20 +82,29 @@ class Sampler:
     def _ids(self, answer: Sequence[int]) -> Any:
         return torch.cat([self._prompt, torch.tensor(answer, dtype=torch.long)])[None]
 
-    def scores(self, logits: Tensor, answer: Sequence[int]) -> Tensor:
-        """[vocabulary]: the next token is the highest. A drafter's logits may be narrower or wider."""
+    def _raw(self, logits: Tensor) -> Tensor:
+        """A copy. A drafter's logits may be narrower or wider."""
         scores = logits[: self.vocabulary].to("cpu", torch.float32, copy=True)
-        if len(scores) < self.vocabulary:
-            scores = torch.nn.functional.pad(scores, (0, self.vocabulary - len(scores)), value=-math.inf)
+        missing = self.vocabulary - len(scores)
+        return torch.nn.functional.pad(scores, (0, missing), value=-math.inf) if missing else scores
+
+    def scores(self, logits: Tensor, answer: Sequence[int]) -> Tensor:
+        """[vocabulary]: the next token is the highest."""
+        scores = self._raw(logits)
         if self.processors:
             ids, batch = self._ids(answer), scores[None]
             for processor in self.processors:
                 batch = processor(ids, batch)
             scores = batch[0]
+        if self.constraint and (legal := self.constraint.allowed(answer)) is not None:
+            scores = scores.where(legal, -math.inf)
+            if scores.max() == -math.inf:  # the constraint outranks a rule that bans all that it allows
+                scores = self._raw(logits).where(legal, -math.inf)
         if self.seed is None:
             return scores
         # Top-k goes first, ties included, so that sorting and noise cost k tokens and not the vocabulary.
         least = float(scores.topk(self.top_k).values[-1]) if self.top_k else -math.inf
+        least = max(least, min(LOWEST, float(scores.max()))) if self.constraint else least
         allowed = torch.from_numpy(np.flatnonzero(scores.numpy() >= least))
         batch = self.tempered(scores[None, allowed])
         for warper in self.warpers:

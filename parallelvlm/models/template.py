@@ -229,9 +229,13 @@ class Template:
     def text_ids(self, text: str) -> list[int]:
         return self._encode(self._escape(text))
 
+    def answer_lead(self) -> str:
+        """What the model has learnt to write before an answer: a space, or nothing."""
+        return self._around_answer("?")[0]
+
     def answer_ids(self, text: str) -> list[int]:
         """An answer's text as if the model had written it."""
-        lead = self._around_answer("?")[0]
+        lead = self.answer_lead()
         return self._encode(lead + self._escape(text.removeprefix(lead)))
 
     def follow_up(self, answer: Sequence[int] | str, question: str) -> list[int]:

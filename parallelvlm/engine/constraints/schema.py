@@ -1,0 +1,111 @@
+"""An answer that is JSON of a given schema, on llguidance."""
+
+import json
+import threading
+import warnings
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.hf import from_tokenizer
+from torch import Tensor
+
+from parallelvlm.errors import OptionError, ParallelVLMError, first_line
+from parallelvlm.models import Vlm
+from parallelvlm.runtime.prompt import shared_prefix
+
+# As `json.dumps` writes it. Given a choice of whitespace, a small model may write nothing else.
+LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+STRICT: Any = {"lenient": False, "coerce_one_of": False}
+LIMITS = LLParserLimits(verbose_errors=False)
+_TOKENIZERS: WeakKeyDictionary[Vlm, dict[tuple[int, ...], LLTokenizer]] = WeakKeyDictionary()  # each takes a second
+
+
+def _tokenizer(target: Vlm, eos: Sequence[int]) -> LLTokenizer:
+    made = _TOKENIZERS.setdefault(target, {})
+    if tuple(eos) not in made:
+        size = max(target.stack.vocabulary, len(target.tokenizer))
+        made[tuple(eos)] = from_tokenizer(target.tokenizer, size, list(eos))
+    return made[tuple(eos)]
+
+
+def _schema_of(model: Any) -> dict[str, Any]:
+    """A pydantic model would drop any other keys, so writing them would only use up tokens."""
+    schema: dict[str, Any] = model.model_json_schema()
+    for part in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in part:
+            part.setdefault("additionalProperties", False)
+    return schema
+
+
+class JsonSchema:
+    lead = ""
+
+    def __init__(self, schema: Any, target: Vlm, eos: Sequence[int]) -> None:
+        """`schema` is a dict or a pydantic model."""
+        self._model = None if isinstance(schema, dict) else schema
+        try:
+            text = json.dumps(_schema_of(schema) if self._model else schema, allow_nan=False)
+            grammar = LLMatcher.grammar_from_json_schema(text, LAYOUT, STRICT)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise OptionError(f"json_schema is not a JSON schema: {first_line(error)}") from error
+        self._matcher = LLMatcher(_tokenizer(target, eos), grammar, log_level=0, limits=LIMITS)
+        self._matcher.compute_bitmask()  # some faults show only now
+        if problem := self._matcher.get_error() or "; ".join(self._matcher.get_grammar_warnings()):
+            raise OptionError(f"json_schema cannot be enforced: {' '.join(problem.split())[:300]}")
+        self._eos, self._vocabulary = list(eos), target.stack.vocabulary
+        self._consumed: list[int] = []
+        self._lock = threading.Lock()  # an overlapped drafter asks from its own thread
+
+    def _go_to(self, answer: Sequence[int]) -> bool:
+        """Puts the matcher after `answer`. False if that breaks the rules, or has ended."""
+        if answer and answer[-1] in self._eos:
+            return False
+        common = shared_prefix(self._consumed, answer)
+        self._matcher.rollback(len(self._consumed) - common)
+        del self._consumed[common:]
+        for token in answer[common:]:
+            if token in self._eos or not self._matcher.validate_tokens([token]):
+                break
+            self._matcher.consume_token(token)
+            self._consumed.append(token)
+        self._check()
+        return len(self._consumed) == len(answer)
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise ParallelVLMError(
+                f"json_schema is too complex to enforce: {self._matcher.get_error().splitlines()[0]}"
+            )
+
+    def allowed(self, answer: Sequence[int]) -> Tensor | None:
+        with self._lock:
+            if not self._go_to(answer):
+                return None
+            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            self._check()
+        return torch.from_numpy(np.unpackbits(bits, count=self._vocabulary, bitorder="little").view(bool))
+
+    def permits(self, answer: Sequence[int], token: int) -> bool:
+        with self._lock:
+            if token >= self._vocabulary or not self._go_to(answer):
+                return False
+            return self._matcher.is_accepting() if token in self._eos else bool(self._matcher.validate_tokens([token]))
+
+    def forced(self, answer: Sequence[int]) -> int | None:
+        with self._lock:
+            if not self._go_to(answer):
+                return None
+            if self._matcher.is_stopped():
+                return self._eos[0] if len(self._eos) == 1 else None
+            return next(iter(self._matcher.compute_ff_tokens()), None)
+
+    def parse(self, text: str) -> Any:
+        try:
+            return self._model.model_validate_json(text) if self._model else json.loads(text)
+        except (ValueError, RecursionError) as error:  # a model's own validators are no part of its schema
+            warnings.warn(f"the answer fits the schema, but cannot be parsed: {first_line(error)}", stacklevel=2)
+            return None
