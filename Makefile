@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard kernels/cpu/*.[ch] kernels/cpu/int8/*.[ch])
 
-.PHONY: ask demo test lint lmms-eval
+.PHONY: ask demo serve test lint lmms-eval
 
 # make ask ARGS='clip.mp4 "What happens?"'
 ask: $(VENV)/.installed
@@ -11,6 +11,9 @@ ask: $(VENV)/.installed
 
 demo: $(VENV)/.installed-demo
 	@$(BIN)/parallelvlm demo $(ARGS)
+
+serve: $(VENV)/.installed-serve
+	@exec $(BIN)/parallelvlm serve $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
@@ -39,6 +42,10 @@ $(VENV)/.installed-demo: $(SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install -e '.[demo]'
 	touch $@ $(VENV)/.installed
 
+$(VENV)/.installed-serve: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install -e '.[serve]'
+	touch $@ $(VENV)/.installed
+
 $(VENV)/.installed-dev: $(SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install -e '.[dev]'
-	touch $@ $(VENV)/.installed $(VENV)/.installed-demo
+	touch $@ $(VENV)/.installed $(VENV)/.installed-demo $(VENV)/.installed-serve

@@ -6,14 +6,13 @@ import runpy
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from parallelvlm.console import arguments as shared
-from parallelvlm.console.terminal import note, quiet_loading
+from parallelvlm.console.terminal import note, progress_bar, quiet_loading
 from parallelvlm.errors import OptionError
 from parallelvlm.eval import bench
 from parallelvlm.eval.sets.folder import SetFolder, download
@@ -100,24 +99,10 @@ def _plain_samples(arguments: argparse.Namespace) -> list[Sample]:
     return (as_descriptions(benchmark) if arguments.describe else benchmark).samples
 
 
-@contextmanager
-def _main_first(processes: Any) -> Iterator[None]:
-    """Unlike accelerate's, it lets the others go on after an error, which they then meet and report too."""
-    if not processes.is_main_process:
-        processes.wait_for_everyone()
-    try:
-        yield
-    finally:
-        if processes.is_main_process:
-            processes.wait_for_everyone()
-
-
 def _answer_all(
     samples: list[Sample], names: list[str], ledger: "Ledger", make: Callable[[], "Evaluator"], processes: Any
 ) -> None:
     """This process's share of the videos. What failed before is tried again."""
-    from tqdm import tqdm
-
     videos: dict[tuple[Path, Span | None], dict[int, Sample]] = defaultdict(dict)
     for number, sample in enumerate(samples):
         videos[sample.path, sample.span][number] = sample
@@ -125,9 +110,7 @@ def _answer_all(
     numbers = [number for group in mine for number in group]
     done = {key for key, result in ledger.read(numbers).items() if not result["error"]}
     keys = [(number, name) for number in numbers for name in names]
-    with tqdm(
-        total=len(keys), initial=len(done.intersection(keys)), unit="answer", disable=not processes.is_main_process
-    ) as bar:
+    with progress_bar(len(keys), len(done.intersection(keys)), processes.is_main_process) as (bar, say):
         for turn, group in enumerate(mine):
             order = names[:: -1 if turn % 2 else 1]  # so that a drift in the machine's speed hits all alike
             wanted = {
@@ -142,8 +125,7 @@ def _answer_all(
                 ledger.add(processes.process_index, number, name, result)
                 for line in {result["error"], *result["warnings"]} - said:
                     said.add(line)
-                    with tqdm.external_write_mode(sys.stderr):
-                        note(f"warning: {line}")
+                    say(f"warning: {line}")
                 bar.update()
 
 
@@ -160,7 +142,7 @@ def run(arguments: argparse.Namespace) -> int:
     shared.make_folder(arguments.out)
 
     quiet_loading()
-    from parallelvlm.console.processes import start_processes
+    from parallelvlm.console.processes import main_first, start_processes
     from parallelvlm.eval import machine
     from parallelvlm.eval.evaluate import Evaluator, contenders
     from parallelvlm.eval.ledger import Ledger, questions_digest
@@ -171,7 +153,7 @@ def run(arguments: argparse.Namespace) -> int:
     processes, device = start_processes(arguments.device)
     lineup, named = Lineup.from_arguments(arguments, options, device), contenders(methods, ratios, sizes)
     frames, dtype = frames.with_default_count(default_frames(device)), str(lineup.dtype)
-    with _main_first(processes):
+    with main_first(processes):
         benchmark = own or _named_set(set_name or "", arguments)
     benchmark = as_descriptions(benchmark) if arguments.describe else benchmark
     settings = {name: getattr(arguments, name) for name in ("model", "draft_model", "describe", "max_new_tokens")}
@@ -187,7 +169,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     chosen = benchmark.samples[: arguments.limit]
     samples = [replace(sample, max_new_tokens=arguments.max_new_tokens or sample.max_new_tokens) for sample in chosen]
-    with _main_first(processes):  # the others then find the digests, and any migration, on disk
+    with main_first(processes):  # the others then find the digests, and any migration, on disk
         ledger = Ledger(arguments.out, benchmark.samples, processes.process_index)
         ledger.resume(settings, _models(lineup, methods), lambda: _plain_samples(arguments) if own else [])
     processes.wait_for_everyone()

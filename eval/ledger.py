@@ -1,10 +1,8 @@
 """An evaluation's folder: what it was begun with, and each result as soon as it is known."""
 
 import hashlib
-import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from types import NoneType
 from typing import Any, NamedTuple
@@ -14,12 +12,20 @@ from parallelvlm.eval.digests import Digests
 from parallelvlm.eval.model_files import model_files
 from parallelvlm.eval.sets.sample import Sample
 from parallelvlm.models.hub import Repository
-from parallelvlm.storage import append_json, check_settings, read_record, reading, write_json
+from parallelvlm.storage import (
+    append_json,
+    check_fields,
+    check_settings,
+    quick_digest,
+    read_json_lines,
+    read_record,
+    reading,
+    write_json,
+)
 
 FORMAT_VERSION = 1
 OUTPUTS = ("summary.json", "samples.jsonl", "table.md", "plots.png", "captions.jsonl")
 REPAIR = "restore it, or give another --out"
-LINE_START = b'{"sample": '
 FIELDS: dict[str, Any] = {"sample": int, "method": str, "video_digest": (str, NoneType), "error": (str, NoneType)}
 ANSWER_FIELDS: dict[str, Any] = {
     "text": str,
@@ -38,17 +44,8 @@ Results = dict[tuple[int, str], Record]  # by sample and method
 class Version(NamedTuple):
     """Of a video. Both are None if it cannot be read."""
 
-    video_digest: str | None
+    video_digest: str | None  # all that a line with no `video_sha256` has
     video_sha256: str | None
-
-
-def video_digest(path: Path) -> str | None:
-    """Of its size and its first bytes, which is all that a line with no `video_sha256` has."""
-    with suppress(OSError, ValueError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return f"{path.stat().st_size}-{hashlib.sha256(file.read(1 << 16)).hexdigest()[:16]}"
-    return None
 
 
 def questions_digest(samples: Sequence[Sample]) -> str:
@@ -56,18 +53,8 @@ def questions_digest(samples: Sequence[Sample]) -> str:
     return hashlib.sha256(ascii(described).encode()).hexdigest()[:16]
 
 
-def _parse(line: bytes) -> Record | None:
-    """None for a line that a kill or a full disk tore."""
-    try:
-        result: Record = json.loads(line)
-    except ValueError:
-        if LINE_START.startswith(line.strip(b"\0 ")[: len(LINE_START)]):  # a power cut leaves zeros
-            return None
-        raise ValueError("it is not JSON") from None
-    for name, kind in (FIELDS if result["error"] else FIELDS | ANSWER_FIELDS).items():
-        if not isinstance(result[name], kind):
-            raise TypeError(f"its {name} is {result[name]!r:.40}")
-    return result
+def _check_answer(line: Record) -> None:
+    check_fields(line, {} if line["error"] else ANSWER_FIELDS)
 
 
 class Ledger:
@@ -156,18 +143,13 @@ class Ledger:
 
     def _lines(self) -> Iterator[Record]:
         for path in sorted(self._folder.glob("*.jsonl")):
-            with reading(path, "delete it to have its questions asked again"):
-                lines = path.read_bytes().splitlines()
-            for number, line in enumerate(lines, 1):
-                with reading(path, f"delete its line {number}, or the whole file, to have those questions asked again"):
-                    result = _parse(line)
-                if result and 0 <= result["sample"] < len(self._samples):
-                    yield result
+            lines = read_json_lines(path, FIELDS, "have those questions asked again", _check_answer)
+            yield from (line for line in lines if 0 <= line["sample"] < len(self._samples))
 
     def _read_videos(self, samples: Iterable[int]) -> None:
         paths = sorted({self._samples[sample].path for sample in samples} - self._videos.keys())
         for path, digest in zip(paths, self._digests.of(paths), strict=True):
-            self._videos[path] = Version(video_digest(path), digest)
+            self._videos[path] = Version(quick_digest(path), digest)
 
     def video(self, sample: int) -> Version:
         """A sample's video, as it was when this process first asked."""

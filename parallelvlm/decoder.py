@@ -20,7 +20,7 @@ from parallelvlm.locating.shapes import Location, ShapeOptions
 from parallelvlm.messages import Conversation, with_defaults
 from parallelvlm.models import Vlm
 from parallelvlm.models.loading import Checkpoint, DeviceMap, choose_device, choose_dtype
-from parallelvlm.models.template import first_turn
+from parallelvlm.models.template import first_turn, next_turn
 from parallelvlm.options import (
     DEFAULT_MODEL,
     PRECISIONS,
@@ -287,7 +287,7 @@ class VideoSpecDecoder:
         turns = read_history(history or (), self._engine.target)
         conversation = Conversation.about(video, system, FrameOptions(num_frames, fps, start, end, max_pixels, reader))
         redundancy = RedundancyOptions(skip_static, video_pruning_rate)
-        session = VideoSession(self._engine, conversation, redundancy, first_turn("?", system))
+        session = VideoSession(self._engine, conversation, redundancy, next_turn(turns, "?", system))
         session.load()
         return Chat(session, system, turns)
 

@@ -90,7 +90,7 @@ class Conversation:
         own = DETAILS[detail] | {name: flat[name] for name in SETTINGS[kind] if flat.get(name) is not None}
         given = flat[places[0]]
         is_bare = places == ["base64"] and isinstance(given, str) and not given.startswith("data:")
-        source = _source(where, f"data:;base64,{given}" if is_bare else given)
+        source = resolve_source(where, f"data:;base64,{given}" if is_bare else given)
         if kind == "video":
             options = FrameOptions(**with_defaults(own, asdict(frames)))
             self.videos.append((Video(source) if isinstance(source, np.ndarray) else source, options))
@@ -113,10 +113,10 @@ def _refuse_others(where: str, given: Mapping[str, Any], known: set[str]) -> Non
             raise OptionError(f"{name!r} in {where} is not supported")
 
 
-def _source(where: str, given: Any) -> Any:
+def resolve_source(where: str, given: Any) -> Any:
     """Resolves data: and file: URLs. Nothing is ever fetched."""
     if isinstance(given, list | tuple):
-        return [_source(where, frame) for frame in given]
+        return [resolve_source(where, frame) for frame in given]
     if isinstance(given, str) and given.startswith("file://"):
         is_local = given.startswith(("file:///", "file://localhost/"))
         return url2pathname(urlsplit(given).path) if is_local else given

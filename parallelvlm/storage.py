@@ -1,9 +1,10 @@
 """Work that is kept on disk. Neither a kill nor a full disk can tear a write: it leaves the old file or the new one."""
 
+import hashlib
 import json
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -83,13 +84,51 @@ def read_json(path: Path, repair: str) -> dict[str, Any]:
 
 
 def append_json(path: Path, value: object) -> None:
-    """As a line of JSON Lines. The line break comes first, to end any line that a kill or a full disk tore."""
+    """As a line of JSON Lines. It first ends any line that a kill or a full disk tore."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a") as file:
-            file.write("\n" + json.dumps(value))
+        with path.open("a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            lead = b"" if file.read(1) in (b"", b"\n") else b"\n"
+            file.write(lead + json.dumps(value).encode() + b"\n")
             file.flush()
             os.fsync(file.fileno())
+
+
+def check_fields(record: Mapping[str, Any], fields: Mapping[str, Any]) -> None:
+    """By their types. Call it inside `reading`."""
+    for name, kind in fields.items():
+        if not isinstance(record[name], kind):
+            raise TypeError(f"its {name} is {record[name]!r:.40}")
+
+
+def read_json_lines(
+    path: Path, fields: Mapping[str, Any], outcome: str, check: Callable[[dict[str, Any]], object] = bool
+) -> Iterator[dict[str, Any]]:
+    """What `append_json` wrote, less any torn lines. Each has `fields`, in that order. Deleting one has `outcome`."""
+    opening = f'{{"{next(iter(fields))}": '.encode()
+    with reading(path, f"delete it to {outcome}"):
+        lines = path.read_bytes().splitlines()
+    for number, line in enumerate(lines, 1):
+        with reading(path, f"delete its line {number}, or the whole file, to {outcome}"):
+            try:
+                record = json.loads(line)
+            except ValueError:
+                if opening.startswith(line.strip(b"\0 ")[: len(opening)]):  # a power cut leaves zeros
+                    continue
+                raise ValueError("it is not JSON") from None
+            check_fields(record, fields)
+            check(record)
+        yield record
+
+
+def quick_digest(path: Path) -> str | None:
+    """Of a file's size and its first bytes. None if it cannot be read."""
+    with suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return f"{path.stat().st_size}-{hashlib.sha256(file.read(1 << 16)).hexdigest()[:16]}"
+    return None
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:

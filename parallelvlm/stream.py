@@ -2,13 +2,14 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from typing import NamedTuple
 
 from parallelvlm.engine.call import Call
 from parallelvlm.errors import ParallelVLMError
-from parallelvlm.stats import Answer
+from parallelvlm.stats import Answer, Logprob
 
 
 class Stream(Iterator[str], AsyncIterator[str]):
@@ -49,6 +50,16 @@ class Stream(Iterator[str], AsyncIterator[str]):
             raise ParallelVLMError("this stream has no answer: it is still running, or ended before its first token")
         return self._call.answer
 
+    @property
+    def token_ids(self) -> list[int]:
+        """Those that have been read so far."""
+        return list(self._call.tokens)
+
+    @property
+    def logprobs(self) -> list[Logprob]:
+        """Of those tokens, if they were asked for."""
+        return list(self._call.logprobs)
+
     def __enter__(self) -> "Stream":
         return self
 
@@ -83,3 +94,53 @@ class Stream(Iterator[str], AsyncIterator[str]):
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+
+class Update(NamedTuple):
+    stream: Stream
+    text: str = ""
+    has_ended: bool = False  # it then has its `answer`, or this has its error
+    error: Exception | None = None
+
+
+class StreamGroup:
+    """Streams of one decoder, which one thread reads together. They may join and leave at any time."""
+
+    def __init__(self) -> None:
+        self._calls: dict[Stream, Call] = {}
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def add(self, stream: Stream) -> None:
+        self._calls[stream] = stream._call
+        stream._call.start()
+
+    def remove(self, stream: Stream) -> None:
+        """Cancels it, unless it has ended."""
+        if self._calls.pop(stream, None):
+            stream.close()
+
+    def poll(self, until: Callable[[], bool] = bool) -> Iterator[Update]:
+        """Steps the engine until a stream has news or `until` holds. One that has ended leaves the group."""
+        calls = dict(self._calls)
+        engine = next(iter(calls.values())).engine
+        engine.wait(lambda: until() or any(call.has_news(streaming=True) for call in calls.values()))
+        for stream, call in calls.items():
+            text, error = "", None
+            try:
+                while call.request and call.has_news(streaming=True):
+                    text += call.take()
+            except Exception as raised:
+                error = raised
+            if has_ended := bool(error or not call.request):
+                self.remove(stream)
+            if text or has_ended:
+                yield Update(stream, text, has_ended, error)
+
+    def __enter__(self) -> "StreamGroup":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for stream in list(self._calls):
+            self.remove(stream)

@@ -55,6 +55,17 @@ def test_frames_are_scaled_to_fit_the_context(qwen, clip, video, tmp_path):
         decoder.generate(clip, "Why?", max_pixels=10**6)
 
 
+@pytest.mark.filterwarnings("ignore:.*would not fit")
+def test_a_scaled_video_is_reused_and_leaves_room_for_a_chats_history(qwen, clip, video, tmp_path):
+    whole = prompt_tokens(qwen, video)
+    decoder = VideoSpecDecoder.from_pretrained(with_context(qwen, whole, tmp_path), "none", device="cpu")
+    reused = [decoder.generate(clip, "Why" + "?" * count, **LONG).stats.reused_tokens for count in range(1, 5)]
+    assert reused.count(0) <= 2, "the first, and at most one step to a smaller size"
+    roomier = with_context(qwen, whole + 10, tmp_path / "roomier")
+    chat = VideoSpecDecoder.from_pretrained(roomier, "none", device="cpu").chat(clip, history=[("Why?", "A ball.")])
+    assert chat.ask("And?", max_new_tokens=1).stats.prompt_tokens < whole + 10
+
+
 def test_a_prompt_that_just_fits_keeps_its_tokens(qwen, video, tmp_path):
     model = with_context(qwen, prompt_tokens(qwen, video) + 1, tmp_path)
     with warnings.catch_warnings():

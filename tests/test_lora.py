@@ -1,6 +1,7 @@
 """Adapters that peft made: merged at load, or left in the caller's `PeftModel`."""
 
 import json
+import shutil
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -9,7 +10,8 @@ import peft
 import pytest
 import tiny
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save_file
+from test_loading import publish
 
 from parallelvlm import ParallelVLMError, VideoSpecDecoder
 from parallelvlm.cli import main
@@ -39,6 +41,11 @@ def saved(folder, config, out, video):
     return wanted
 
 
+def change_config(folder, **changes):
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 def test_an_adapter_is_merged_and_runs_on_the_kernels(stock, decoder, video, tmp_path):
     wanted, backend = saved(stock.folder, lora(), tmp_path, video), decoder._engine.target.stack.backend
     by_argument = VideoSpecDecoder.from_pretrained(stock.folder, "self", device="cpu", adapter=tmp_path)
@@ -61,17 +68,37 @@ def test_other_kinds_of_adapter(checkpoint, video, tmp_path, config):
     assert VideoSpecDecoder.from_pretrained(tmp_path, device="cpu").generate(video, "Why?", **LONG).token_ids == wanted
 
 
+@pytest.mark.parametrize("targets", ["in full", "by a pattern"])
 @pytest.mark.parametrize("family", ["llava", "qwen2_5"], indirect=True)
-def test_an_adapter_with_the_names_that_transformers_4_had(stock, family, video, tmp_path):
-    wanted, path = saved(stock.folder, lora(), tmp_path, video), tmp_path / "adapter_model.safetensors"
+def test_an_adapter_with_the_names_that_transformers_4_had(stock, family, video, tmp_path, targets):
+    wanted = saved(stock.folder, lora(r".*(language_model.*[qv]_proj|visual.*qkv)"), tmp_path, video)
     language = "language_model.model." if family == "llava" else "model."
+    weights = load(tmp_path.joinpath("adapter_model.safetensors").read_bytes())
     old = {
         name.replace("base_model.model.model.", "base_model.model.").replace("language_model.", language): weight
-        for name, weight in load_file(path).items()
+        for name, weight in weights.items()
     }
-    save_file({name: weight.clone() for name, weight in old.items()}, tmp_path / "old")
-    (tmp_path / "old").replace(path)
+    save_file(old, tmp_path / "adapter_model.safetensors")
+    in_full = sorted({name.removeprefix("base_model.model.").split(".lora_")[0] for name in old})
+    change_config(
+        tmp_path, target_modules=in_full if targets == "in full" else f"^({language}layers|visual).*(_proj|qkv)"
+    )
     assert VideoSpecDecoder.from_pretrained(tmp_path, device="cpu").generate(video, "Why?", **LONG).token_ids == wanted
+
+
+def test_an_adapter_on_the_hub_with_a_models_config_beside_it(smol, video, tmp_path):
+    wanted = saved(smol, lora(), tmp_path / "adapter", video)
+    shutil.copy(smol / "config.json", tmp_path / "adapter")
+    publish(tmp_path / "hub", "someone/lora", "main", tmp_path / "adapter")
+    decoder = VideoSpecDecoder.from_pretrained("someone/lora", cache_dir=tmp_path / "hub", local_files_only=True)
+    assert decoder.generate(video, "Why?", **LONG).token_ids == wanted
+
+
+@pytest.mark.parametrize("config", [lora(["embed_tokens"]), lora(["q_proj"], trainable_token_indices=[5, 6])])
+def test_a_peft_model_whose_embedding_is_adapted(smol, video, config):
+    reference = adapted(smol, config)
+    answer = VideoSpecDecoder(reference.model, reference.processor).generate(video, "Why?", **LONG)
+    assert answer.token_ids == reference.answer(video, "Why?", **LONG)
 
 
 def test_the_command_takes_an_adapter(smol, clip, video, tmp_path, capsys):
@@ -101,7 +128,7 @@ def test_a_chat_and_further_training_see_the_adapter_as_it_is_now(smol, video):
     with torch.no_grad():
         for name, weight in reference.model.named_parameters():
             if "lora_B" in name:
-                weight.neg_()
+                weight.data.mul_(-0.5)
     fresh = VideoSpecDecoder(reference.model, reference.processor).chat(video, history=[("Why?", first)])
     assert chat.ask("And?", **LONG).token_ids == fresh.ask("And?", **LONG).token_ids
 
@@ -128,8 +155,12 @@ def test_adapters_that_cannot_run_are_refused(smol, checkpoint, video, tmp_path)
     refused("is an adapter already", tmp_path, adapter=tmp_path)
     saved(checkpoint("smolvlm", layers=6), lora(["q_proj", "up_proj"]), tmp_path, video)
     refused("has weights for other layers", adapter=tmp_path)
+    change_config(tmp_path, base_model_name_or_path=str(tmp_path / "gone" / "model"))
+    refused("names a base model that cannot be opened.*give that as the model", tmp_path)
     (tmp_path / "adapter_model.safetensors").write_bytes(b"cut short")
-    refused("cannot load the adapter", tmp_path)
+    refused("cannot load the adapter", adapter=tmp_path)
+    (tmp_path / "adapter_model.safetensors").unlink()
+    refused("has no adapter_model.safetensors", adapter=tmp_path)
 
 
 def test_each_adapter_has_a_trained_drafter_of_its_own():

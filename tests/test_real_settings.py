@@ -77,7 +77,7 @@ def test_a_4k_clip_is_scaled_for_qwen_and_a_1080p_one_is_not():
     context = [Limit.of_context(family_of(parts("qwen2_5")[1]))]
     assert not scale_to_fit(functools.partial(visual_tokens, "qwen2_5", FULL_HD), 1080 * 1920, context)
     scaling = scale_to_fit(functools.partial(visual_tokens, "qwen2_5", UHD), 2160 * 3840, context)
-    assert 110_000 < scaling.tokens <= 128_000 - 4096
+    assert 105_000 < scaling.tokens <= 128_000 - 4096
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from parallelvlm.console import arguments as shared
 from parallelvlm.console.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError
+from parallelvlm.folders import list_videos
 from parallelvlm.options import check_number
-from parallelvlm.training.folder import list_videos
 from parallelvlm.training.manifest import read_manifest
 from parallelvlm.training.recipe import DataRecipe, NetworkRecipe, ShapeRecipe
 from parallelvlm.user_cache import drafter_folder

@@ -20,6 +20,7 @@ from parallelvlm.options import (
     FrameOptions,
     GenerationOptions,
     HubOptions,
+    MemoryOptions,
     RedundancyOptions,
     WeightOptions,
 )
@@ -70,6 +71,14 @@ def open_checkpoint(arguments: argparse.Namespace) -> "Checkpoint":
     return Checkpoint.open(arguments.model, hub, weights)
 
 
+def add_memory_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("memory").add_argument
+    add("--prefill-cache-mb", type=float, metavar="N", help="for what later requests may reuse (default: 2048)")
+    add(
+        "--batch-memory-mb", type=float, metavar="N", help="for running requests' KV caches (default: half of the free)"
+    )
+
+
 def add_spread_options(parser: argparse.ArgumentParser, tensor_parallel: bool = True) -> None:
     group = parser.add_argument_group("a model that is larger than one card")
     group.add_argument("--device-map", choices=DEVICE_MAPS, help="spread its layers, through accelerate")
@@ -89,12 +98,13 @@ def add_draft_options(parser: argparse.ArgumentParser, drafter: bool = True) -> 
     group.add_argument("--schedule", choices=options.SCHEDULES, help="whether drafting overlaps verifying")
 
 
-def add_frame_options(parser: argparse.ArgumentParser) -> None:
+def add_frame_options(parser: argparse.ArgumentParser, stretch: bool = True) -> None:
     group = parser.add_argument_group("frames")
     group.add_argument("--num-frames", type=int, metavar="N", help="(default: 8 on a CPU, 32 on a GPU)")
     group.add_argument("--fps", type=float, metavar="X", help="frames a second, in place of --num-frames")
-    group.add_argument("--start", metavar="TIME", help="seconds, or a time such as 1:30")
-    group.add_argument("--end", metavar="TIME")
+    if stretch:
+        group.add_argument("--start", metavar="TIME", help="seconds, or a time such as 1:30")
+        group.add_argument("--end", metavar="TIME")
     group.add_argument("--max-pixels", type=int, metavar="N", help="scale larger frames down to this many")
     group.add_argument("--reader", choices=options.READERS, help="decord gives published benchmarks' frames")
 
@@ -201,7 +211,8 @@ def load_decoder(arguments: argparse.Namespace, model: "Checkpoint") -> "VideoSp
 
     names = ("draft_model", "draft_device", "device", "dtype", "device_map", "tensor_parallel", "precision")
     loading = {name: value for name, value in vars(arguments).items() if name in names}
-    return VideoSpecDecoder.from_pretrained(model, **given(arguments, DraftOptions), **loading)
+    loading |= given(arguments, DraftOptions) | given(arguments, MemoryOptions)
+    return VideoSpecDecoder.from_pretrained(model, **loading)
 
 
 def prepare(

@@ -4,6 +4,8 @@ import argparse
 import json
 import os
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +39,19 @@ def quiet_loading() -> None:
     if not are_progress_bars_disabled():
         disable_progress_bar()
         enable_progress_bars()
+
+
+@contextmanager
+def progress_bar(total: int, done: int, is_shown: bool) -> Iterator[tuple[Any, Callable[[str], None]]]:
+    """A bar that counts answers, and a `note` that does not garble it."""
+    from tqdm import tqdm
+
+    def say(line: str) -> None:
+        with tqdm.external_write_mode(sys.stderr):
+            note(line)
+
+    with tqdm(total=total, initial=done, unit="answer", disable=not is_shown) as bar:
+        yield bar, say
 
 
 class Bars:

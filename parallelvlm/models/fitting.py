@@ -1,5 +1,7 @@
 """Scales frames down until a prompt fits. Qwen makes tokens in proportion to pixels, so a 4K clip would not."""
 
+import math
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,7 +10,7 @@ from parallelvlm.models.template import VideoShape
 from parallelvlm.video.limits import Size, fitted
 
 FEWEST_PIXELS = 1024
-LEAST_STEP = 0.95  # sizes are rounded to whole tokens, so a smaller step may change nothing
+STEP = 0.9  # sizes come in steps, so that questions of other lengths get the same frames and share a prefill
 ANSWER_ROOM = 4096  # tokens, or an eighth of the context if that is less
 
 
@@ -55,9 +57,9 @@ def scale_to_fit(tokens_at: Callable[[int | None], int], pixels: int, limits: Se
     limit, tokens = min(limits), tokens_at(None)
     if tokens <= limit.most or (floor := tokens_at(FEWEST_PIXELS)) > limit.most:
         return None
-    goal, unscaled = min(each.goal for each in limits), tokens
+    goal = min(each.goal for each in limits)
     goal = goal if goal > floor else (floor + limit.most) // 2
-    while tokens > goal:
-        pixels = max(FEWEST_PIXELS, int(pixels * min((goal - floor) / (tokens - floor), LEAST_STEP)))
-        tokens = tokens_at(pixels)
-    return Scaling(pixels, tokens, unscaled, limit)
+    steps = range(math.ceil(math.log(FEWEST_PIXELS / pixels, STEP)))
+    sizes = [FEWEST_PIXELS, *(int(pixels * STEP**step) for step in reversed(steps))]
+    largest = sizes[bisect_right(sizes, goal, key=tokens_at) - 1]
+    return Scaling(largest, tokens_at(largest), tokens, limit)

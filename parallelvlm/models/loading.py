@@ -25,6 +25,7 @@ from parallelvlm.runtime.backends import cpu_backend
 DeviceMap = str | dict[str, int | str | torch.device] | None
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # any one holds a vocabulary
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+WEIGHT_FILES = [f"{name}{end}" for name in ("model.safetensors", "pytorch_model.bin") for end in (".index.json", "")]
 HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
@@ -50,17 +51,25 @@ def choose_dtype(dtype: str | torch.dtype, device: torch.device, config: Any) ->
     return next((half for half in declared if half in HALF_TYPES.values()), torch.bfloat16)
 
 
-def _base_and_adapter(given: Repository) -> tuple[Repository, Adapter | None]:
-    """An adapter's folder stands for its base model with the adapter. Some trainers leave a config.json in it."""
+def _base_and_adapter(given: Repository) -> tuple[Repository, Repository, Adapter | None]:
+    """The model, where its small files are, and an adapter if that is what was given.
+
+    Some trainers leave a config.json beside an adapter, so it takes weights to make a model.
+    """
     try:
         given.config()
     except ParallelVLMError:
         if not (adapter := Adapter.find(given)):
             raise
-        return adapter.base(), adapter
-    adapter = Adapter.find(given) if Path(given.name).is_dir() else None
-    has_weights = any(any(Path(given.name).glob(pattern)) for pattern in ("model*.safetensors", "pytorch_model*.bin"))
-    return (adapter.base(), adapter) if adapter and not has_weights else (given, None)
+    else:
+        with given.reading("config"):
+            files = given.small_files()
+            if not Adapter.find(files) or any(map(given.find, WEIGHT_FILES)):
+                return given, files, None
+        adapter = Adapter.open(given)
+    base = adapter.base()
+    with base.reading("config"):
+        return base, base.small_files(), adapter
 
 
 def _load_processor(model: Repository, files: Repository, adapter: Adapter | None) -> Any:
@@ -120,7 +129,7 @@ class Checkpoint:
     def open(
         cls, source: str | os.PathLike[str], hub: HubOptions | None = None, weights: WeightOptions | None = None
     ) -> "Checkpoint":
-        (model, adapter), weights = _base_and_adapter(Repository.of(source, hub)), weights or WeightOptions()
+        (model, files, adapter), weights = _base_and_adapter(Repository.of(source, hub)), weights or WeightOptions()
         if weights.adapter is not None:
             if adapter:
                 raise OptionError(
@@ -132,7 +141,6 @@ class Checkpoint:
         if (model_type := str(model.config().get("model_type"))) not in FAMILIES:
             raise unsupported(f"{model_type} of {model.name}")
         with model.reading("config"):
-            files = model.small_files()
             family = family_of(AutoConfig.from_pretrained(files.name, **files.keywords))
             if generation_config := files.find("generation_config.json"):
                 check_generation_config(Path(generation_config))

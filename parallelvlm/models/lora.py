@@ -1,9 +1,11 @@
 """LoRA adapters, and peft's other kinds that change weights. peft is imported only when there is one."""
 
+import re
 import warnings
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from parallelvlm.models.families import Family
 from parallelvlm.models.hub import REPAIR, Repository
 from parallelvlm.storage import read_json
 
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 MISFIT = ".*(missing|unexpected) adapter keys"  # peft only warns, and the model would answer as if it had no adapter
 
 
@@ -52,10 +55,16 @@ class Adapter:
 
     def base(self) -> Repository:
         """The model that it was trained on."""
-        if not isinstance(name := self.settings.get("base_model_name_or_path"), str) or not name:
-            problem = f"the adapter {self.repository.name} does not name its base model"
-            raise ParallelVLMError(f"{problem}; give that as the model, and this as the adapter")
-        return Repository.of(name, self.repository.hub.at(self.settings.get("revision")))
+        problem = "does not name its base model"
+        if isinstance(name := self.settings.get("base_model_name_or_path"), str) and name:
+            base = Repository.of(name, self.repository.hub.at(self.settings.get("revision")))
+            try:
+                base.config()
+                return base
+            except ParallelVLMError as error:
+                problem = f"names a base model that cannot be opened ({error})"
+        remedy = "give that as the model, and this as the adapter"
+        raise ParallelVLMError(f"the adapter {self.repository.name} {problem}; {remedy}")
 
     def config(self) -> Any:
         from peft import PeftConfig
@@ -65,15 +74,40 @@ class Adapter:
         _check_kind(self.repository.name, config)
         return config
 
+    def _folder(self) -> str:
+        """With its weights, fetched if need be. Given a hub id, peft would ask the hub despite `local_files_only`."""
+        if not (path := next(filter(None, map(self.repository.find, WEIGHT_FILES)), None)):
+            raise ParallelVLMError(f"the adapter {self.repository.name} has no {WEIGHT_FILES[0]}")
+        return str(Path(path).parent)
+
+    def _config_for(self, family: Family) -> Any:
+        """A config from before transformers renamed the family's modules may name them in full, or by a pattern."""
+        from peft import load_peft_weights
+
+        def today(name: str) -> str:
+            return reduce(lambda name, rule: re.sub(*rule, name), family.renamed, name)
+
+        config, keys = self.config(), load_peft_weights(self._folder(), "cpu")
+        modules = {key.removeprefix("base_model.model.").partition(".lora_")[0] for key in keys if ".lora_" in key}
+        if modules != set(map(today, modules)):
+            if isinstance(config.target_modules, str):
+                config.target_modules = modules
+            config.target_modules = set(map(today, config.target_modules))
+            config.modules_to_save = config.modules_to_save and list(map(today, config.modules_to_save))
+            for patterns in (config.rank_pattern, config.alpha_pattern):
+                patterns.update({today(name): value for name, value in patterns.items()})
+        return config
+
     def applied_to(self, model: Any, family: Family) -> Any:
         """It is merged, unless the weights are quantised: those would round most of it away."""
         from peft import PeftModel
 
-        source, options = self.repository, {"config": self.config(), "key_mapping": dict(family.renamed)}
+        source = self.repository
         with source.reading("adapter"), warnings.catch_warnings():
+            options = {"config": self._config_for(family), "key_mapping": dict(family.renamed)}
             warnings.filterwarnings("error", MISFIT)
             try:
-                adapted: Any = PeftModel.from_pretrained(model, source.name, **options, **source.keywords)
+                adapted: Any = PeftModel.from_pretrained(model, self._folder(), **options)
             except UserWarning as warning:
                 problem = f"the adapter {source.name} has weights for other layers than the model has"
                 raise ParallelVLMError(f"{problem}; was it made for {model.name_or_path}?") from warning

@@ -60,6 +60,15 @@ def first_turn(question: str, system: str | None) -> list[Message]:
     return [*([_message("system", system)] if system else []), _message("user", question, video=True)]
 
 
+def next_turn(turns: Sequence[tuple[str, object]], question: str, system: str | None) -> list[Message]:
+    """`question` after earlier questions and their answers."""
+    first, *later = [*(asked for asked, _ in turns), question]
+    messages = first_turn(first, system)
+    for (_, answer), asked in zip(turns, later, strict=True):
+        messages += [_message("assistant", str(answer)), _message("user", asked)]
+    return messages
+
+
 def template_problem(processor: Any) -> str | None:
     """Why its chat template cannot write a question about a video."""
     try:

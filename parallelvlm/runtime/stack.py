@@ -82,6 +82,7 @@ class TextStack:
         self.is_whole = all(is_resident(weight) and weight.device == self.device for weight in weights)
         self.vocabulary: int = head.out_features
         self.width: int = decoder.config.hidden_size
+        self._embedding_rows: int = decoder.config.vocab_size
         self.layers = [
             PackedLayer(layer, packer) if packer and PackedLayer.fits(layer, packer.backend) else ModuleLayer(layer)
             for layer in decoder.layers
@@ -130,7 +131,7 @@ class TextStack:
     @torch.no_grad()
     def embed(self, ids: Ids) -> Tensor:
         # A larger model of the family may emit a padding id that this one has no row for.
-        rows = ops.to_device(ids, self.device).clamp(max=self._embedding.num_embeddings - 1)
+        rows = ops.to_device(ids, self.device).clamp(max=self._embedding_rows - 1)
         return self._embedding(rows[None])[0].to(self.dtype)  # type: ignore[no-any-return]
 
     @torch.no_grad()

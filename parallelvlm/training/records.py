@@ -7,7 +7,8 @@ from parallelvlm.drafting.block.checkpoint import same_weights, signature
 from parallelvlm.errors import ParallelVLMError
 from parallelvlm.models import Vlm
 from parallelvlm.storage import check_settings, read_record, reading, write_json
-from parallelvlm.training.folder import FORMAT_VERSION
+
+FORMAT_VERSION = 1  # of a run's folder
 
 
 def _repair(path: Path) -> str:

@@ -1,5 +1,6 @@
 """The second stage of training: from stored answers to a drafter. It resumes from what it finds on disk."""
 
+import math
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,13 +19,12 @@ from parallelvlm.errors import VideoError
 from parallelvlm.models import Vlm
 from parallelvlm.runtime import ops
 from parallelvlm.storage import write_json
-from parallelvlm.training import folder
 from parallelvlm.training.acceptance import TREE_SIZE, block_proposer, lookup_proposer, tokens_per_pass
 from parallelvlm.training.budget import Budget
 from parallelvlm.training.fit import Fit, Losses, drive, has_fast_bfloat16
 from parallelvlm.training.learner import Learner
 from parallelvlm.training.plan import Plan
-from parallelvlm.training.records import begin_state, recorded_state
+from parallelvlm.training.records import FORMAT_VERSION, begin_state, recorded_state
 from parallelvlm.training.relay import LiveTarget, relay_losses
 from parallelvlm.training.shards import Example
 from parallelvlm.training.speed import decode_speed_ups
@@ -56,6 +56,12 @@ def train(target: Vlm, answers: Answers, out: Path, plan: Plan, budget: Budget, 
         learner.start_from(plan.start)
     autocast = partial(torch.autocast, device.type, torch.bfloat16, enabled=has_fast_bfloat16(device))
 
+    usual_length = mean(len(example.anchors) for example in training)
+
+    def weight(example: Example) -> float:
+        """Counted alike, answers of a few tokens would drown out long ones. Counted by token, they would be lost."""
+        return math.sqrt(len(example.anchors) / usual_length) / recipe.batch_size
+
     def share(order: Callable[[int], Sequence[Example]], step: int) -> Iterator[Example]:
         first = step * batch + accelerator.process_index * recipe.batch_size
         return (
@@ -70,7 +76,7 @@ def train(target: Vlm, answers: Answers, out: Path, plan: Plan, budget: Budget, 
         for example in share(shuffled, step):
             with autocast():
                 loss = learner.plain_loss(example)
-            yield loss / recipe.batch_size
+            yield loss * weight(example)
 
     def check() -> str:
         proposer = block_proposer(learner.checkpoint().model(target.stack))
@@ -102,7 +108,7 @@ def train(target: Vlm, answers: Answers, out: Path, plan: Plan, budget: Budget, 
                 assert live
                 with autocast():
                     loss = torch.stack(list(relay_losses(learner, live, example, step))).sum()
-                yield loss / recipe.batch_size
+                yield loss * weight(example)
 
         path = state / f"relay-{relay_steps}.safetensors"
         drive(
@@ -164,4 +170,4 @@ def _report(model: BlockModel, held_out: list[Example], live: LiveTarget | None)
         "lookup_tree": tokens_per_pass(lookup_proposer(TREE_SIZE), held_out),
     }
     sizes = {"chain_size": model.config.block_size - 1, "tree_size": TREE_SIZE, "held_out_answers": len(held_out)}
-    return {"format_version": folder.FORMAT_VERSION, "tokens_per_pass": rates, **sizes}
+    return {"format_version": FORMAT_VERSION, "tokens_per_pass": rates, **sizes}

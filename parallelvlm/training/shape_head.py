@@ -21,11 +21,10 @@ from parallelvlm.locating.scores import distance, iou
 from parallelvlm.locating.shapes import BOX, Shape
 from parallelvlm.models import Vlm
 from parallelvlm.storage import write_json
-from parallelvlm.training import folder
 from parallelvlm.training.fit import Fit, drive
+from parallelvlm.training import records
 from parallelvlm.training.learner import HEAD_SIZE
 from parallelvlm.training.recipe import ShapeRecipe
-from parallelvlm.training.records import begin_state
 from parallelvlm.training.sights import Lesson, Sights
 
 LABEL_SPREAD = 0.01  # of the frame. With a sharp label, 0.299 would be as wrong for 0.300 as 0.800 is.
@@ -95,7 +94,7 @@ def train_head(target: Vlm, sights: Sights, out: Path, recipe: ShapeRecipe, acce
     (training, held_out), device = sights.read(), target.stack.device
     taught = [(lesson.name, label.query, label.points) for lesson in training for label in lesson.labels]
     digest = hashlib.sha256(repr(taught).encode()).hexdigest()[:12]
-    begin_state(out / "state", target, asdict(recipe) | {"labels": digest}, accelerator)
+    records.begin_state(out / "state", target, asdict(recipe) | {"labels": digest}, accelerator)
     shapes = sorted({label.shape for lesson in training for label in lesson.labels})
     with torch.random.fork_rng([]):
         torch.manual_seed(recipe.seed)
@@ -125,7 +124,7 @@ def train_head(target: Vlm, sights: Sights, out: Path, recipe: ShapeRecipe, acce
     if accelerator.is_main_process:
         checkpoint().save(out)
         report = {
-            "format_version": folder.FORMAT_VERSION,
+            "format_version": records.FORMAT_VERSION,
             "held_out": errors(ShapeHead(BlockCheckpoint.from_folder(out), device), held_out),
             "held_out_clips": len(held_out),
             "training_clips": len(training),

@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from parallelvlm.drafting.block.context import tap_layers
 from parallelvlm.errors import ParallelVLMError, VideoError
+from parallelvlm.folders import list_videos
 from parallelvlm.models import Vlm
-from parallelvlm.training import folder
 from parallelvlm.training.budget import Budget, Pace
 from parallelvlm.training.recipe import DataRecipe
 from parallelvlm.training.records import begin_data
@@ -27,7 +27,7 @@ class Answers:
         self._target, self._videos, self._recipe, self._accelerator = target, videos, recipe, accelerator
         self.path, self.is_rendered = path, videos is None
         self.taps = tap_layers(len(target.stack.layers), recipe.taps)
-        self.takes = plan_takes(folder.list_videos(videos), recipe.takes) if videos else rendered_takes()
+        self.takes = plan_takes(list_videos(videos), recipe.takes) if videos else rendered_takes()
         self._unreadable: set[str] = set()
         # More takes or more videos only add files, so they may change between runs.
         settings = {name: value for name, value in asdict(recipe).items() if name != "takes"}

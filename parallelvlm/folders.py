@@ -1,10 +1,9 @@
-"""A training run's output folder: its format, and the videos that it was given."""
+"""The videos in a folder. This module imports nothing slow."""
 
 from pathlib import Path
 
 from parallelvlm.errors import OptionError
 
-FORMAT_VERSION = 1
 NOT_VIDEOS = {".txt", ".md", ".json", ".jsonl", ".csv", ".tsv", ".srt", ".vtt", ".safetensors", ".partial"}
 
 

@@ -1,0 +1,1 @@
+"""`parallelvlm batch`: one question about many videos, or about each stretch of a long one."""

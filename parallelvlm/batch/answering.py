@@ -1,0 +1,69 @@
+"""Keeps a number of jobs running as one batch, and gives each result as soon as it is known."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from parallelvlm import ParallelVLMError, Stream, Video, VideoSpecDecoder
+from parallelvlm.batch.jobs import Job
+from parallelvlm.batch.results import Line
+from parallelvlm.console.terminal import structured
+from parallelvlm.options import FrameOptions
+from parallelvlm.storage import quick_digest
+from parallelvlm.stream import StreamGroup, Update
+from parallelvlm.video import VideoFile, open_video
+from parallelvlm.video.load import reading_frames
+from parallelvlm.video.source import Source
+
+
+class Answering:
+    def __init__(self, decoder: VideoSpecDecoder, frames: FrameOptions, options: Mapping[str, Any]) -> None:
+        """`options` are the other arguments of `stream`."""
+        self._decoder, self._frames, self._options = decoder, frames, options
+        self._open = lru_cache(1)(self._open_anew)  # so that a video is indexed once for all of its windows
+
+    def _open_anew(self, path: Path) -> tuple[Source | VideoFile, float]:
+        """What to ask about, and its duration."""
+        source = Source(path)
+        with reading_frames():
+            opened: Video | VideoFile = open_video(source, FrameOptions(1, max_pixels=self._frames.max_pixels))
+        return opened if isinstance(opened, VideoFile) and self._frames.reader == "pyav" else source, opened.duration
+
+    def _start(self, job: Job, line: Line) -> Stream:
+        video, duration = self._open(job.video)
+        frames = replace(self._frames, start=job.window[0], end=job.window[1]) if job.window else self._frames
+        if not job.window:
+            line |= {"start": frames.span[0], "end": min(frames.span[1], duration)}
+        asked: dict[str, Any] = {"video": video, **asdict(frames), **self._options}
+        return self._decoder.stream(**asked)
+
+    def run(self, jobs: Iterable[Job], at_once: int) -> Iterator[tuple[Job, Line]]:
+        waiting, running = deque(jobs), dict[Stream, tuple[Job, Line]]()
+        with StreamGroup() as streams:
+            while waiting or running:
+                if waiting and len(running) < at_once:
+                    job = waiting.popleft()
+                    start, end = job.window or (None, None)
+                    line = {"start": start, "end": end, "video_digest": quick_digest(job.video)}  # before it is read
+                    try:
+                        running[stream := self._start(job, line)] = job, line
+                        streams.add(stream)
+                    except ParallelVLMError as error:
+                        yield job, line | {"error": str(error)}
+                    continue
+                for update in streams.poll():
+                    if update.has_ended:
+                        job, line = running.pop(update.stream)
+                        yield job, line | _result(update)
+
+
+def _result(update: Update) -> Line:
+    if isinstance(update.error, ParallelVLMError):
+        return {"error": str(update.error)}
+    if update.error:
+        raise update.error
+    answer = update.stream.answer
+    return {"text": answer.text, "finish_reason": answer.finish_reason, **structured(answer)}

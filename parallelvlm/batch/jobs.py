@@ -1,0 +1,50 @@
+"""From the videos and folders on a command line to the list of what there is to ask."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from parallelvlm.errors import OptionError, ParallelVLMError
+from parallelvlm.folders import list_videos
+from parallelvlm.options import FrameOptions
+
+MAX_WINDOWS = 100_000  # in one video
+Span = tuple[float, float]
+
+
+class Job(NamedTuple):
+    video: Path
+    window: Span | None = None  # None for the whole video
+
+
+def find_videos(given: Iterable[Path], own: Iterable[Path]) -> list[Path]:
+    """Each file once, however it is spelt. `own` are the files and folders that the command itself writes."""
+    found: dict[str, Path] = {}
+    written = [Path(os.path.realpath(path)) for path in own]
+    for path in given:
+        if not os.path.exists(path):  # noqa: PTH110 - Path's raises on long names
+            raise OptionError(f"there is no file or folder {path}")
+        for file in [path / name for name in list_videos(path)] if path.is_dir() else [path]:
+            if not any(map(Path(real := os.path.realpath(file)).is_relative_to, written)):
+                found.setdefault(real, file)
+    return list(found.values())
+
+
+def windows(video: Path, frames: FrameOptions, seconds: float) -> Iterator[Job]:
+    """A video that cannot be read is one job, which then fails with the reason."""
+    from parallelvlm.video import open_video
+    from parallelvlm.video.source import Source
+
+    try:
+        opened = open_video(Source(video), FrameOptions(2, None, frames.start, frames.end, frames.max_pixels))
+    except ParallelVLMError:
+        yield Job(video)
+        return
+    start, end = frames.span[0], min(frames.span[1], opened.duration)
+    count = max(1, math.ceil(round((opened.timestamps[-1] - start) / seconds, 6)))  # the last frame alone is no stretch
+    if count > MAX_WINDOWS:
+        raise OptionError(f"{video} has {count:,} windows of {seconds:g} seconds; the limit is {MAX_WINDOWS:,}")
+    edges = [round(start + number * seconds, 6) for number in range(count)]
+    yield from (Job(video, span) for span in zip(edges, [*edges[1:], end], strict=True))

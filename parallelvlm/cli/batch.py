@@ -1,0 +1,148 @@
+"""Ask one question about many videos, or about each stretch of a long one."""
+
+import argparse
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from parallelvlm.batch.jobs import Job, find_videos, windows
+from parallelvlm.console import arguments as shared
+from parallelvlm.console.terminal import note, progress_bar, quiet_loading
+from parallelvlm.errors import OptionError
+from parallelvlm.options import (
+    DraftOptions,
+    FrameOptions,
+    GenerationOptions,
+    MemoryOptions,
+    RedundancyOptions,
+    check_integer,
+    check_number,
+    check_text,
+)
+
+if TYPE_CHECKING:
+    from parallelvlm.batch.answering import Answering
+    from parallelvlm.batch.results import Results
+
+PLOT_FORMATS = (".png", ".svg", ".pdf")
+MODEL_SETTINGS = ("model", "adapter", "revision", "precision", "quantization_config")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("videos", nargs="+", type=Path, metavar="VIDEO", help="a file, or a folder to search with its subfolders")
+    add("question")
+    add("--out", type=Path, required=True, metavar="FILE", help="JSON Lines; the same command goes on after a kill")
+    add("--window", type=float, metavar="SECONDS", help="ask about each stretch of this length")
+    add("--plot", type=Path, metavar="FILE", help="with --window and --choices: the first choice's probability in time")
+    add("--batch-size", type=int, default=16, metavar="N", help="answers in progress at once (default: %(default)s)")
+    shared.add_frame_options(parser)
+    shared.add_redundancy_options(parser)
+    shared.add_generation_options(parser)
+    shared.add_model_options(parser)
+    shared.add_memory_options(parser)
+    shared.add_spread_options(parser, tensor_parallel=False)
+    shared.add_draft_options(parser)
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    check_text("the question", arguments.question)
+    if os.path.exists(arguments.question):  # noqa: PTH110 - Path's raises on long names
+        raise OptionError(f"the last argument is the question, but {arguments.question} is a video or a folder")
+    check_integer("batch_size", arguments.batch_size, 1, 64)
+    for kind in (DraftOptions, MemoryOptions):
+        shared.given(arguments, kind)
+    if arguments.window is not None:
+        check_number("window", arguments.window)
+    if arguments.plot and not (
+        arguments.window and arguments.choices and arguments.plot.suffix.lower() in PLOT_FORMATS
+    ):
+        raise OptionError(f"--plot needs --window, --choices, and a name that ends in {' or '.join(PLOT_FORMATS)}")
+    if arguments.out.exists() and not arguments.out.is_file():
+        raise OptionError(f"--out must be a file, which {arguments.out} is not")
+    for path in filter(None, (arguments.out, arguments.plot)):
+        shared.make_folder(path.parent)
+
+
+def _answer_all(
+    jobs: list[Job], results: "Results", make: Callable[[], "Answering"], size: int, processes: Any
+) -> None:
+    """This process's share of the jobs that have no line yet."""
+    done = results.of(jobs)
+    processes.wait_for_everyone()  # all must divide the same list, so none may add a line before this
+    left = [job for job in jobs if job not in done]
+    if mine := left[processes.process_index :: processes.num_processes]:
+        answering, before = make(), len(done) // processes.num_processes
+        with progress_bar(before + len(mine), before, processes.is_main_process) as (bar, say):
+            for job, line in answering.run(mine, size):
+                results.add(job, line)
+                if "error" in line:
+                    say(f"warning: {line['error']}" + f" ({job.video})" * (str(job.video) not in line["error"]))
+                bar.update()
+
+
+def _report(arguments: argparse.Namespace, lines: dict[Job, dict[str, Any]]) -> int:
+    from parallelvlm.batch import timeline
+
+    if arguments.window and arguments.choices and (found := timeline.timelines(lines, choice := arguments.choices[0])):
+        print(*timeline.best_stretches(found, choice), sep="\n")
+        if arguments.plot:
+            timeline.plot(found, arguments.question, choice, arguments.plot)
+    failed = sum("error" in line for line in lines.values())
+    cut = sum(line.get("finish_reason") == "length" for line in lines.values())
+    parts = [f"{len(lines) - failed:,} answered", *[f"{cut:,} of them cut off by --max-new-tokens"] * bool(cut)]
+    note(
+        f"{arguments.out}: "
+        + ", ".join(parts + [f"{failed:,} failed; the same command tries those again"] * bool(failed))
+    )
+    return int(bool(failed))
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _check(arguments)
+    frames = FrameOptions(**shared.given(arguments, FrameOptions))
+    options = {"question": arguments.question, "system": arguments.system}
+    for kind in (GenerationOptions, RedundancyOptions):
+        options |= asdict(kind(**shared.given(arguments, kind)))
+    from parallelvlm.batch.results import Results, state_folder
+
+    videos = find_videos(arguments.videos, filter(None, (arguments.out, state_folder(arguments.out), arguments.plot)))
+    quiet_loading()
+    from parallelvlm.batch.answering import Answering
+    from parallelvlm.console.processes import main_first, start_processes
+    from parallelvlm.models.loading import choose_dtype
+    from parallelvlm.session import default_frames
+
+    processes, device = start_processes(arguments.device)
+    checkpoint, frames = shared.open_checkpoint(arguments), frames.with_default_count(default_frames(device))
+    checkpoint.check_template()
+    settings = options | asdict(frames) | {name: getattr(arguments, name) for name in ("window", *MODEL_SETTINGS)}
+    settings["dtype"] = str(choose_dtype(arguments.dtype, device, checkpoint.family.config))
+    arguments.device = arguments.device if arguments.device_map else str(device)
+
+    def make() -> Answering:
+        decoder = shared.load_decoder(arguments, checkpoint)
+        plain = {name: value for name, value in options.items() if name in GenerationOptions.__dataclass_fields__}
+        decoder.stream(messages=[{"role": "user", "content": arguments.question}], **plain)  # refuses a bad schema once
+        return Answering(decoder, frames, options)
+
+    results, is_main = Results(arguments.out, bool(arguments.window)), processes.is_main_process
+    with results.exclusive() if is_main else nullcontext():
+        with main_first(processes):
+            results.begin(settings)
+        jobs = (
+            [job for video in videos for job in windows(video, frames, arguments.window)]
+            if arguments.window
+            else list(map(Job, videos))
+        )
+        with main_first(processes):
+            if is_main:
+                results.tidy(jobs)
+        _answer_all(jobs, results, make, arguments.batch_size, processes)
+        processes.wait_for_everyone()
+        status = _report(arguments, results.of(jobs)) if is_main else 0
+    processes.end_training()
+    return status

@@ -1,0 +1,99 @@
+"""Serve OpenAI's chat completions API."""
+
+import argparse
+import os
+import signal
+import socket
+import warnings
+from dataclasses import fields
+from importlib.util import find_spec
+from ipaddress import ip_address
+from pathlib import Path
+
+from parallelvlm.console import arguments as shared
+from parallelvlm.console.terminal import note, quiet_loading
+from parallelvlm.errors import OptionError, ParallelVLMError, system_reason
+from parallelvlm.options import DraftOptions, FrameOptions, MemoryOptions, RedundancyOptions, check_integer
+from parallelvlm.server.options import ServerOptions
+
+NEEDED = ("fastapi", "httpx", "prometheus_client", "uvicorn")
+SHUTDOWN_SECONDS = 600  # else a client that never reads would keep a stopping server alive
+LIMITS = {
+    "max_body_mb": "of a request's body, and of all that it has fetched",
+    "max_frames": "frames and images in a request",
+    "max_new_tokens": "of an answer; also the default",
+    "max_requests": "running or waiting",
+    "transfer_seconds": "for a body to arrive, and for media to be fetched",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="0.0.0.0 lets other machines connect (default: %(default)s)")
+    add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
+    add("--served-model-name", metavar="NAME", help="what clients call the model (default: --model)")
+    add("--api-key", metavar="KEY", help="PARALLELVLM_API_KEY does the same, and stays out of the process list")
+    add("--allowed-local-media-path", type=Path, metavar="DIR", help="file:// URLs may name the files below it")
+    add("--allowed-media-domains", nargs="+", action="extend", metavar="HOST", help="http(s) URLs may name these")
+    limits = parser.add_argument_group("limits")
+    for option in (option for option in fields(ServerOptions) if option.name in LIMITS):
+        summary = f"{LIMITS[option.name]} (default: {option.default})"
+        kind = int if option.type is int else float
+        limits.add_argument(f"--{option.name.replace('_', '-')}", type=kind, metavar="N", help=summary)
+    shared.add_frame_options(parser, stretch=False)
+    shared.add_redundancy_options(parser)
+    shared.add_model_options(parser)
+    shared.add_memory_options(parser)
+    shared.add_spread_options(parser, tensor_parallel=False)
+    shared.add_draft_options(parser)
+
+
+def _options(arguments: argparse.Namespace) -> ServerOptions:
+    return ServerOptions(
+        arguments.served_model_name or arguments.model,
+        os.environ.get("PARALLELVLM_API_KEY") if arguments.api_key is None else arguments.api_key,
+        arguments.allowed_local_media_path and arguments.allowed_local_media_path.expanduser(),
+        tuple(arguments.allowed_media_domains or ()),
+        frames=FrameOptions(**shared.given(arguments, FrameOptions)),
+        redundancy=RedundancyOptions(**shared.given(arguments, RedundancyOptions)),
+        **{name: getattr(arguments, name) for name in LIMITS if getattr(arguments, name) is not None},
+    )
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """It does not listen yet, so while the model loads, a client is refused and not left waiting."""
+    check_integer("port", port, 0, 65535)
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        bound = socket.socket(family, kind, protocol)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise OptionError(f"cannot listen on {host}:{port}: {system_reason(error)}") from error
+    return bound
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = _options(arguments)
+    shared.given(arguments, DraftOptions), shared.given(arguments, MemoryOptions)
+    if not all(map(find_spec, NEEDED)):
+        raise ParallelVLMError("the server needs more packages: pip install 'parallelvlm[serve]'")
+    with _bind(arguments.host, arguments.port) as bound:
+        quiet_loading()
+        import uvicorn
+
+        from parallelvlm.server.app import create_app
+
+        checkpoint = shared.open_checkpoint(arguments)
+        checkpoint.check_template()
+        app = create_app(shared.load_decoder(arguments, checkpoint), options)
+        for usual in ("the model's context leaves room", ".*no effect without do_sample"):  # the reply shows these
+            warnings.filterwarnings("ignore", usual)
+        bound.listen()
+        host, port = bound.getsockname()[:2]
+        if not (options.api_key or ip_address(host).is_loopback):
+            note("warning: anyone who can reach this machine can use the server; --api-key prevents that")
+        note(f"serving {options.served_model_name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+        signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has shut down cleanly
+        uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=SHUTDOWN_SECONDS)).run([bound])
+    return 0

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server. `app.py` has the routes, and `completion.py` follows one request."""

@@ -1,0 +1,193 @@
+"""The body of a chat completion request, and the decoder's options for it. Whatever it does not know is refused."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from parallelvlm.server.errors import ApiError
+
+MAX_CHOICES, MAX_STOPS, MAX_STOP_LENGTH, MAX_TOP_LOGPROBS = 16, 16, 256, 20
+# These cannot change an answer.
+IGNORED = {
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "parallel_tool_calls"),
+    *("prompt_cache_key", "prompt_cache_retention"),
+}
+# Nor can these, at the values that turn them off.
+OFF: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p"), (0,)),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    "logit_bias": ({},),
+    "modalities": (["text"],),
+    "best_of": (1,),
+}
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_unset(cls, given: Any) -> Any:
+        """Clients write a field that they do not use as null, or as an empty list."""
+        return (
+            {name: value for name, value in given.items() if value not in (None, [])} if type(given) is dict else given
+        )
+
+
+class Url(Part):
+    url: str
+    detail: Literal["auto", "low", "high"] = "auto"
+
+
+Address = Annotated[Url, BeforeValidator(lambda given: {"url": given} if isinstance(given, str) else given)]
+
+
+class Text(Part):
+    type: Literal["text"]
+    text: str
+
+
+class ImagePart(Part):
+    type: Literal["image_url"]
+    image_url: Address
+
+
+class VideoPart(Part):
+    type: Literal["video_url"]
+    video_url: Address
+
+
+class Message(Part):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[
+        list[Annotated[Text | ImagePart | VideoPart, Field(discriminator="type")]],
+        BeforeValidator(lambda given: [{"type": "text", "text": given}] if isinstance(given, str) else given),
+    ]
+    name: str | None = None  # no template shows it
+    parsed: Any = None  # the `openai` client adds it to a reply, which is then often sent back
+
+
+class Frames(Part):
+    num_frames: int | None = None
+    fps: float | None = None
+    start: float | str | None = None
+    end: float | str | None = None
+    max_pixels: int | None = None
+
+
+class MediaOptions(Part):
+    video: Frames = Frames()
+
+
+class NamedSchema(Part):
+    name: str = ""
+    description: str = ""
+    strict: bool = True  # it always is
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> "ResponseFormat":
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise ValueError("the type json_schema, and no other, needs a json_schema")
+        return self
+
+
+class StructuredOutputs(Part):
+    """As in vLLM."""
+
+    choice: list[str]
+
+
+class StreamOptions(Part):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False  # vLLM's, which load generators send. The last chunk has the usage
+    include_obfuscation: bool = False
+
+
+class ChatRequest(Part):
+    messages: list[Message]
+    model: str | None = None
+    media_io_kwargs: MediaOptions = MediaOptions()
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=1)
+    min_tokens: int | None = Field(None, ge=0)
+    ignore_eos: bool = False
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    repetition_penalty: float | None = Field(None, gt=0)
+    seed: int | None = None
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
+        BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+    ] = Field([], max_length=MAX_STOPS)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_harmless(cls, given: Any) -> Any:
+        if type(given) is not dict:
+            return given
+        return {name: value for name, value in given.items() if name not in IGNORED and value not in OFF.get(name, ())}
+
+    @classmethod
+    def parse(cls, body: bytes) -> "ChatRequest":
+        try:
+            request = cls.model_validate_json(body)
+        except ValidationError as invalid:
+            error = invalid.errors(include_input=False)[0]
+            place = ".".join(map(str, error["loc"]))[:200]
+            if error["type"] == "extra_forbidden":
+                raise ApiError(400, f"{place} is not supported", place, "unsupported_parameter") from None
+            raise ApiError(400, f"{place or 'the body'}: {error['msg'][:300]}", place or None) from None
+        if request.top_logprobs and not request.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        return request
+
+    def generation(self, choice: int, token_limit: int) -> dict[str, Any]:
+        """The decoder's options for one of the `n` answers. What the request leaves out is the checkpoint's."""
+        name = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+        if (tokens := getattr(self, name) or token_limit) > token_limit:
+            raise ApiError(400, f"{name} is {tokens:,}, and this server's limit is {token_limit:,}", name)
+        options = {
+            "max_new_tokens": tokens,
+            "min_new_tokens": self.min_tokens,
+            "ignore_eos": self.ignore_eos,
+            "repetition_penalty": self.repetition_penalty,
+            "seed": None if self.seed is None else (self.seed + choice) % 2**64,
+            "logprobs": self.top_logprobs if self.logprobs else None,
+            "choices": self.structured_outputs and self.structured_outputs.choice,
+            "json_schema": self._schema,
+        }
+        return options | self._sampling
+
+    @property
+    def _schema(self) -> dict[str, Any] | None:
+        if named := self.response_format.json_schema:
+            return named.schema_
+        return {"type": "object"} if self.response_format.type == "json_object" else None
+
+    @property
+    def _sampling(self) -> dict[str, Any]:
+        """OpenAI has no `do_sample`. A temperature or a filter asks for it."""
+        if self.temperature == 0:
+            return {"do_sample": False}
+        is_asked_for = self.temperature or (self.top_p or 1) < 1 or (self.top_k or 0) > 0
+        top_k = self.top_k and max(self.top_k, 0)
+        return {
+            "do_sample": bool(is_asked_for) or None,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": top_k,
+        }

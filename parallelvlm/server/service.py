@@ -1,0 +1,52 @@
+"""What all requests share: the decoder and its thread, the threads that read media, and the count of places."""
+
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import replace
+
+import httpx
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from parallelvlm import VideoSpecDecoder
+from parallelvlm.server.errors import ApiError
+from parallelvlm.server.metrics import Metrics
+from parallelvlm.server.options import ServerOptions
+from parallelvlm.server.worker import Worker
+from parallelvlm.session import default_frames
+
+READERS = 2  # threads that parse bodies and decode frames. With one, a long video would hold up every short request
+BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}  # all four families have byte-level BPE
+
+
+class Service:
+    def __init__(self, decoder: VideoSpecDecoder, options: ServerOptions) -> None:
+        frames = options.frames.with_default_count(min(default_frames(decoder.device), options.max_frames))
+        self.decoder, self.options, self.metrics = decoder, replace(options, frames=frames), Metrics()
+        self.tokenizer, self._taken = decoder.processor.tokenizer, 0
+        self._added = {token: own.content.encode() for token, own in self.tokenizer.added_tokens_decoder.items()}
+        self.worker, self.readers = Worker(), ThreadPoolExecutor(READERS, "parallelvlm-media")
+        self.client = httpx.AsyncClient(timeout=None)  # a `Fetcher` has a deadline of its own
+
+    @asynccontextmanager
+    async def running(self, _: object) -> AsyncIterator[None]:
+        with self.worker, self.readers:
+            async with self.client:
+                yield
+
+    @contextmanager
+    def places(self, count: int) -> Iterator[None]:
+        """Only the event loop calls it."""
+        if self._taken + count > self.options.max_requests:
+            problem = f"the server already has its limit of {self.options.max_requests} requests; try again soon"
+            raise ApiError(429, problem, code="rate_limit_exceeded")
+        self._taken += count
+        try:
+            yield
+        finally:
+            self._taken -= count
+
+    def spell(self, token: int) -> bytes:
+        """A token's own bytes, which may be only a part of a character."""
+        letters = self.tokenizer.convert_ids_to_tokens(token) or ""  # a padding id has none
+        return self._added.get(token) or bytes(BYTE_OF.get(letter, ord("?")) for letter in letters)
