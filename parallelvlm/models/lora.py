@@ -5,7 +5,6 @@ import warnings
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +84,9 @@ class Adapter:
         from peft import load_peft_weights
 
         def today(name: str) -> str:
-            return reduce(lambda name, rule: re.sub(*rule, name), family.renamed, name)
+            for pattern, replacement in family.renamed:
+                name = re.sub(pattern, replacement, name)
+            return name
 
         config, keys = self.config(), load_peft_weights(self._folder(), "cpu")
         modules = {key.removeprefix("base_model.model.").partition(".lora_")[0] for key in keys if ".lora_" in key}

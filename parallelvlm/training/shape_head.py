@@ -21,8 +21,8 @@ from parallelvlm.locating.scores import distance, iou
 from parallelvlm.locating.shapes import BOX, Shape
 from parallelvlm.models import Vlm
 from parallelvlm.storage import write_json
-from parallelvlm.training.fit import Fit, drive
 from parallelvlm.training import records
+from parallelvlm.training.fit import Fit, drive
 from parallelvlm.training.learner import HEAD_SIZE
 from parallelvlm.training.recipe import ShapeRecipe
 from parallelvlm.training.sights import Lesson, Sights

@@ -29,15 +29,16 @@ class Constraint(Protocol):
 
 def constrain_draft(draft: Draft, constraint: Constraint, answer: Sequence[int], size: int) -> Draft:
     """Drops the branches that are forbidden, and adds the tokens that are forced, up to `size` in all."""
-    least_chance = min(draft.chances, default=0.0)  # the policy has found that a less likely row does not pay
+    least_chance = min(draft.chances, default=0.0) / 2  # the policy has found that much less likely rows do not pay
 
     def branches(node: Node) -> Iterator[tuple[int, float, Node]]:
         path, row = node
-        if (token := constraint.forced(path)) is not None:
-            yield token, 1.0, ([*path, token], None if row is None else draft.child(row, token))
+        if (forced := constraint.forced(path)) is not None:
+            yield forced, 1.0, ([*path, forced], None if row is None else draft.child(row, forced))
             return
         for child, parent in enumerate(draft.parents, 1):
             if parent == row and constraint.permits(path, token := draft.tokens[child - 1]):
                 yield token, draft.odds(child), ([*path, token], child)
 
-    return Draft.grow((list(answer), 0), branches, size).likelier_than(least_chance / 2)
+    root: Node = (list(answer), 0)
+    return Draft.grow(root, branches, size).likelier_than(least_chance)
