@@ -51,3 +51,12 @@ def test_the_gpu_tests_need_no_video_library_demo_or_network():
 
     assert "test_every_drafter_gives_stock_tokens[qwen3" in run("--setup-only").partition("wanted")[2]
     assert "1 passed, 1 skipped" in run("-k", "whole_speculative and (qwen2_5 or smolvlm)")
+
+
+def test_asking_loads_nothing_that_only_other_commands_need(smol):
+    unused = ["fastapi", "gradio", "llguidance", "matplotlib", "peft", "pyarrow", "sacrebleu"]
+    script = "import sys; from parallelvlm.cli import main; assert not main(sys.argv[1:]); print(*sys.modules)"
+    command = [sys.executable, "-c", script, "ask", "--model", smol, "--max-new-tokens", "2"]
+    loaded = subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
+    assert "torch" in loaded
+    assert [name for name in unused if name in loaded] == []
