@@ -4,7 +4,7 @@ import base64
 import binascii
 import io
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -20,7 +20,7 @@ ROLES = {"system": "system", "developer": "system", "user": "user", "assistant":
 MAX_MEDIA = 256
 FRAME_OPTIONS = {option.name for option in fields(FrameOptions)}
 SETTINGS = {"video": FRAME_OPTIONS, "image": {"max_pixels"}}  # what a part may say besides where its medium is
-DETAILS: dict[str, dict[str, Any]] = {"auto": {}, "high": {}, "low": {"max_pixels": 512 * 512}}  # OpenAI's
+DETAILS, LOW_DETAIL = ("auto", "high", "low"), 512 * 512  # OpenAI's, and the pixels that the last stands for
 UNUSED = {"name", "token_ids"}  # of a message: no template shows a name, and a saved chat's answers have their ids
 
 
@@ -86,8 +86,9 @@ class Conversation:
         if len(places) != 1:
             raise OptionError(f"{where} must give its {kind} once, as {part['type']}, url, path or base64")
         _refuse_others(where, flat, {"type", "detail", *places, *SETTINGS[kind]})
-        check_choice(f"the detail of {where}", detail := flat.get("detail") or "auto", list(DETAILS))
-        own = DETAILS[detail] | {name: flat[name] for name in SETTINGS[kind] if flat.get(name) is not None}
+        check_choice(f"the detail of {where}", detail := flat.get("detail") or "auto", DETAILS)
+        own: dict[str, Any] = {"max_pixels": pixels_for(detail, frames.max_pixels)}
+        own |= {name: flat[name] for name in SETTINGS[kind] if flat.get(name) is not None}
         given = flat[places[0]]
         is_bare = places == ["base64"] and isinstance(given, str) and not given.startswith("data:")
         source = resolve_source(where, f"data:;base64,{given}" if is_bare else given)
@@ -95,8 +96,12 @@ class Conversation:
             options = FrameOptions(**with_defaults(own, asdict(frames)))
             self.videos.append((Video(source) if isinstance(source, np.ndarray) else source, options))
         else:
-            self.images.append((source, replace(FrameOptions(max_pixels=frames.max_pixels), **own)))
+            self.images.append((source, FrameOptions(**own)))
         return {"type": kind}
+
+
+def pixels_for(detail: str, max_pixels: int | None) -> int | None:
+    return min(max_pixels or LOW_DETAIL, LOW_DETAIL) if detail == "low" else max_pixels
 
 
 def with_defaults(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -124,12 +129,12 @@ def resolve_source(where: str, given: Any) -> Any:
         return io.BytesIO(given)
     if not (isinstance(given, str) and given.startswith("data:")):
         return given
-    head, _, encoded = given.partition(",")
+    _, is_base64, encoded = given.partition(";base64,")  # a browser's type can have commas: codecs=vp8,opus
     try:
         file = io.BytesIO(base64.b64decode("".join(encoded.split()), validate=True))
     except (binascii.Error, ValueError):
-        head = ""
-    if not head.endswith(";base64"):
+        is_base64 = ""
+    if not is_base64:
         raise OptionError(f"the data: URL in {where} is not valid base64")
     file.name = where
     return file

@@ -34,6 +34,7 @@ MAX_DRAFT_SIZE = 63  # with the anchor, 64 rows
 MAX_FRAMES = 16_384
 MAX_LOGPROBS = 100
 MAX_CHOICES, MAX_CHOICE_LENGTH = 1024, 1000
+MAX_CHOICES_TEXT = 32_000  # characters in all
 MAX_TEXT = 2_000_000  # characters: more than any supported context holds, and still quick to tokenise
 TIME = re.compile(r"\d{1,9}(:[0-5]?\d){0,2}(\.\d*)?|\.\d+")
 
@@ -191,6 +192,8 @@ class GenerationOptions:
                 check_text("each of the choices", choice)
                 if len(choice) > MAX_CHOICE_LENGTH:
                     raise OptionError(f"a choice has {len(choice):,} characters; the limit is {MAX_CHOICE_LENGTH:,}")
+            if (total := sum(map(len, choices))) > MAX_CHOICES_TEXT:
+                raise OptionError(f"the choices have {total:,} characters in all; the limit is {MAX_CHOICES_TEXT:,}")
             if repeated := [choice for choice, count in Counter(choices).items() if count > 1]:
                 raise OptionError(f"the choices have {repeated[0]!r:.60} more than once")
         if (self.json_schema is not None) + (choices is not None) + bool(self.ignore_eos) > 1:

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -61,7 +62,7 @@ class OpenVideo:
 
     def settle(self) -> None:
         """Once its size is final, it takes what it cannot read later, and lets go of the caller's frames."""
-        if not (self.identity and self._file) or self._file.source.is_array:
+        if not (self._file and isinstance(self._file.source.place, Path)) or self._file.source.is_array:
             self.load()  # a caller may well write the next frames to the same place
         if not self.identity:
             frames = self.frames

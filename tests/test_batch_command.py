@@ -114,15 +114,36 @@ def test_windows_with_choices_tell_when(batch, library, clips, clip, capsys):
     batch("--window=5", "--start=1", "--choices=yes,no", "--plot=when.png", videos=[str(clip), clips[1]])
     found = sorted((line for line in lines() if line["video"] == str(clip)), key=lambda line: line["start"])
     assert [(line["start"], line["end"]) for line in found] == [(1, 6), (6, 11), (11, 12)]
-    for line in found:
-        wanted = library.generate(
-            clip, "Why?", num_frames=2, start=line["start"], end=line["end"], choices=["yes", "no"]
-        )
+    for line, (start, end) in zip(found, [(2.5, 4.5), (7.5, 9.5), (11, 12)], strict=True):
+        wanted = library.generate(clip, "Why?", num_frames=2, start=start, end=end, choices=["yes", "no"])
         assert (line["text"], line["probabilities"]) == (wanted.text, pytest.approx(wanted.probabilities))
     best, out = max(found, key=lambda line: line["probabilities"]["yes"]), capsys.readouterr().out
     first = out.partition(f'{clip}: the stretches where "yes" is likeliest\n')[2].splitlines()[0]
     assert first.split() == [f"{best['probabilities']['yes']:.1%}", clock(best["start"]), "to", clock(best["end"])]
     assert "\x1b" not in out and Image.open("when.png").size[0] > 500
+
+
+def test_a_video_that_ends_before_the_first_window_fails(batch, clips, clip):
+    batch("--window=2", "--start=9", videos=[str(clip), clips[0]], status=1)
+    assert [(line["video"], line["start"]) for line in lines() if "error" in line] == [(clips[0], None)]
+
+
+@pytest.mark.filterwarnings("ignore:.*damaged")
+def test_the_windows_of_a_damaged_video_do_not_depend_on_the_batch(flags, clips, clip):
+    data = bytearray(clip.read_bytes())
+    data[len(data) * 3 // 10 : len(data) // 2] = bytes(len(data) // 2 - len(data) * 3 // 10)
+    Path("damaged.mp4").write_bytes(data)
+    for size in (1, 16):
+        main(["batch", "damaged.mp4", "Why?", *flags, "--window=2", f"--batch-size={size}", f"--out={size}.jsonl"])
+    assert sorted(map(str, lines("1.jsonl"))) == sorted(map(str, lines("16.jsonl")))
+    assert any("text" in line for line in lines("1.jsonl"))
+
+
+def test_a_run_with_no_answer_does_not_fix_the_settings(batch, clips):
+    batch("--start=100", status=1)
+    Path("out.jsonl").chmod(0o600)
+    assert batch() == sorted(clips) and len(lines()) == 3
+    assert Path("out.jsonl").stat().st_mode & 0o777 == 0o600
 
 
 def test_times_are_written_as_the_flags_take_them():
@@ -152,6 +173,7 @@ def test_mistakes_lose_nothing(batch, clips, capsys):
     refused("there is no file or folder gone.mp4", videos=["gone.mp4"])
     refused("--plot needs", "--plot=when.png")
     refused("window must be a number above 0", "--window=0")
+    refused("more than 100,000 windows", "--window=1e-320", "--out=other.jsonl")
     refused("--out must be a file", f"--out={os.devnull}")
     with Results(Path("out.jsonl"), False).exclusive():
         refused("another run is writing")

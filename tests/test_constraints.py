@@ -195,6 +195,27 @@ def test_the_constraint_outranks_min_new_tokens(drafting, video):
         assert answer.parsed in (True, False)
 
 
+def chain_of_references(count, link=lambda reference: record(x=reference)):
+    links = {f"a{number}": link({"$ref": f"#/$defs/a{number + 1}"}) for number in range(count - 1)}
+    return {"$ref": "#/$defs/a0", "$defs": links | {f"a{count - 1}": {"type": "null"}}}
+
+
+@pytest.mark.parametrize(("count", "link"), [(199, lambda to: {"anyOf": [to]}), (249, lambda to: {"items": to})])
+def test_the_deepest_schemas_that_are_let_in_do_not_crash(drafting, video, count, link):
+    assert drafting["none"].generate(video, "Why?", json_schema=chain_of_references(count, link), max_new_tokens=1).text
+
+
+def test_a_schema_cannot_change_the_separators(drafting, video):
+    schema = {
+        "type": "array",
+        "items": {"const": 1},
+        "minItems": 2,
+        "maxItems": 2,
+        "x-guidance": {"item_separator": ";"},
+    }
+    assert drafting["none"].generate(video, "Why?", json_schema=schema).text == "[1, 1]"
+
+
 @pytest.mark.parametrize(
     ("options", "problem"),
     [
@@ -205,6 +226,10 @@ def test_the_constraint_outranks_min_new_tokens(drafting, video):
         ({"json_schema": {"type": "strng"}}, "cannot be enforced.*strng"),
         ({"json_schema": {"$ref": "#/$defs/missing"}}, "cannot be enforced"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "cannot be enforced"),
+        ({"json_schema": chain_of_references(1000)}, "1,000 references could nest"),
+        ({"json_schema": {"const": 2**63 + 1}}, "past 2.53"),
+        ({"json_schema": {"name": "a", "schema": {"type": "object"}}}, 'under its key "schema"'),
+        ({"choices": [f"{number:1000}" for number in range(33)]}, "33,000 characters in all"),
         ({"json_schema": {"const": {1, 2}}}, "is not a JSON schema"),
         ({"json_schema": '{"type": "string"}'}, "a dict or a pydantic model"),
         ({"json_schema": {}, "choices": ["a"]}, "only one of"),

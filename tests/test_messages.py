@@ -7,10 +7,13 @@ import subprocess
 import sys
 
 import pytest
+import tiny
 
 from parallelvlm import ParallelVLMError
 from parallelvlm.cli import ask, main
 from parallelvlm.errors import printable
+from parallelvlm.messages import Conversation
+from parallelvlm.options import FrameOptions
 from parallelvlm.storage import reading
 
 NAME, SHOWN = "a\x1b[2J\n\x9b\u202eb", r"a\x1b[2J\n\x9b\u202eb"
@@ -114,3 +117,26 @@ def test_a_warning_is_printed_without_control_characters(tmp_path, capsys):
 def test_other_characters_of_a_name_are_kept():
     name = "球\u3000é 9.41\u202fAM 👩\u200d💻.mov"
     assert (printable(name), printable("a\udcff")) == (name, r"a\udcff")
+
+
+def test_a_prompt_that_cannot_fit_is_refused_before_it_is_processed(decoder, monkeypatch):
+    monkeypatch.setattr(type(decoder._engine.target.family), "context", 40)
+    pixels, process = [], type(decoder.processor.image_processor).preprocess
+    monkeypatch.setattr(
+        type(decoder.processor.image_processor),
+        "preprocess",
+        lambda self, images, *rest, **options: pixels.append(str(images)) or process(self, images, *rest, **options),
+    )
+    images = [{"type": "image", "image": picture} for picture in tiny.pictures(0, 30)]
+    monkeypatch.setattr("parallelvlm.models.template.LONG_TOKEN", 100)
+    for content in (images, "many words " * 1000):
+        with pytest.raises(ParallelVLMError, match="the prompt has at least"):
+            decoder.generate(messages=[{"role": "user", "content": content}])
+    assert pixels and all("meta" in each for each in pixels)
+
+
+def test_low_detail_never_raises_the_resolution():
+    part = {"type": "image_url", "image_url": {"url": "a.png", "detail": "low"}}
+    for limit, wanted in {None: 512 * 512, 10_000: 10_000, 10**6: 512 * 512}.items():
+        conversation = Conversation.of([{"role": "user", "content": [part]}], FrameOptions(max_pixels=limit))
+        assert conversation.images[0][1].max_pixels == wanted

@@ -20,6 +20,7 @@ from serving import Running, asking, data_url, serving, video_part, wait_until
 from parallelvlm import VideoSpecDecoder
 from parallelvlm.server.choice import Choice
 from parallelvlm.stream import Update
+from parallelvlm.video import VideoFile
 
 
 @pytest.fixture(scope="module")
@@ -184,6 +185,15 @@ def test_a_conversation_that_is_sent_again_gets_its_prefix(server, library, clip
     assert {name: server.metric(f"{name}_total") for name in totals} == totals
     assert 0 < server.metric("accepted_tokens_total") <= server.metric("drafted_tokens_total")
     assert server.metric("requests_total", status="200") == server.metric("request_latency_seconds_count") == 2
+
+
+def test_an_upload_is_decoded_once_for_all_its_answers_and_turns(server, tmp_path, monkeypatch):
+    reads, read = [], VideoFile.read
+    monkeypatch.setattr(VideoFile, "read", lambda self: reads.append(1) or read(self))
+    url = data_url(tiny.save_clip(tmp_path / "a.mp4", seed=77).read_bytes(), "video/webm;codecs=vp8,opus")
+    assert len(server.create(video_part(url), n=4).choices) == 4
+    assert server.create(video_part(url)).usage.prompt_tokens_details.cached_tokens
+    assert len(reads) == 1
 
 
 def test_the_command_serves_on_loopback_and_lets_answers_finish_on_sigterm(smol, library):

@@ -15,6 +15,7 @@ from serving import asking, data_url, serving, video_part, wait_until
 from parallelvlm import VideoSpecDecoder
 from parallelvlm.cli import main
 from parallelvlm.engine.core import Engine
+from parallelvlm.options import FrameOptions
 
 LONG = {"messages": asking(), "max_tokens": 1500, "ignore_eos": True}
 
@@ -83,6 +84,8 @@ def test_images_are_bounded_by_their_pixels(library, tmp_path, monkeypatch):
     image = {"type": "image_url", "image_url": {"url": data_url((tmp_path / "a.png").read_bytes(), "image/png")}}
     with serving(library) as server:
         assert server.post(image).status_code == 200
+        refused(server.post(image, image), "over the limit of 10,000 pixels")
+    with serving(library, frames=FrameOptions(max_pixels=1000)) as server:
         refused(server.post(image, image), "over the limit of 10,000 pixels")
 
 
@@ -157,6 +160,7 @@ def test_fetching_needs_an_allowed_host_at_every_step(library, clip, site, monke
         for each in (f"{url}/away", f"{url}/file", disguised):
             refused(server.post(video_part(each)), "not in --allowed-media-domains")
         refused(server.post(video_part(f"{url}/loop")), "more than 5 redirects")
+        refused(server.post(video_part("http://127.0.0.1:70000/clip")), "a port that does not exist")
         refused(server.post(video_part(f"{url}/gone")), "the status is 404")
         refused(server.post(video_part(f"{url}/large")), "over the limit of 1 MB", 413)
     assert "/secret" not in asked

@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from parallelvlm import ParallelVLMError, Stream, Video, VideoSpecDecoder
-from parallelvlm.batch.jobs import Job
+from parallelvlm import ParallelVLMError, Stream, Video, VideoError, VideoSpecDecoder
+from parallelvlm.batch.jobs import Job, Span
 from parallelvlm.batch.results import Line
 from parallelvlm.console.terminal import structured
 from parallelvlm.options import FrameOptions
@@ -20,9 +21,11 @@ from parallelvlm.video.source import Source
 
 
 class Answering:
-    def __init__(self, decoder: VideoSpecDecoder, frames: FrameOptions, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, decoder: VideoSpecDecoder, frames: FrameOptions, is_windowed: bool, options: Mapping[str, Any]
+    ) -> None:
         """`options` are the other arguments of `stream`."""
-        self._decoder, self._frames, self._options = decoder, frames, options
+        self._decoder, self._frames, self._is_windowed, self._options = decoder, frames, is_windowed, options
         self._open = lru_cache(1)(self._open_anew)  # so that a video is indexed once for all of its windows
 
     def _open_anew(self, path: Path) -> tuple[Source | VideoFile, float]:
@@ -32,10 +35,21 @@ class Answering:
             opened: Video | VideoFile = open_video(source, FrameOptions(1, max_pixels=self._frames.max_pixels))
         return opened if isinstance(opened, VideoFile) and self._frames.reader == "pyav" else source, opened.duration
 
+    def _within(self, window: Span, video: Source | VideoFile) -> FrameOptions:
+        """Frames from the middles of its equal parts, if it has enough. Those at its edges are its neighbours' too."""
+        start, end = window
+        if isinstance(video, VideoFile) and (count := self._frames.num_frames) and count > 1:
+            margin = (end - start) / count / 2
+            inner = replace(self._frames, start=start + margin, end=end - margin)
+            with suppress(VideoError):
+                if len(video.choosing(inner).timestamps) == count:
+                    return inner
+        return replace(self._frames, start=start, end=end)
+
     def _start(self, job: Job, line: Line) -> Stream:
         video, duration = self._open(job.video)
-        frames = replace(self._frames, start=job.window[0], end=job.window[1]) if job.window else self._frames
-        if not job.window:
+        frames = self._within(job.window, video) if job.window else self._frames
+        if not self._is_windowed:
             line |= {"start": frames.span[0], "end": min(frames.span[1], duration)}
         asked: dict[str, Any] = {"video": video, **asdict(frames), **self._options}
         return self._decoder.stream(**asked)

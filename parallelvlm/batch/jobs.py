@@ -43,8 +43,8 @@ def windows(video: Path, frames: FrameOptions, seconds: float) -> Iterator[Job]:
         yield Job(video)
         return
     start, end = frames.span[0], min(frames.span[1], opened.duration)
-    count = max(1, math.ceil(round((opened.timestamps[-1] - start) / seconds, 6)))  # the last frame alone is no stretch
+    count = round((opened.timestamps[-1] - start) / seconds, 6)  # the last frame alone is no stretch
     if count > MAX_WINDOWS:
-        raise OptionError(f"{video} has {count:,} windows of {seconds:g} seconds; the limit is {MAX_WINDOWS:,}")
-    edges = [round(start + number * seconds, 6) for number in range(count)]
+        raise OptionError(f"{video} has more than {MAX_WINDOWS:,} windows of {seconds:g} seconds, which is the limit")
+    edges = [round(start + number * seconds, 6) for number in range(max(1, math.ceil(count)))]
     yield from (Job(video, span) for span in zip(edges, [*edges[1:], end], strict=True))

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -62,7 +62,8 @@ class Results:
         has_lines = self._out.exists() and self._out.stat().st_size
         if has_lines and not self._record.exists():
             raise OptionError(f"{self._out} exists, and {self._record} does not say what it has; give another --out")
-        if not has_lines:
+        if all("error" in line for line in self._lines()):
+            self._keep([])
             origin = os.path.relpath(self._origin, here)
             write_json(self._record, {"format_version": FORMAT_VERSION, "origin": origin, **settings})
         recorded = read_record(self._record, FORMAT_VERSION, self._repair)
@@ -89,7 +90,13 @@ class Results:
                 return True
             return "error" not in line and digests[video] in (None, line.get("video_digest"))
 
-        write_text(self._out.resolve(), "".join(json.dumps(line) + "\n" for line in self._lines() if stands(line)))
+        self._keep(filter(stands, self._lines()))
+
+    def _keep(self, lines: Iterable[Line]) -> None:
+        if self._out.exists():
+            mode = self._out.stat().st_mode
+            write_text(self._out.resolve(), "".join(json.dumps(line) + "\n" for line in lines))
+            self._out.chmod(mode)
 
     def of(self, jobs: Collection[Job]) -> dict[Job, Line]:
         """The lines of those `jobs` that have one."""

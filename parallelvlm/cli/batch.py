@@ -1,6 +1,7 @@
 """Ask one question about many videos, or about each stretch of a long one."""
 
 import argparse
+import json
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -120,6 +121,7 @@ def run(arguments: argparse.Namespace) -> int:
     checkpoint, frames = shared.open_checkpoint(arguments), frames.with_default_count(default_frames(device))
     checkpoint.check_template()
     settings = options | asdict(frames) | {name: getattr(arguments, name) for name in ("window", *MODEL_SETTINGS)}
+    settings["json_schema"] = json.dumps(options["json_schema"])  # as text, since the order of its keys counts
     settings["dtype"] = str(choose_dtype(arguments.dtype, device, checkpoint.family.config))
     arguments.device = arguments.device if arguments.device_map else str(device)
 
@@ -127,7 +129,7 @@ def run(arguments: argparse.Namespace) -> int:
         decoder = shared.load_decoder(arguments, checkpoint)
         plain = {name: value for name, value in options.items() if name in GenerationOptions.__dataclass_fields__}
         decoder.stream(messages=[{"role": "user", "content": arguments.question}], **plain)  # refuses a bad schema once
-        return Answering(decoder, frames, options)
+        return Answering(decoder, frames, bool(arguments.window), options)
 
     results, is_main = Results(arguments.out, bool(arguments.window)), processes.is_main_process
     with results.exclusive() if is_main else nullcontext():

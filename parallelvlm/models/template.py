@@ -18,6 +18,7 @@ from parallelvlm.video.limits import Size
 
 LITERAL = re.compile(r"PVLMLITERAL(\d+)X")  # stands for a user's control token while the processor runs
 ANSWER, CUT = "PVLMANSWER", "PVLMCUT"
+LONG_TOKEN = 8  # characters: more than text has on average
 Message = dict[str, Any]  # a role, and a list of parts as its content
 
 
@@ -142,6 +143,8 @@ class Template:
     ) -> Expanded:
         """`messages` have a bare part in the place of each video and image. `size` overrides the videos' scaling."""
         text = self._render(*map(self._escaped, messages))
+        if len(text) > (enough := LONG_TOKEN * self._family.context):  # so that a huge text is refused quickly
+            self._family.room_after(len(self._encode(text[:enough])) - 1, is_part=True)
         opens = not (self._tokenizer.bos_token and text.startswith(self._tokenizer.bos_token))
         with self._lock:
             if len(videos) == 1 and not images:
@@ -203,6 +206,7 @@ class Template:
         image_ids, image_inputs = list[int](), None
         if images:
             joined = CUT.join(piece for piece, is_video in zip(pieces, are_videos, strict=True) if not is_video)
+            self._check_images_fit(joined, images)
             image_ids, image_inputs = self._process(joined, "images", images=[list(images)], add_special_tokens=False)
         written = {True: (as_text(ids) for ids, _ in each_video), False: iter(as_text(image_ids).split(CUT))}
         pieces = [next(written[is_video]) for is_video in are_videos]
@@ -212,6 +216,13 @@ class Template:
         ]
         ids = self._tokenizer.encode(lead + "".join(pieces), add_special_tokens=opens)
         return Expanded(ids, [inputs for _, inputs in each_video], image_inputs, runs)
+
+    def _check_images_fit(self, text: str, images: Sequence[Any]) -> None:
+        """By their shapes. SmolVLM2 enlarges and tiles even a tiny image, which takes 150 MB for each."""
+        if len(images) > 1 and getattr(self._processor.image_processor, "backend", None) == "torchvision":
+            shapes = [torch.empty(3, each.height, each.width, dtype=torch.uint8, device="meta") for each in images]
+            options = {"add_special_tokens": False, "input_data_format": "channels_first"}
+            self._family.room_after(len(self._process(text, "images", images=[shapes], **options)[0]), is_part=True)
 
     def check_fit(self, video: VideoShape, question: str, system: str | None) -> None:
         """Refuses a first turn that is past the context length. It needs neither frames nor weights."""

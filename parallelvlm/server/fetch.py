@@ -43,7 +43,7 @@ class Fetcher:
                 return await self._follow(url, where)
         except TimeoutError:
             problem = f"it took more than {self._options.transfer_seconds:g} seconds"
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError, OverflowError) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
             problem = type(error).__name__
         raise ApiError(400, f"cannot fetch {where}: {problem}", where)
 
@@ -71,6 +71,8 @@ class Fetcher:
             raise ApiError(
                 400, f"{where} leads to {address.host!r:.100}, which is not in --allowed-media-domains", where
             )
+        if not 0 <= (address.port or 0) < 2**16:
+            raise ApiError(400, f"{where} leads to a port that does not exist", where)
 
     async def _read(self, response: httpx.Response, where: str) -> io.BytesIO:
         if response.status_code != httpx.codes.OK:

@@ -1,10 +1,10 @@
 """A request's messages as the decoder takes them, with their videos and images counted against the limits."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from typing import Any
 
-from parallelvlm.messages import DETAILS, MAX_MEDIA, resolve_source, with_defaults
+from parallelvlm.messages import MAX_MEDIA, pixels_for, resolve_source, with_defaults
 from parallelvlm.options import FrameOptions
 from parallelvlm.server.errors import ApiError
 from parallelvlm.server.fetch import Fetcher, local_file
@@ -73,27 +73,27 @@ class Media:
     def _part(self, where: str, part: Text | Medium) -> dict[str, Any]:
         if isinstance(part, Text):
             return part.model_dump()
-        source, detail = self._sources.pop(where), DETAILS[_address(part).detail]
+        source, detail = self._sources.pop(where), _address(part).detail
         if isinstance(part, ImagePart):
             self._count(1)
             return {"type": "image", "image": self._picture(where, source, detail)}
-        options = FrameOptions(**asdict(self._frame_options) | detail)
+        options = replace(self._frame_options, max_pixels=pixels_for(detail, self._frame_options.max_pixels))
         if isinstance(source, str) and source.startswith(FRAME_LIST):
             self._count(source.count(","))
             frames = [self._picture(where, FRAME_LIST + frame, detail) for frame in source.split(",")[1:]]
             asked = self._request.media_io_kwargs.video.model_dump(exclude_none=True)  # else a list is used whole
-            return {"type": "video", "video": frames, "max_pixels": options.max_pixels, **asked}
+            return {"type": "video", "video": frames, **asked, "max_pixels": options.max_pixels}
         with reading_frames():
-            video = open_video(Source(resolve_source(where, source)), options)  # which decodes only one frame
+            video = open_video(Source(resolve_source(where, source), is_fixed=True), options)
         self._count(len(video.timestamps))
         return {"type": "video", "video": video, **asdict(options)}
 
-    def _picture(self, where: str, source: Any, detail: Mapping[str, Any]) -> Any:
-        picture = read_picture(resolve_source(where, source), detail.get("max_pixels", self._options.frames.max_pixels))
+    def _picture(self, where: str, source: Any, detail: str) -> Any:
+        picture = read_picture(resolve_source(where, source))
         self._pixels += picture.shape[0] * picture.shape[1]
         if self._pixels > MAX_PICTURE_PIXELS:
             raise ApiError(400, f"with {where}, the images are over the limit of {MAX_PICTURE_PIXELS:,} pixels", where)
-        return picture
+        return read_picture(picture, pixels_for(detail, self._options.frames.max_pixels))
 
     def _count(self, frames: int) -> None:
         self._frames += frames

@@ -160,6 +160,8 @@ class ChatRequest(Part):
         name = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
         if (tokens := getattr(self, name) or token_limit) > token_limit:
             raise ApiError(400, f"{name} is {tokens:,}, and this server's limit is {token_limit:,}", name)
+        if (self.min_tokens or 0) > tokens:
+            raise ApiError(400, f"min_tokens is more than the {tokens:,} of {name}", "min_tokens")
         options = {
             "max_new_tokens": tokens,
             "min_new_tokens": self.min_tokens,

@@ -61,7 +61,7 @@ class VideoFile:
         """Other frames of the same size, with no second pass over the file."""
         assert options.max_pixels == self._options.max_pixels
         other = copy.copy(self)
-        other._options = options
+        other._options, other._track = options, copy.copy(self._track)  # each may have to index it anew
         other._choose()
         return other
 

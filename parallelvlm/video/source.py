@@ -1,5 +1,6 @@
 """A video's bytes. A path is a local file and nothing else."""
 
+import hashlib
 import io
 import os
 import stat
@@ -42,8 +43,11 @@ def _can_seek(file: BinaryIO) -> bool:
 class Source:
     """It can be read many times over: a stream that cannot seek is first copied to a temporary file."""
 
-    def __init__(self, given: VideoSource) -> None:
-        self.identity: Identity | None = None
+    def __init__(self, given: VideoSource, is_fixed: bool = False) -> None:
+        """With `is_fixed`, nobody will change a buffer in memory, so it is known by its hash."""
+        self.identity: Identity | bytes | None = None
+        if is_fixed and isinstance(given, io.BytesIO):
+            self.identity = hashlib.sha256(given.getvalue()).digest()
         self.place: Path | BinaryIO
         if isinstance(given, str | os.PathLike):
             self.place = Path(os.path.expanduser(os.fsdecode(given)))  # noqa: PTH111 - Path's raises on "~clip.mp4"
@@ -65,7 +69,7 @@ class Source:
 
     def check_unchanged(self) -> None:
         """Frames are read later than their times are. Meanwhile a recording may grow, but not become another."""
-        if not (self.identity and isinstance(self.place, Path)):
+        if not (isinstance(self.identity, Identity) and isinstance(self.place, Path)):
             return
         with suppress(FileNotFoundError):  # a reader that has it open goes on, and any other says that it is gone
             now = Identity.of(self.place.stat())

@@ -3,7 +3,7 @@
 import json
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,6 +21,7 @@ from parallelvlm.runtime.prompt import shared_prefix
 LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 STRICT: Any = {"lenient": False, "coerce_one_of": False}
 LIMITS = LLParserLimits(verbose_errors=False)
+MAX_DEPTH = 1000  # with references followed. At a few thousand, llguidance overflows its stack and ends the process
 _TOKENIZERS: WeakKeyDictionary[Vlm, dict[tuple[int, ...], LLTokenizer]] = WeakKeyDictionary()  # each takes a second
 
 
@@ -41,6 +42,30 @@ def _schema_of(model: Any) -> dict[str, Any]:
     return schema
 
 
+def _leaves(value: Any, key: object = None, depth: int = 0) -> Iterator[tuple[object, Any, int]]:
+    """Each plain value, with its key and its depth."""
+    if isinstance(value, dict | list | tuple):
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(inner, name, depth + 1)
+    else:
+        yield key, value, depth
+
+
+def _unenforceable(schema: dict[str, Any]) -> str | None:
+    """What llguidance would accept and then break, or crash on."""
+    if isinstance(schema.get("schema"), dict) and "type" not in schema:
+        return 'it has no "type"; give what is under its key "schema"'
+    references: dict[object, int] = {}
+    for key, value, depth in _leaves(schema):
+        if key == "$ref":
+            references[value] = max(depth, references.get(value, 0))
+        if isinstance(value, int) and abs(value) > 2**53:
+            return "it has an integer past 2^53, which would be rounded"
+    if sum(references.values()) > MAX_DEPTH:  # a chain of references passes each target once
+        return f"its {len(references):,} references could nest more than {MAX_DEPTH:,} deep"
+    return None
+
+
 class JsonSchema:
     lead = ""
 
@@ -48,10 +73,13 @@ class JsonSchema:
         """`schema` is a dict or a pydantic model."""
         self._model = None if isinstance(schema, dict) else schema
         try:
-            text = json.dumps(_schema_of(schema) if self._model else schema, allow_nan=False)
-            grammar = LLMatcher.grammar_from_json_schema(text, LAYOUT, STRICT)
+            schema = _schema_of(schema) if self._model else schema
+            text = json.dumps(schema | {"x-guidance": {}}, allow_nan=False)  # llguidance's own options are ours to set
+            grammar, problem = LLMatcher.grammar_from_json_schema(text, LAYOUT, STRICT), _unenforceable(schema)
         except (TypeError, ValueError, RuntimeError) as error:
             raise OptionError(f"json_schema is not a JSON schema: {first_line(error)}") from error
+        if problem:
+            raise OptionError(f"json_schema cannot be enforced: {problem}")
         self._matcher = LLMatcher(_tokenizer(target, eos), grammar, log_level=0, limits=LIMITS)
         self._matcher.compute_bitmask()  # some faults show only now
         if problem := self._matcher.get_error() or "; ".join(self._matcher.get_grammar_warnings()):

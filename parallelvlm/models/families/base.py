@@ -42,10 +42,11 @@ class Family:
     def context(self) -> int:
         return int(self.config.get_text_config().max_position_embeddings)
 
-    def room_after(self, prompt_tokens: int) -> int:
-        """How many tokens the context has left. Raises if it has none."""
+    def room_after(self, prompt_tokens: int, is_part: bool = False) -> int:
+        """How many tokens the context has left after a prompt, or a part of one. Raises if it has none."""
         if prompt_tokens >= self.context:
-            problem = f"the prompt has {prompt_tokens} tokens and the model's context holds {self.context}"
+            count = f"at least {prompt_tokens}" if is_part else prompt_tokens
+            problem = f"the prompt has {count} tokens and the model's context holds {self.context}"
             raise ParallelVLMError(f"{problem}; use fewer frames or less text")
         return self.context - prompt_tokens
 
