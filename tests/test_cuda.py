@@ -45,9 +45,8 @@ def test_every_drafter_gives_stock_tokens(stock, video, wanted, drafter, schedul
     model = {"small": stock.folder, "block": tmp_path}.get(drafter)
     answer = plain.with_drafter(drafter, model, keep_ratio=0.75, schedule=schedule).generate(video, "Why?", **LONG)
     assert (answer.token_ids, answer.stats.backend) == (wanted, "triton")
-    assert any(buffers.graph for buffers in plain._engine.target.stack.passes[False, ()]._buffers.values()) == (
-        eager == "0"
-    )
+    replays = plain._engine.target.stack.passes.values()
+    assert any(buffers.graph for replay in replays for buffers in replay._buffers.values()) == (eager == "0")
 
 
 def test_threads_share_the_graphs(stock, video, wanted):

@@ -114,7 +114,7 @@ def test_a_demo_that_starts_fast_loads_the_exact_model_once_and_when_asked(smol,
 def test_on_an_accelerator_the_race_needs_no_second_copy_of_the_model(smol, clip, tmp_path, monkeypatch):
     monkeypatch.setattr(decoders, "_shares_weights", lambda _: True)
     with service_for(smol, tmp_path) as service:
-        monkeypatch.delattr(decoders, "AutoModelForImageTextToText")
+        monkeypatch.delattr("parallelvlm.models.loading.AutoModelForImageTextToText")
         service.race(job := Job(), str(clip), "Why?", SETTINGS)
     ours, stock = (named.run.token_ids for named in job.runs)
     assert ours == stock

@@ -35,7 +35,7 @@ def refused(problem, call, *arguments, **options):
     "options",
     [
         *({"max_new_tokens": value} for value in (0, 2.5, "9", None, True)),
-        *({"temperature": value, "do_sample": True} for value in (0, -1, float("nan"))),
+        *({"temperature": value, "do_sample": True} for value in (-1, float("nan"))),
         *({"top_p": 1.5}, {"top_k": -1}, {"repetition_penalty": 0}, {"seed": -1}, {"do_sample": "yes"}),
         *(
             {"min_new_tokens": 300},

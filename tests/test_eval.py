@@ -140,7 +140,7 @@ def test_a_killed_run_resumes_to_the_unbroken_one(command, unbroken, tmp_path, c
     assert "was begun with num_frames=2, not 3" in capsys.readouterr().err
     assert main(command(tmp_path)) == 0
     assert outcome(tmp_path) == outcome(unbroken)
-    added = (tmp_path / "ledger/0.jsonl").read_text().removeprefix(before).split("\n")[1:]
+    added = (tmp_path / "ledger/0.jsonl").read_text().removeprefix(before).strip().splitlines()
     assert [json.loads(line)["sample"] for line in added] == [5, 3, 4]
 
 

@@ -48,7 +48,7 @@ class Folder:
         for name in ("model_files", "precision", "skip_static", "video_pruning_rate"):
             del settings[name]
         (self.out / "ledger/settings.json").write_text(json.dumps(settings))
-        lines = map(json.loads, (self.out / "ledger/0.jsonl").read_text().split("\n")[1:])
+        lines = map(json.loads, (self.out / "ledger/0.jsonl").read_text().splitlines())
         old = ({name: value for name, value in line.items() if name not in ("video_sha256", "lossy")} for line in lines)
         (self.out / "ledger/0.jsonl").write_text("".join("\n" + json.dumps(line) for line in old))
         (self.out / "ledger/0.digests").unlink(missing_ok=True)

@@ -217,7 +217,7 @@ def test_one_set_of_buffers_serves_every_cache_length_and_mask(load, llava):
                 (verify(stack, cache, 4, 99, draft, recorder), recorder.states(), cache.layers, cache.length)
             )
         torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
-    assert len(stacks[0].passes[False, ()]._buffers) == 1
+    assert len(stacks[0].passes[False, (0, 2)]._buffers) == 1
 
 
 @pytest.mark.parametrize("family", ["qwen2_5", "qwen3"], indirect=True)
