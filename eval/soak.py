@@ -35,7 +35,11 @@ def went_right(client: httpx.Client, kind: str, body: dict[str, Any]) -> bool:
     if kind == "leaves late":
         with client.stream("POST", ROUTE, json=endless | {"stream": True}) as response:
             return next(response.iter_lines()).startswith('data: {"id"')
-    more = {"streamed": {"stream": True}, "schema": {"response_format": SCHEMA}, "bad option": {"best_of": 3}}
+    more: dict[str, dict[str, Any]] = {
+        "streamed": {"stream": True},
+        "schema": {"response_format": SCHEMA},
+        "bad option": {"best_of": 3},
+    }
     response = client.post(ROUTE, json=body | more.get(kind, {}))
     if kind.startswith("bad"):
         return response.status_code == httpx.codes.BAD_REQUEST

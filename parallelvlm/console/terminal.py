@@ -103,7 +103,7 @@ def would_gain_from_fast(stats: Stats) -> bool:
 
 def structured(answer: Answer) -> dict[str, Any]:
     """For JSON output: those of `parsed`, `probabilities` and `logprobs` that it has."""
-    logprobs = answer.logprobs and [asdict(each) for each in answer.logprobs]
+    logprobs = None if answer.logprobs is None else [asdict(each) for each in answer.logprobs]
     parts = {"parsed": answer.parsed, "probabilities": answer.probabilities, "logprobs": logprobs}
     return {name: value for name, value in parts.items() if value is not None}
 

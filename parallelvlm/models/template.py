@@ -8,6 +8,7 @@ from itertools import compress, groupby, pairwise
 from typing import Any, NamedTuple, Protocol
 
 import torch
+from PIL.Image import Resampling
 from transformers.video_utils import VideoMetadata
 
 from parallelvlm.errors import ParallelVLMError, VideoError, first_line
@@ -222,6 +223,7 @@ class Template:
         if len(images) > 1 and getattr(self._processor.image_processor, "backend", None) == "torchvision":
             shapes = [torch.empty(3, each.height, each.width, dtype=torch.uint8, device="meta") for each in images]
             options = {"add_special_tokens": False, "input_data_format": "channels_first"}
+            options["resample"] = Resampling.BICUBIC  # Lanczos would warn that it runs only on a CPU
             self._family.room_after(len(self._process(text, "images", images=[shapes], **options)[0]), is_part=True)
 
     def check_fit(self, video: VideoShape, question: str, system: str | None) -> None:
