@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import threading
 
@@ -36,6 +37,11 @@ def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left alone with one at the end."""
     slowest = ("test_triton", "test_real_model", "test_package", "test_large_models", "test_training", "test_eval")
     items.sort(key=lambda item: item.path.stem not in slowest)
+
+
+def pytest_collection_finish():
+    """PyTorch and transformers have made millions of objects, which each full collection would walk."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from contextlib import ExitStack
 
 import pytest
 import tiny
@@ -45,11 +46,16 @@ def kinds_of_module(model):
 def test_no_hook_on_any_module_is_ignored(checkpoint, family, frames):
     stock, called, ignored = tiny.Stock(checkpoint(family)), set(), set()
     inputs, honoured = stock.inputs(frames, "Why?"), []
-    for name, module in kinds_of_module(stock.model):
-        with module.register_forward_hook(lambda *_, name=name: called.add(name)):
-            stock.generate(inputs, max_new_tokens=1)
-            if name not in called:  # a list of layers, say
-                continue
+
+    def hook(name, module):
+        return module.register_forward_hook(lambda *_: called.add(name))
+
+    with ExitStack() as hooks:
+        for name, module in kinds_of_module(stock.model):
+            hooks.enter_context(hook(name, module))
+        stock.generate(inputs, max_new_tokens=1)
+    for name in sorted(called):  # which leaves out a list of layers, say
+        with hook(name, stock.model.get_submodule(name)):
             called.clear()
             try:
                 decoder_of(stock).generate(frames, "Why?", max_new_tokens=1)

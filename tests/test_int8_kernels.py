@@ -112,7 +112,7 @@ def test_every_build_under_emulation(compiler, emulator, says, tmp_path):
         emulator = ["env"]  # the loops are the emulation
     if not (shutil.which(compiler[0]) and shutil.which(emulator[0])):
         pytest.skip(f"needs {compiler[0]} and {emulator[0]}")
-    flags = ["-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-static", f"-I{ROOT}/kernels/cpu"]
+    flags = ["-Og", "-ffp-contract=off", "-fno-strict-aliasing", "-static", f"-I{ROOT}/kernels/cpu"]
     subprocess.run([*compiler, *flags, ROOT / "tests/int8_check.c", "-lm", "-o", tmp_path / "check"], check=True)
     done = subprocess.run([*emulator, tmp_path / "check"], capture_output=True, text=True)
     assert done.stdout == f"ok: {says} runs\n"
