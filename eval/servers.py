@@ -1,5 +1,7 @@
 """Servers in processes of their own, and the videos and requests that the serving benchmarks send them."""
 
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -70,7 +72,7 @@ def running(arguments: Sequence[str]) -> Iterator[httpx.Client]:
     command = [sys.executable, *arguments, "--host", HOST, "--port", str(port)]
     with (
         tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, stdout=log, stderr=log) as process,
+        subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True) as process,
         httpx.Client(base_url=f"http://{HOST}:{port}", timeout=None, trust_env=False) as client,
     ):
         try:
@@ -84,7 +86,8 @@ def running(arguments: Sequence[str]) -> Iterator[httpx.Client]:
             print(*log.readlines()[-LOG_LINES:], sep="", file=sys.stderr)
             raise
         finally:
-            process.kill()
+            with suppress(ProcessLookupError):  # the whole group, since `transformers serve` has a worker process
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def _is_healthy(client: httpx.Client) -> bool:

@@ -7,11 +7,12 @@ python -m parallelvlm.eval.serving VIDEO... [--clients 1 4 16]
 
 import argparse
 import json
+import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from parallelvlm.console.terminal import note, quiet_loading
 from parallelvlm.eval import machine, servers
 from parallelvlm.eval.tables import machine_line, table
 from parallelvlm.options import DEFAULT_MODEL, QUESTION
-from parallelvlm.stream import Stream, StreamGroup
+from parallelvlm.stream import StreamGroup
 
 METHODS = ("transformers", "exact", "fast", "engine-exact", "engine-fast")
 FEWEST_REQUESTS = 8
@@ -35,7 +36,8 @@ class Reply(NamedTuple):
     tokens: int
 
 
-Load = Callable[[Sequence[Path], int], list[Reply]]  # videos, and how many clients each ask about the next when done
+Load = Callable[[Sequence[Path]], list[Reply]]  # asks about all of these videos at once
+Runs = dict[int, dict[str, tuple[float, list[Reply]]]]  # by clients and method: the seconds in all, and the replies
 
 
 @contextmanager
@@ -55,8 +57,8 @@ def _over_http(method: str, files: str, arguments: argparse.Namespace) -> Iterat
             usage = response.json()["usage"]
             return Reply(time.perf_counter() - began, usage["prompt_tokens"], usage["completion_tokens"])
 
-        def load(videos: Sequence[Path], clients: int) -> list[Reply]:
-            with ThreadPoolExecutor(clients) as pool:
+        def load(videos: Sequence[Path]) -> list[Reply]:
+            with ThreadPoolExecutor(len(videos)) as pool:
                 return list(pool.map(ask, videos))
 
         yield load
@@ -67,39 +69,42 @@ def _in_process(precision: str, arguments: argparse.Namespace) -> Iterator[Load]
     decoder = VideoSpecDecoder.from_pretrained(arguments.model, precision=precision)
     options = {"num_frames": arguments.num_frames, "max_new_tokens": arguments.tokens, "do_sample": False}
 
-    def load(videos: Sequence[Path], clients: int) -> list[Reply]:
-        waiting, began, replies = list(videos[::-1]), dict[Stream, float](), []
+    def load(videos: Sequence[Path]) -> list[Reply]:
+        began, replies = time.perf_counter(), []
         with StreamGroup() as streams:
-            while waiting or streams:
-                while waiting and len(streams) < clients:
-                    now, stream = time.perf_counter(), decoder.stream(waiting.pop(), QUESTION, **options)
-                    began[stream] = now
-                    streams.add(stream)
-                for stream in [update.stream for update in streams.poll() if update.has_ended]:
-                    stats = stream.answer.stats
-                    replies.append(Reply(time.perf_counter() - began[stream], stats.prompt_tokens, stats.new_tokens))
+            for video in videos:
+                streams.add(decoder.stream(video, QUESTION, **options))
+            while streams:
+                for stats in [update.stream.answer.stats for update in streams.poll() if update.has_ended]:
+                    replies.append(Reply(time.perf_counter() - began, stats.prompt_tokens, stats.new_tokens))
         return replies
 
     yield load
 
 
-def measure(arguments: argparse.Namespace, folder: Path, files: str) -> dict[int, dict[str, tuple[float, list[Reply]]]]:
-    """By clients and method: the seconds in all, and the replies. One method runs at a time, after a warm-up."""
-    counts = {clients: max(arguments.requests, clients) for clients in arguments.clients}
-    warm_up, *clips = servers.fresh_clips(arguments.videos, 1 + sum(counts.values()), folder)
-    runs: dict[int, dict[str, tuple[float, list[Reply]]]] = {clients: {} for clients in counts}
-    for method in arguments.methods:
-        precision, unused = method.removeprefix("engine-"), iter(clips)
-        with _over_http(method, files, arguments) if precision == method else _in_process(precision, arguments) as load:
-            load([warm_up], 1)
-            for clients, count in counts.items():
-                note(f"{method}: {count} requests from {clients} at once")
-                began, replies = time.perf_counter(), load([next(unused) for _ in range(count)], clients)
-                runs[clients][method] = time.perf_counter() - began, replies
+def measure(arguments: argparse.Namespace, folder: Path, files: str) -> Runs:
+    """All methods stay loaded and take turns, a request for each client at a time, so that drift hits them alike."""
+    turns = [clients for clients in arguments.clients for _ in range(math.ceil(arguments.requests / clients))]
+    warm_up, *clips = servers.fresh_clips(arguments.videos, 1 + sum(turns), folder)
+    runs: Runs = {clients: dict.fromkeys(arguments.methods, (0.0, [])) for clients in turns}
+    with ExitStack() as stack:
+        loads = {}
+        for method in arguments.methods:
+            precision = method.removeprefix("engine-")
+            start = _over_http(method, files, arguments) if precision == method else _in_process(precision, arguments)
+            loads[method] = stack.enter_context(start)
+            loads[method]([warm_up])
+        for clients in turns:
+            videos, clips = clips[:clients], clips[clients:]
+            for method, load in loads.items():
+                began, replies = time.perf_counter(), load(videos)
+                seconds, (spent, earlier) = time.perf_counter() - began, runs[clients][method]
+                runs[clients][method] = spent + seconds, earlier + replies
+                note(f"{method}: {clients} at once in {seconds:.1f} s")
     return runs
 
 
-def summary(runs: dict[int, dict[str, tuple[float, list[Reply]]]]) -> str:
+def summary(runs: Runs) -> str:
     """The first method is the baseline."""
     rows = []
     for clients, methods in runs.items():
@@ -123,7 +128,9 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--clients", nargs="+", type=int, default=[1, 4, 16])
-    parser.add_argument("--requests", type=int, default=FEWEST_REQUESTS, help="or one for each client, if that is more")
+    parser.add_argument(
+        "--requests", type=int, default=FEWEST_REQUESTS, help="rounded up to a whole number for each client"
+    )
     parser.add_argument("--num-frames", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--stock-dtype", default="float32", help="give bfloat16 where that is faster")

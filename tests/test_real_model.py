@@ -11,7 +11,7 @@ pytestmark = pytest.mark.real_model
 
 
 def test_every_drafter_gives_stock_tokens():
-    video, question = load_video(sample_clip(), num_frames=1), "Describe this video in detail."
+    video, question = load_video(sample_clip(), num_frames=2), "Describe this video in detail."
     wanted = tiny.Stock(DEFAULT_MODEL).answer(video, question, max_new_tokens=32)
     decoder = VideoSpecDecoder.from_pretrained(device="cpu")
     for drafter in DRAFTERS:
