@@ -128,9 +128,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--clients", nargs="+", type=int, default=[1, 4, 16])
-    parser.add_argument(
-        "--requests", type=int, default=FEWEST_REQUESTS, help="rounded up to a whole number for each client"
-    )
+    parser.add_argument("--requests", type=int, default=FEWEST_REQUESTS, help="rounded up to a multiple of the clients")
     parser.add_argument("--num-frames", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--stock-dtype", default="float32", help="give bfloat16 where that is faster")
