@@ -1,4 +1,4 @@
-"""One rank of test_large_models.py's tensor-parallel run: writes down each family's tokens, plain and drafted."""
+"""One rank of test_large_models.py's tensor-parallel run: answers with each drafter, and writes the tokens down."""
 
 import json
 import os
@@ -17,14 +17,13 @@ if rank == "1":  # left to itself, this rank would plan differently in every rou
     Monitor.now = lambda self: time.perf_counter() + chance.random()
     registry.time_passes = lambda stack, *counts, timed=registry.time_passes: dict.fromkeys(timed(stack, *counts), 1.0)
 
-for folder, block, name in zip(folders[::2], folders[1::2], ["small", "self", "block", "auto"], strict=True):
+for folder, block in zip(folders[::2], folders[1::2], strict=True):
     plain = VideoSpecDecoder.from_pretrained(folder, "none", tensor_parallel=True, keep_ratio=0.75)
     answers[folder] = own = {"key heads": plain._engine.target.stack.layers[0].key_heads}
-    for role, drafter in {"plain": "none", "drafted": name}.items():
-        model = {"small": folder, "block": block, "auto": block}.get(drafter)
+    for drafter, model in [("none", None), ("self", None), ("small", folder), ("block", block), ("auto", block)]:
         decoder = plain.with_drafter(drafter, model, schedule="auto" if drafter == "auto" else "overlapped")
         options = {"num_frames": 2, "max_new_tokens": 10, "min_new_tokens": 10}
-        own[role] = [
+        own[drafter] = [
             decoder.generate(clip, "Why?", do_sample=each, seed=3, **options).token_ids for each in (False, True)
         ]
     own["unseeded"] = plain.generate(clip, "Why?", do_sample=True, **options).token_ids

@@ -48,7 +48,7 @@ def test_two_ranks_give_the_tokens_of_one_process(checkpoint, clip, tmp_path):
     assert first == second
     for folder, tokens in wanted.items():
         assert first[folder]["key heads"] == 1
-        assert first[folder]["plain"] == first[folder]["drafted"] == tokens
+        assert [first[folder][drafter] for drafter in ("none", "self", "small", "block", "auto")] == [tokens] * 5
 
 
 def test_under_torchrun_the_command_speaks_once(checkpoint, clip):
