@@ -50,6 +50,10 @@ class Visitor:
     def press(self, name):
         self.button(name).click()
 
+    def expand(self, section):
+        """By keyboard: a video that is still loading moves the sections below it, and a click would miss."""
+        self.page.get_by_role("button", name=section).press("Enter")
+
     def send(self, path):
         self.page.locator("#file input[type=file]").set_input_files(path)
 

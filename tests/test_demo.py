@@ -90,7 +90,7 @@ def test_typing_neither_cuts_off_work_nor_is_overwritten(demo, plain, clip):
     guest, wanted = demo.visitor(), plain.generate(clip, "Why?", **LENGTH)
     page = guest.page
     guest.upload(clip)
-    page.get_by_role("button", name="Boxes and paths").click()
+    guest.expand("Boxes and paths")
     (query := page.get_by_label("What to locate")).fill("the ball")
 
     def press_enter_in_both():
@@ -182,7 +182,7 @@ def test_on_a_phone_the_player_is_whole_and_the_camera_records(demo, tmp_path):
     expect(video).to_be_in_viewport(ratio=0.99)  # which counts what its ancestors cut off
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
-    page.get_by_role("button", name="Record with your camera").click()
+    guest.expand("Record with your camera")
     page.locator("#camera").get_by_text("Access Webcam").click()
     page.wait_for_function("document.querySelector('#camera video').currentTime")
     page.locator("#camera").get_by_label("start recording").click()
@@ -198,8 +198,10 @@ def test_settings_and_an_example(demo):
     page.get_by_text("A bouncing ball").click()
     expect(guest.status).to_contain_text("Ready: ball.mp4")
     guest.remove()  # which must not delete it
+    expect(guest.button("Ask")).to_be_disabled()
     page.get_by_text("A bouncing ball").click()
-    page.get_by_role("button", name="Settings").click()
+    expect(page.locator("#frames img")).to_have_count(8)
+    guest.expand("Settings")
     page.get_by_label("From", exact=True).fill("soon")
     guest.press("Ask")
     expect(guest.status).to_contain_text("From must be seconds")
@@ -256,7 +258,7 @@ def test_shapes_are_drawn_where_they_were_located_and_a_speck_is_not(demo, plain
     guest = demo.visitor()
     page = guest.page
     guest.upload(clip)
-    page.get_by_role("button", name="Boxes and paths").click()
+    guest.expand("Boxes and paths")
     guest.press("Locate")
     expect(guest.status).to_have_text("Say what to locate first.")
     page.get_by_label("What to locate").fill("the ball")

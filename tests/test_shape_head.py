@@ -174,7 +174,7 @@ def test_the_page_draws_the_heads_box_around_the_light(smol, head, headed, tmp_p
     with chromium() as browser, running_demo(browser, smol, f"--draft-model={head}") as demo:
         guest = demo.visitor()
         guest.upload(path)
-        guest.page.get_by_role("button", name="Boxes and paths").click()
+        guest.expand("Boxes and paths")
         guest.page.get_by_label("What to locate").fill("red")
         guest.press("Locate")
         expect(guest.page.locator("#found")).to_contain_text("not verified")
