@@ -284,12 +284,28 @@ def test_the_speculators_format_gives_the_same_drafts(plain, video, tmp_path, pa
     [
         ({"speculators_model_type": "eagle3"}, "of the kind eagle3"),
         ({"aux_hidden_state_layer_ids": [1, 30]}, "it reads layer 29"),
+        ({"aux_hidden_state_layer_ids": None}, "set its aux_hidden_state_layer_ids"),
+        ({"target_hidden_size": 96}, "a hidden_size other than its target's"),
         ({"transformer_layer_config": {}}, "config.json is damaged"),
     ],
 )
 def test_a_speculator_that_cannot_serve_is_refused(plain, tmp_path, changes, problem):
     with pytest.raises(ParallelVLMError, match=problem):
         plain.with_drafter("auto", as_speculators(random_checkpoint(plain, "dflash"), tmp_path, **changes))
+
+
+def test_a_speculators_layer_config_is_read_in_its_older_form_and_checked(plain, tmp_path):
+    ours, states = random_checkpoint(plain, "dflash"), torch.randn(9, 96)
+    layer = json.loads((as_speculators(ours, tmp_path) / "config.json").read_text())["transformer_layer_config"]
+    older = {"rope_theta": layer.pop("rope_parameters")["rope_theta"]}
+    older["rope_scaling"] = {"type": "mrope", "mrope_section": [2, 3, 3]}
+    theirs = plain.with_drafter("block", as_speculators(ours, tmp_path, transformer_layer_config=layer | older))
+    models = (ours.model(plain._engine.target.stack), theirs._models.block)
+    first, second = (model.draft(model.remember([], states), 7, 6) for model in models)
+    assert first == second
+    short = layer | {"layer_types": ["full_attention"]}
+    with pytest.raises(ParallelVLMError, match="do not fit its config"):
+        plain.with_drafter("block", as_speculators(ours, tmp_path, transformer_layer_config=short))
 
 
 def test_vllms_names_for_windows_and_causality(plain):

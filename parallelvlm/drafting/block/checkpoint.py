@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -111,7 +112,7 @@ class BlockCheckpoint:
         """What it "was made for", if not this target. A published drafter records only the target's shape."""
         layers = text_config.num_hidden_layers  # the `speculators` format does not record this
         settings = {"num_target_layers": layers} | self.config.settings | {"hidden_size": self.config.target_width}
-        target = self.config.ours.get("target", {})
+        target = self.config.made_for
         made_for = f"was made for {target.get('name') or 'another model'}"
         for ours, theirs in {"hidden_size": "hidden_size", "num_target_layers": "num_hidden_layers"}.items():
             if settings.get(ours) != getattr(text_config, theirs):
@@ -134,7 +135,7 @@ class BlockCheckpoint:
             with torch.random.fork_rng([]):  # loading leaves the caller's random numbers alone
                 network = kind(self.config)
             network.load_state_dict(weights)
-        except (RuntimeError, ValueError, KeyError, TypeError) as error:
+        except (RuntimeError, ValueError, KeyError, TypeError, StrictDataclassError) as error:
             problem = " ".join(str(error).split())[:200]
             weights_file = Path(self.source, "model.safetensors")
             raise ParallelVLMError(

@@ -67,6 +67,11 @@ class BlockConfig:
     def ours(self) -> dict[str, Any]:
         return dict(self.settings.get(OURS, {}))
 
+    @property
+    def made_for(self) -> dict[str, Any]:
+        """The target's name, signature and adapter. A published drafter has none."""
+        return dict(self.ours.get("target", {}))
+
     def value(self, name: str, default: Any = None) -> Any:
         """Published configs have these in `dflash_config` or at the top."""
         return self.settings.get("dflash_config", {}).get(name, self.settings.get(name, default))
