@@ -116,10 +116,12 @@ def _blocks_at_hand(target: Checkpoint, required: bool) -> list[BlockCheckpoint]
         with _skipping_damage(), reading(folder / "config.json", REPAIR):
             block = _without_tensors(folder)
             blocks += [block] if _fits(block, target, None, required=False) else []
-    adapter = target.adapter and target.adapter.repository.name  # one for the same weights with another is second best
-    blocks.sort(key=lambda block: block.config.ours.get("target", {}).get("adapter") != adapter)
+    # A fine-tune can have its base model's signature. Then a drafter for either serves the other, but less well.
+    blocks.sort(key=lambda block: block.config.made_for.get("name") != target.name)
     bundled = _without_tensors(BUNDLED)
-    return [*blocks, bundled] if _fits(bundled, target, None, required and not blocks) else blocks
+    blocks += [bundled] if _fits(bundled, target, None, required and not blocks) else []
+    adapter = target.adapter and target.adapter.repository.name
+    return sorted(blocks, key=lambda block: block.config.made_for.get("adapter") != adapter)
 
 
 def _find_block(target: Checkpoint, blocks: list[BlockCheckpoint], required: bool, model: Vlm) -> BlockModel | None:

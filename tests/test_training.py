@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
+from test_block import random_checkpoint
 
 from parallelvlm import VideoSpecDecoder, load_video
 from parallelvlm.cli import main
@@ -26,6 +28,7 @@ from parallelvlm.training.recipe import NetworkRecipe
 from parallelvlm.training.relay import LiveTarget
 from parallelvlm.training.scenes import Take, make_shard, plan_takes
 from parallelvlm.training.shards import read_shard
+from parallelvlm.user_cache import trained_drafters
 
 SMALL = "--takes 1 --answers 12 --num-frames 2 --max-new-tokens 20 --heads 1 --mlp-width 32 --selector-rank 8"
 TAPS = [0, 2]
@@ -130,7 +133,8 @@ def test_a_run_that_is_killed_and_resumed_equals_an_unbroken_one(smol, videos, t
 
     monkeypatch.setattr(teacher, "make_shard", killed_after(make_shard, shards, {2}))
     monkeypatch.setattr(fit.Fit, "save", killed_after(fit.Fit.save, saves, {5, 13}))
-    assert [main(arguments(smol, videos, tmp_path / "broken", more)) for _ in range(4)] == [130, 130, 130, 0]
+    command = arguments(smol, videos, tmp_path / "broken", more)
+    assert [main(own) for own in (command, *[command[:7]] * 3)] == [130, 130, 130, 0]  # with the options left out
     assert (len(shards), len(saves)) == (3, 12 + 3)
     whole, broken = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "broken"))
     torch.testing.assert_close(broken, whole, atol=0, rtol=0)
@@ -158,6 +162,8 @@ def test_a_run_goes_on_from_an_earlier_drafter_with_its_shape(smol, checkpoint, 
     ]:
         assert main([*command, *map(str, more)]) == 2
         assert problem in capsys.readouterr().err
+    (first / "config.json").unlink()  # the run has weights of its own by now
+    assert main([*command, str(second)]) == 0
 
 
 def test_answers_in_eight_bits_are_close_to_the_exact_ones(smol, scene, tmp_path):
@@ -210,11 +216,14 @@ def test_a_bad_video_is_skipped_and_named(smol, videos, tmp_path, capsys):
 
 def test_other_settings_are_refused_and_lose_nothing(checkpoint, smol, videos, tmp_path, capsys):
     assert main(arguments(smol, videos, tmp_path, "--epochs 0.1")) == 0
+    tiny.save_clip((others := shutil.copytree(videos, tmp_path / "others")) / "0.mp4", 7, count=6)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
     for model, out, more, problem in [
         (smol, tmp_path, "--epochs 0.1 --answers 13", "answers=12, not 13"),
         (smol, tmp_path, "--epochs 0.2", "epochs=0.1, not 0.2"),
         (checkpoint("smolvlm", seed=9), tmp_path, "--epochs 0.1", "another model"),
+        (smol, tmp_path, "--takes 2", "other videos or --takes"),
+        (smol, tmp_path, f"--videos {others}", "other videos or --takes"),
         (smol, smol, "", "would overwrite"),
         (smol, tmp_path, "--layers 0", "layers must be"),
     ]:
@@ -273,6 +282,39 @@ def test_with_a_model_alone_it_trains_within_its_minutes_for_auto_to_find(
         (out / name).write_text("[")
         with pytest.warns(UserWarning, match=f"trained drafter is left out.*{name}"):
             assert not VideoSpecDecoder.from_pretrained(smol)._models.block
+
+
+def test_a_stall_publishes_nothing_and_a_further_run_gets_a_folder_of_its_own(
+    smol, tmp_path, monkeypatch, capsys, clock
+):
+    def stalled(*given):
+        clock.seconds += 600
+        make_shard(*given)
+
+    monkeypatch.setenv("PARALLELVLM_CACHE", str(tmp_path))
+    command = ["train", "--model", str(smol), "--minutes", "10", "--max-new-tokens", "20"]
+    with monkeypatch.context() as patch:
+        patch.setattr(teacher, "make_shard", stalled)
+        assert (main([*command, *TINY.split(), "--block-size", "3"]), trained_drafters()) == (2, [])
+    assert "left no time for training" in capsys.readouterr().err
+    assert main(command) == 0
+    (first,) = trained_drafters()
+    assert main([*command, "--start-from", str(first)]) == 0
+    further, _ = trained_drafters()
+    assert further != first
+    assert VideoSpecDecoder.from_pretrained(smol)._models.block.config.block_size == 3
+
+
+def test_auto_prefers_the_models_own_drafter_to_a_fine_tunes_newer_one(smol, tmp_path, monkeypatch):
+    monkeypatch.setenv("PARALLELVLM_CACHE", str(tmp_path))
+    plain = VideoSpecDecoder.from_pretrained(smol, "none")
+    owners = [{"name": str(smol)}, {"name": "a fine-tune"}, {"name": str(smol), "adapter": "a LoRA"}]
+    for age, owner in enumerate(owners):
+        drafter = random_checkpoint(plain)
+        drafter.config.settings["parallelvlm"]["target"] = owner
+        drafter.save(folder := tmp_path / "drafters" / str(age))
+        os.utime(folder / "config.json", (age, age))
+    assert plain.with_drafter("auto")._models.block.config.made_for == owners[0]
 
 
 def test_a_run_that_overruns_leaves_a_drafter_and_can_go_on(smol, videos, tmp_path, monkeypatch, capsys, clock):

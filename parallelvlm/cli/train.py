@@ -85,55 +85,67 @@ def _start(arguments: argparse.Namespace) -> tuple["Vlm", Any]:
     return checkpoint.load(device, dtype, precision=arguments.precision), accelerator
 
 
-def _train_drafter(arguments: argparse.Namespace) -> Any:
-    began, minutes, is_cached = time.monotonic(), arguments.minutes, arguments.out is None
+def _drafter_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those that the user gave. What can be refused without the model is refused here."""
     given = shared.given(arguments, DataRecipe) | shared.given(arguments, NetworkRecipe)
-    if minutes is not None:
-        check_number("minutes", minutes)
+    if arguments.minutes is not None:
+        check_number("minutes", arguments.minutes)
+        given["minutes"] = arguments.minutes
     if arguments.videos:
         list_videos(arguments.videos)
-    out = arguments.out = arguments.out or drafter_folder(arguments.model, arguments.adapter, arguments.revision)
     if arguments.start_from:
         given["start_from"] = str(arguments.start_from.resolve())
-        if arguments.start_from.resolve() == out.resolve():
-            raise OptionError(f"training would overwrite the drafter in {out} that it starts from; give another --out")
-    (target, accelerator), data = _start(arguments), arguments.data or out / "data"
+    return given
+
+
+def _train_drafter(arguments: argparse.Namespace) -> Any:
+    began, is_cached, is_rendered = time.monotonic(), arguments.out is None, arguments.videos is None
+    given = _drafter_options(arguments)
+    model = (arguments.model, arguments.adapter, arguments.revision)
+    out = arguments.out = arguments.out or drafter_folder(*model, given.get("start_from"))
+    if given.get("start_from") == str(out.resolve()):
+        raise OptionError(f"training would overwrite the drafter in {out} that it starts from; give another --out")
+    (target, accelerator), data, state = _start(arguments), arguments.data or out / "data", out / "state"
+    from parallelvlm.training import records
     from parallelvlm.training.budget import Budget
     from parallelvlm.training.plan import estimate, make_plan
-    from parallelvlm.training.records import check_state, recorded_state
     from parallelvlm.training.run import train
     from parallelvlm.training.teacher import Answers
 
-    begun = recorded_state(out / "state")
-    budget = Budget(minutes or begun.get("minutes") or (None if arguments.videos else MINUTES), began, accelerator)
-    check_state(out / "state", {"rendered": not arguments.videos or None, "minutes": budget.minutes})
-    plan = make_plan(target, given, data, out, not arguments.videos, budget)
+    begun, given = records.recorded_state(state), records.recorded_options(state) | given
+    budget = Budget((begun | given).get("minutes") or (MINUTES if is_rendered else None), began, accelerator)
+    records.check_state(state, {"rendered": is_rendered or None, "minutes": budget.minutes})
+    plan = make_plan(target, given, data, out, is_rendered, budget)
+    records.check_state(state, plan.settings)
     answers = Answers(target, arguments.videos, data, plan.data, accelerator)
-    if accelerator.is_main_process and not begun:
-        note(estimate(plan, len(answers.takes), budget, accelerator.num_processes))
+    records.check_videos(state, answers.digest)
+    if accelerator.is_main_process:
+        records.record_options(state, given)
+        if not begun:
+            note(estimate(plan, len(answers.takes), budget, accelerator.num_processes))
     if budget.minutes:
         answers.write_within(budget, plan.pace, begun.get("scenes"))
     else:
         answers.write()
     if report := train(target, answers, out, plan, budget, accelerator):
-        _say_how_it_went(report)
+        _say_how_it_went(report, out)
         if is_cached:
-            note(
-                f"`auto` now uses it for this model. It is in {out}; only a further run needs `data` and `state` there"
-            )
+            note("`auto` now uses it for this model, in place of any other block drafter and of the 4-bit copy")
+            note(f"it is in {out}; delete that folder to go back, or its `data` and `state` to free the space")
         else:
             flags = shlex.join([*_model_flags(arguments), "--draft-model", str(out)])
             note(f"use it with: parallelvlm ask VIDEO {flags}")
     return accelerator
 
 
-def _say_how_it_went(report: dict[str, Any]) -> None:
+def _say_how_it_went(report: dict[str, Any], out: Path) -> None:
     rates, speeds = report["tokens_per_pass"], report["decode_speed_up"]
     note(f"held-out tokens per pass: {rates['tree']:.2f} with trees and {rates['chain']:.2f} with chains")
     if speeds:
         note(f"measured on held-out prompts: it decodes {speeds['block']:.2f} times as fast as no drafter")
     if speeds.get("quantized", 0) > speeds.get("block", 0):
-        note(f"--drafter quantized was faster, at {speeds['quantized']:.2f} times; longer training may overtake it")
+        further = f"train further with more --minutes and --start-from {shlex.quote(str(out))}"
+        note(f"--drafter quantized was faster, at {speeds['quantized']:.2f} times; use that, or {further}")
 
 
 def _train_head(arguments: argparse.Namespace) -> Any:

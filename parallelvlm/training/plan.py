@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from parallelvlm.models import Vlm
 from parallelvlm.training.budget import Budget, Pace
 from parallelvlm.training.learner import shape_of
 from parallelvlm.training.recipe import DataRecipe, NetworkRecipe
-from parallelvlm.training.records import recorded_data, recorded_state
+from parallelvlm.training.records import WEIGHTS, recorded_data, recorded_state
 
 LEAST_SCENES = 8  # a bounded run makes its scenes small enough that it has this many
 FEWEST_ANSWERS = 4
@@ -25,7 +25,14 @@ class Plan(NamedTuple):
     data: DataRecipe
     network: NetworkRecipe
     pace: Pace
-    start: BlockCheckpoint | None  # the drafter whose weights it begins with
+    start_from: str | None  # the folder of the drafter whose weights it begins with
+    start: BlockCheckpoint | None  # that drafter, until the run has saved weights of its own
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What cannot change once training has begun. The relay can be added to a finished run."""
+        network = {name: value for name, value in asdict(self.network).items() if name != "relay_steps"}
+        return network | {"start_from": self.start_from}
 
 
 def suited_to(target: Vlm, is_rendered: bool) -> dict[str, Any]:
@@ -54,10 +61,17 @@ def _open_start(folder: Path, target: Vlm, chosen: Mapping[str, Any]) -> BlockCh
     return start
 
 
+def _defaults_from(start: BlockCheckpoint) -> dict[str, int]:
+    config, vocabulary = start.config, len(start.tensors[VOCABULARY])
+    changeable = {"block_size": config.block_size, "visual_rows": config.visual_rows, "vocabulary": vocabulary}
+    return shape_of(config) | changeable
+
+
 def make_plan(target: Vlm, given: Mapping[str, Any], data: Path, out: Path, is_rendered: bool, budget: Budget) -> Plan:
     chosen = recorded_data(data) | recorded_state(out / "state") | dict(given)
-    start = _open_start(Path(chosen["start_from"]), target, chosen) if chosen.get("start_from") else None
-    settings = suited_to(target, is_rendered) | (shape_of(start.config) if start else {}) | chosen
+    start_from, has_weights = chosen.get("start_from"), (out / "state" / WEIGHTS).exists()
+    start = _open_start(Path(start_from), target, chosen) if start_from and not has_weights else None
+    settings = suited_to(target, is_rendered) | (_defaults_from(start) if start else {}) | chosen
     answers, network = (
         kind(**{field.name: settings[field.name] for field in fields(kind) if field.name in settings})
         for kind in (DataRecipe, NetworkRecipe)
@@ -65,7 +79,7 @@ def make_plan(target: Vlm, given: Mapping[str, Any], data: Path, out: Path, is_r
     assert isinstance(answers, DataRecipe) and isinstance(network, NetworkRecipe)
     pace = Pace.of(target, network, answers.taps)
     if budget.minutes is None or "answers" in chosen:
-        return Plan(answers, network, pace, start)
+        return Plan(answers, network, pace, start_from, start)
 
     tokens = budget.least(budget.left() / (pace.answering + pace.training))
     if budget.least(budget.left() - 4 * answers.max_new_tokens * pace.step) < 0:  # two scenes, and training on one
@@ -73,7 +87,7 @@ def make_plan(target: Vlm, given: Mapping[str, Any], data: Path, out: Path, is_r
     if tokens < FEW_TOKENS:
         warnings.warn("the time allows few answers, so --drafter quantized will probably be faster", stacklevel=1)
     count = max(FEWEST_ANSWERS, int(tokens / LEAST_SCENES / answers.max_new_tokens))
-    return Plan(replace(answers, answers=min(answers.answers, count)), network, pace, start)
+    return Plan(replace(answers, answers=min(answers.answers, count)), network, pace, start_from, start)
 
 
 def estimate(plan: Plan, scenes: int, budget: Budget, processes: int) -> str:

@@ -4,7 +4,6 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
 from functools import lru_cache, partial
 from pathlib import Path
 from statistics import mean
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from parallelvlm.drafting.block.checkpoint import BlockCheckpoint
 from parallelvlm.drafting.block.model import BlockModel
-from parallelvlm.errors import VideoError
+from parallelvlm.errors import ParallelVLMError, VideoError
 from parallelvlm.models import Vlm
 from parallelvlm.runtime import ops
 from parallelvlm.storage import write_json
@@ -24,7 +23,7 @@ from parallelvlm.training.budget import Budget
 from parallelvlm.training.fit import Fit, Losses, drive, has_fast_bfloat16
 from parallelvlm.training.learner import Learner
 from parallelvlm.training.plan import Plan
-from parallelvlm.training.records import FORMAT_VERSION, begin_state, recorded_state
+from parallelvlm.training.records import FORMAT_VERSION, WEIGHTS, begin_state, recorded_state
 from parallelvlm.training.relay import LiveTarget, relay_losses
 from parallelvlm.training.shards import Example
 from parallelvlm.training.speed import decode_speed_ups
@@ -35,6 +34,7 @@ FINAL_ANSWERS = 36
 ANSWERS_A_VISIT = 16
 TIMED_STEPS, OPTIMIZER = 6, 1.1  # a whole step over its forward and backward passes
 TIMED_ANSWERS, TIMED_TOKENS, TIMED_METHODS = 4, 96, 4  # the last is their time in all, in plain answers
+FEWEST_EPOCHS = 0.25  # a run that has time for less stops, since it could never be given more steps
 RELAY_PACE = 0.2  # of the learning rate
 
 
@@ -43,14 +43,14 @@ def train(target: Vlm, answers: Answers, out: Path, plan: Plan, budget: Budget, 
     (training, held_out), recipe = answers.read(), plan.network
     device, state = target.stack.device, out / "state"
     batch = recipe.batch_size * accelerator.num_processes
-    settings = asdict(recipe) | {
+    settings = plan.settings | {
         "answers": len(training),
         "minutes": budget.minutes,
         "rendered": answers.is_rendered or None,
-        "start_from": plan.start.source if plan.start else None,
     }
     relay_steps = recipe.relay_steps
-    del settings["relay_steps"]  # the relay can be added to a finished run
+    if "videos" in (begun := recorded_state(state)) or not begun:  # optional in a state
+        settings["videos"] = answers.digest
     learner = Learner(target, recipe, answers.taps, training)
     if plan.start:
         learner.start_from(plan.start)
@@ -84,10 +84,14 @@ def train(target: Vlm, answers: Answers, out: Path, plan: Plan, budget: Budget, 
 
     steps = max(1, round(recipe.epochs * len(training) / batch))
     if budget.minutes:  # the schedule needs the number of steps, and a resumed run needs the same number
-        steps = int(recorded_state(state).get("steps") or min(steps, _steps_within(budget, learner, plain_losses)))
+        fewest = FEWEST_EPOCHS * min(steps, len(training) / batch)
+        steps = int(begun.get("steps") or min(steps, _steps_within(budget, learner, plain_losses)))
+        if steps < fewest and not begun:
+            remedy = "run the same command again to train on them, or give more --minutes"
+            raise ParallelVLMError(f"the answers are stored, but writing them left no time for training; {remedy}")
         settings |= {"scenes": len(answers.takes), "steps": steps}
     begin_state(state, target, settings, accelerator)
-    fit, live = Fit(learner.network, accelerator, recipe.learning_rate, steps, state / "fit.safetensors"), None
+    fit, live = Fit(learner.network, accelerator, recipe.learning_rate, steps, state / WEIGHTS), None
     drive(fit, plain_losses, "training", check, budget.is_overrun)
     if relay_steps and fit.step == steps:
         live = LiveTarget(target, answers.taps, answers.video_of)
@@ -144,7 +148,7 @@ def _steps_within(budget: Budget, learner: Learner, losses: Losses) -> int:
         ops.synchronize(learner.stack.device)
         seconds.append(time.monotonic() - began)
     learner.network.zero_grad()
-    return max(1, int(budget.least(budget.left() / (mean(seconds[1:]) * OPTIMIZER))))
+    return int(budget.least(budget.left() / (mean(seconds[1:]) * OPTIMIZER)))
 
 
 def _speed_ups(

@@ -1,5 +1,6 @@
 """The first stage of training: the target's answers about each scene, kept on disk."""
 
+import hashlib
 import shutil
 import time
 import warnings
@@ -13,12 +14,18 @@ from parallelvlm.drafting.block.context import tap_layers
 from parallelvlm.errors import ParallelVLMError, VideoError
 from parallelvlm.folders import list_videos
 from parallelvlm.models import Vlm
+from parallelvlm.storage import quick_digest
 from parallelvlm.training.budget import Budget, Pace
 from parallelvlm.training.recipe import DataRecipe
 from parallelvlm.training.records import begin_data
 from parallelvlm.training.scenes import FEW_HELD_OUT, Take, make_shard, plan_takes, read_take, rendered_takes
 from parallelvlm.training.shards import Example, read_shard
 from parallelvlm.video import Video
+
+
+def _digest(videos: Path, takes: list[Take]) -> str:
+    contents = {video: quick_digest(videos / video) for video in {take.video for take in takes}}
+    return hashlib.sha256(str([(take.name, contents[take.video]) for take in takes]).encode()).hexdigest()[:16]
 
 
 class Answers:
@@ -28,6 +35,7 @@ class Answers:
         self.path, self.is_rendered = path, videos is None
         self.taps = tap_layers(len(target.stack.layers), recipe.taps)
         self.takes = plan_takes(list_videos(videos), recipe.takes) if videos else rendered_takes()
+        self.digest = _digest(videos, self.takes) if videos else None
         self._unreadable: set[str] = set()
         # More takes or more videos only add files, so they may change between runs.
         settings = {name: value for name, value in asdict(recipe).items() if name != "takes"}
