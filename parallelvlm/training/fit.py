@@ -16,7 +16,8 @@ from tqdm import tqdm
 from parallelvlm.storage import read_tensors, reading, write_tensors
 
 WARM_UP = 0.04
-CODEBOOK_PACE = 5  # a row is updated only when its token comes up
+# Over the learning rate. A codebook's row is updated only when its token comes up, and the relay joins trained weights.
+PACES = {"codebook": 5, "relay.": 5}
 WEIGHT_DECAY = 0.1
 SAVE_SECONDS = 60
 CHECKS = 4  # on held-out data while training, after the one at the start
@@ -40,7 +41,7 @@ class Fit:
         groups = [
             {
                 "params": [parameter],
-                "peak": learning_rate * (CODEBOOK_PACE if "codebook" in name else 1),
+                "peak": learning_rate * next((pace for part, pace in PACES.items() if part in name), 1),
                 "weight_decay": WEIGHT_DECAY if parameter.ndim == 2 and "codebook" not in name else 0.0,
             }
             for name, parameter in self._parameters.items()

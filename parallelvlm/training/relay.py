@@ -79,11 +79,13 @@ def greedy_chains(learner: Learner, hidden: Tensor, logits: Tensor, anchors: Ten
 def relay_losses(learner: Learner, target: LiveTarget, example: Example, seed: int) -> Iterator[Tensor]:
     """A plain round's loss, and then those of rounds that start where the one before was turned down."""
     memory, last = learner.remember(example), len(example.tokens) - 1
-    order = torch.randperm(len(example.anchors), generator=torch.Generator().manual_seed(seed))
-    anchors, rejection = example.anchors[order[:ANCHORS]], None
+    anchors, rejection = example.anchors, None
     for round_number in range(RELAY_ROUNDS + 1):
         hidden, logits = learner.slots(example, memory, anchors, rejection)
         yield learner.loss(example, anchors, hidden, logits)
+        if round_number == 0:  # it needs no target, so it learns from every anchor, and only a few of them go on
+            few = torch.randperm(len(anchors), generator=torch.Generator().manual_seed(seed))[:ANCHORS]
+            anchors, hidden, logits = anchors[few], hidden[few], logits[few]
         chains = greedy_chains(learner, hidden, logits, example.tokens[anchors])
         slots = torch.arange(chains.shape[1])
         accepted = (chains == example.tokens[(anchors[:, None] + slots + 1).clamp(max=last)]).cumprod(1).sum(1)

@@ -31,11 +31,11 @@ from parallelvlm.training.teacher import Answers
 
 CHECKED_ANSWERS = 24
 FINAL_ANSWERS = 36
-ANSWERS_A_VISIT = 16
+ANSWERS_A_VISIT = 80
 TIMED_STEPS, OPTIMIZER = 6, 1.1  # a whole step over its forward and backward passes
 TIMED_ANSWERS, TIMED_TOKENS, TIMED_METHODS = 4, 96, 4  # the last is their time in all, in plain answers
 FEWEST_EPOCHS = 0.25  # a run that has time for less stops, since it could never be given more steps
-RELAY_PACE = 0.2  # of the learning rate
+RELAY_PACE = 0.2  # of the learning rate, in that stage
 
 
 def train(target: Vlm, answers: Answers, out: Path, plan: Plan, budget: Budget, accelerator: Any) -> dict[str, Any]:
@@ -98,7 +98,7 @@ def train(target: Vlm, answers: Answers, out: Path, plan: Plan, budget: Budget, 
 
         @lru_cache(2)
         def by_scene(epoch: int) -> list[Example]:
-            """A few answers from each scene in turn, since encoding a video costs more than a step does."""
+            """Many answers from each scene in turn, since encoding a video costs more than a step does."""
             scenes: dict[str, list[Example]] = {}
             for example in shuffled(epoch):
                 scenes.setdefault(example.scene, []).append(example)
