@@ -18,6 +18,7 @@ from parallelvlm.training.records import WEIGHTS, recorded_data, recorded_state
 
 LEAST_SCENES = 8  # a bounded run makes its scenes small enough that it has this many
 FEWEST_ANSWERS = 4
+USUAL_LENGTH = 0.6  # of `max_new_tokens`, since many of the questions ask for short answers
 FEW_TOKENS = 50_000  # a drafter that has seen fewer is seldom worth having
 
 
@@ -94,9 +95,9 @@ def estimate(plan: Plan, scenes: int, budget: Budget, processes: int) -> str:
     """A sentence about a run that has nothing stored yet."""
     pace = plan.pace
     tokens = min(
-        scenes * plan.data.answers * plan.data.max_new_tokens,
+        scenes * plan.data.answers * plan.data.max_new_tokens * USUAL_LENGTH,
         processes * budget.left() / (pace.answering + pace.training),
     )
     answering, training = (max(1, round(tokens * own / processes / 60)) for own in (pace.answering, pace.training))
-    work = f"{answering} min to write up to {max(0, round(tokens, -2)):,.0f} tokens of answers"
+    work = f"{answering} min to write {max(0, round(tokens, -2)):,.0f} tokens of answers"
     return f"estimate: about {work}, and {training} min to train on them"
