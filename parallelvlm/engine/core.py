@@ -31,7 +31,9 @@ from parallelvlm.runtime.placement import free_bytes
 from parallelvlm.runtime.stack import TextStack, run_to_end
 from parallelvlm.stats import Progress, Span
 
-PREFILL_SECONDS = 0.05  # between two passes, a prefill begins no new chunk after this long
+# Between two passes, a prefill begins no new chunk after this long. It is several passes' time, since otherwise each
+# answer would end before the next video is encoded, and no pass would be shared.
+CPU_PREFILL_SECONDS, GPU_PREFILL_SECONDS = 0.2, 0.05
 KV_SHARE = 0.5  # of the free memory, for running requests; the rest is for activations and the prefix cache
 
 
@@ -75,6 +77,7 @@ class Engine:
             visual_taps,
             self.scheduler.any_decoding,
         )
+        self._prefill_seconds = CPU_PREFILL_SECONDS if target.stack.device.type == "cpu" else GPU_PREFILL_SECONDS
         self._driver = Driver()
         self._idle_seconds, self._last_step = 0.0, time.perf_counter()
 
@@ -138,7 +141,7 @@ class Engine:
             if decoding:
                 self._decode(decoding)
             if prefilling and not self._prefill_texts(prefilling):
-                self._prefill(prefilling[0], PREFILL_SECONDS if decoding else 0.0)
+                self._prefill(prefilling[0], self._prefill_seconds if decoding else 0.0)
         self._last_step = time.perf_counter()
 
     def _decode(self, batch: Sequence[Request]) -> None:
