@@ -17,7 +17,7 @@ DEFAULT_UNTIL = "\n\n"
 
 
 class ParallelVLM(lmms):  # type: ignore[misc]
-    """`--model_args` takes `pretrained`, the arguments of `from_pretrained`, the video options and `system`."""
+    """`--model_args` takes `pretrained`, the arguments of `from_pretrained`, the frame options and `system`."""
 
     def __init__(
         self, pretrained: str = DEFAULT_MODEL, device: str | None = None, batch_size: object = 1, **options: Any
@@ -40,6 +40,8 @@ class ParallelVLM(lmms):  # type: ignore[misc]
             raise ParallelVLMError("a sample may have one video, or images, or neither")
         processor, text = self._decoder.processor, {"type": "text", "text": prompt.replace("<image>", "")}
         messages = [{"role": "user", "content": [*({"type": "image", "image": image} for image in visuals), text]}]
+        if system := self._about.get("system"):
+            messages.insert(0, {"role": "system", "content": [{"type": "text", "text": system}]})
         inputs = processor.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
         )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import test_sets
+from PIL import Image
 from replies import REPLIES
 
 from parallelvlm import VideoSpecDecoder
@@ -74,9 +75,12 @@ def visuals(doc):
 def test_it_runs_a_local_task_through_the_plug_in(checkpoint, clip, other_clip, tmp_path):
     folder = checkpoint("smolvlm")
     decoder = VideoSpecDecoder.from_pretrained(folder, "none", device="cpu")
-    wanted = [
-        decoder.generate(path, "Why?", num_frames=3, max_new_tokens=12).text.strip() for path in (clip, other_clip)
-    ]
+    picture = {"type": "image", "image": Image.new("RGB", (64, 64), "red")}
+    wanted = []
+    for part in ({"type": "video", "video": clip}, {"type": "video", "video": other_clip}, picture):
+        question = {"role": "user", "content": [part, {"type": "text", "text": "Why?"}]}
+        messages = [{"role": "system", "content": "Be brief"}, question]
+        wanted.append(decoder.generate(messages=messages, num_frames=3, max_new_tokens=12).text.strip())
     rows = [{"video": str(path), "question": "Why?", "answer": wanted[0]} for path in (clip, other_clip, "")]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     (tmp_path / "task.yaml").write_text(TASK.replace("ROWS", str(tmp_path / "rows.json")))
@@ -86,7 +90,7 @@ def test_it_runs_a_local_task_through_the_plug_in(checkpoint, clip, other_clip, 
         "--model",
         "parallelvlm",
         "--model_args",
-        f"pretrained={folder},max_num_frames=3,drafter=self",
+        f"pretrained={folder},max_num_frames=3,drafter=self,system=Be brief",
     ]
     command += [
         "--tasks",
@@ -102,5 +106,5 @@ def test_it_runs_a_local_task_through_the_plug_in(checkpoint, clip, other_clip, 
     logged = [
         json.loads(line) for line in next(tmp_path.glob("out/**/*samples*.jsonl")).read_text().split("\n") if line
     ]
-    assert [sample["filtered_resps"] for sample in logged[:2]] == wanted
+    assert [sample["filtered_resps"] for sample in logged] == wanted
     assert [sample["exact_match"] for sample in logged] == [1, 0, 0]
