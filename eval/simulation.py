@@ -18,8 +18,8 @@ from transformers import GenerationConfig
 from parallelvlm.drafting import DraftContext
 from parallelvlm.drafting.chain import ChainCosts, ChainDrafter, PrefillTimes
 from parallelvlm.drafting.costs import PassCosts, Tally
+from parallelvlm.drafting.history import AnswerHistory
 from parallelvlm.drafting.policy import DraftPolicy
-from parallelvlm.drafting.recycling import SuccessorTable
 from parallelvlm.drafting.small import SmallDrafter
 from parallelvlm.engine.batch import conclude, propose, verify
 from parallelvlm.engine.request import Request
@@ -90,7 +90,7 @@ def prefilled(tokens: int, monitor: Monitor) -> tuple[Request, DraftContext]:
     request = Request(layout, [0], sampler, sampler, monitor)
     request.cache, request.tokens, request.uncommitted = KVCache([]), [0], ([0], 0, 0.0)
     return request, DraftContext(
-        [0], sampler, monitor, layout, request.cache, 1, layout.ids.bool, {}, {}, 0, SuccessorTable()
+        [0], sampler, monitor, layout, request.cache, 1, layout.ids.bool, {}, {}, 0, AnswerHistory()
     )
 
 

@@ -49,12 +49,13 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=int, default=128)
     arguments = parser.parse_args()
     quiet_loading()
-    decoder, answers = VideoSpecDecoder.from_pretrained(arguments.model), defaultdict(list)
+    plain, answers = VideoSpecDecoder.from_pretrained(arguments.model), defaultdict(list)
+    constrained = plain.with_drafter("auto")  # so that neither drafts from the other's answer about the same video
     options = {"max_new_tokens": arguments.max_new_tokens, "do_sample": False}
     for path in arguments.videos:
         note(path)
         video = load_video(path, arguments.num_frames)
-        for name, schema in {"no schema": None, "schema": SCHEMA}.items():
+        for name, decoder, schema in (("no schema", plain, None), ("schema", constrained, SCHEMA)):
             answers[name].append(decoder.generate(video, QUESTION, json_schema=schema, **options))
     header = ["method", "replies", "ended by themselves", "of those, valid", "tokens", "tokens/pass", "ms/token"]
     print(table(header, [[name, *figures(own)] for name, own in answers.items()]))

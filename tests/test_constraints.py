@@ -18,9 +18,12 @@ from test_block import random_checkpoint
 
 from parallelvlm import ParallelVLMError, VideoSpecDecoder
 from parallelvlm.cli import main
-from parallelvlm.drafting import Draft
+from parallelvlm.drafting import Draft, trigrams
+from parallelvlm.drafting.costs import PassCosts
+from parallelvlm.drafting.history import AnswerHistory
+from parallelvlm.drafting.recycling import SuccessorTable
 from parallelvlm.engine.constraints import constrain_draft
-from parallelvlm.engine.constraints.schema import LAYOUT, JsonSchema
+from parallelvlm.engine.constraints.schema import WHITESPACE, JsonSchema
 from parallelvlm.runtime.stack import TextStack
 
 
@@ -65,12 +68,13 @@ def masked_answer(stock, inputs, allowed_after, **options):
     return stock.generate(inputs, logits_processor=[mask], **options)
 
 
-def by_schema(stock, schema):
+def by_schema(stock, schema, lead=" "):
     """A new matcher for every step, so that it never rolls back."""
     tokenizer = from_tokenizer(stock.tokenizer, stock.model.lm_head.out_features)
+    value = json.dumps(schema | {"x-guidance": {"whitespace_pattern": WHITESPACE}})
 
     def allowed_after(answer):
-        matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_json_schema(schema, LAYOUT))
+        matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(f'start: "{lead}" value\nvalue: %json {value}'))
         assert matcher.consume_tokens(answer.tolist())
         return torch.from_numpy(np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)))
 
@@ -129,9 +133,9 @@ def test_drafts_that_stay_on_the_device_are_constrained_too(drafting, video, mon
     assert drafting[name].generate(video, "Why?", json_schema=BALL).token_ids == wanted
 
 
-def test_each_family_and_each_way_of_asking(stock, decoder, video):
+def test_each_family_and_each_way_of_asking(stock, family, decoder, video):
     inputs = stock.inputs(video, "Why?")
-    wanted = masked_answer(stock, inputs, by_schema(stock, BALL), max_new_tokens=80)
+    wanted = masked_answer(stock, inputs, by_schema(stock, BALL, " " * (family == "smolvlm")), max_new_tokens=256)
     stream = decoder.stream(video, "Why?", json_schema=BALL)
     assert json.loads("".join(stream)) == stream.answer.parsed
     answers = [stream.answer, decoder.generate_from_inputs(inputs, json_schema=BALL)]
@@ -143,21 +147,72 @@ def test_each_family_and_each_way_of_asking(stock, decoder, video):
 
 
 def test_forced_tokens_need_no_pass_of_their_own(drafting, video):
-    schema = record(first={"const": "a red ball rolls"}, second={"type": "boolean"}, third={"const": "over the grass"})
+    schema = {"const": "a red ball rolls over the green grass, and then it rolls back again"}
     plain, drafted = (drafting[name].generate(video, "Why?", json_schema=schema).stats for name in ("none", "lookup"))
-    assert plain.target_passes == plain.new_tokens - 1 > 30
+    assert plain.target_passes == plain.new_tokens - 1 > 15
     assert drafted.target_passes <= 3
 
 
-def test_a_draft_loses_what_is_forbidden_and_gains_what_is_forced(drafting):
-    target = drafting["none"]._engine.target
+@pytest.mark.parametrize(("cache_mb", "remembers"), [(64, True), (0, False)])
+def test_later_answers_to_a_schema_take_fewer_passes(smol, video, monkeypatch, cache_mb, remembers):
+    monkeypatch.setattr(PassCosts, "curve", lambda _: [1 + rows / 50 for rows in range(65)])
+    monkeypatch.setattr(SuccessorTable, "learn", lambda *_: None)
+    decoder = VideoSpecDecoder.from_pretrained(smol, "lookup", device="cpu", prefill_cache_mb=cache_mb)
+    first, *_, last = (decoder.generate(video, "Why?", json_schema=BALL).stats.target_passes for _ in range(4))
+    assert (last <= first / 2) == remembers
+
+
+@pytest.fixture(scope="module")
+def target(drafting):
+    return drafting["none"]._engine.target
+
+
+def list_of_one_digit(target):
+    schema = {"type": "array", "items": {"enum": [1, 2]}, "minItems": 1, "maxItems": 1}
+    return JsonSchema(schema, target, [target.tokenizer.eos_token_id]), target.template.text_ids(" [")
+
+
+def test_a_draft_loses_what_is_forbidden_and_gains_what_is_forced(target):
     [one], [two], [x], [comma], [end] = map(target.template.text_ids, "12x,]")
-    eos, answer = target.tokenizer.eos_token_id, target.template.text_ids("[")
-    schema = JsonSchema({"type": "array", "items": {"enum": [1, 2]}, "minItems": 1, "maxItems": 1}, target, [eos])
-    draft = Draft([x, one, comma, two, one], [0, 0, 2, 0, 1], [0.5, 0.3, 0.2, 0.1, 0.1])
-    constrained = constrain_draft(draft, schema, answer, 63)
-    assert (constrained.tokens, constrained.parents) == ([one, end, eos, two, end, eos], [0, 1, 2, 0, 4, 5])
-    assert len(constrain_draft(draft, schema, answer, 2)) == 2
+    draft = Draft([x, one, comma, two, one, end], [0, 0, 2, 0, 1, 2], [0.6, 0.3, 0.2, 0.1, 0.1, 0.1])
+    tree = constrain_draft(draft, *list_of_one_digit(target), AnswerHistory(), 63)
+    assert (tree.tokens, tree.parents) == ([one, end, target.tokenizer.eos_token_id, two], [0, 1, 2, 0])
+    assert tree.chances == pytest.approx([0.75, 0.75, 0.75, 0.25])
+    assert len(constrain_draft(draft, *list_of_one_digit(target), AnswerHistory(), 2)) == 2
+
+
+def test_recycled_tokens_carry_a_draft_on(target):
+    [one], [x], [end] = map(target.template.text_ids, "1x]")
+    history = AnswerHistory()
+    history.successors.learn([one], torch.tensor([[x, end]]), torch.tensor([[0.5, 0.5]]))
+    tree = constrain_draft(Draft.chain([one]), *list_of_one_digit(target), history, 63)
+    assert tree.tokens == [one, end, target.tokenizer.eos_token_id]
+
+
+def test_trigrams_follow_a_change_and_stay_bounded(monkeypatch):
+    monkeypatch.setattr(trigrams, "MAX_PAIRS", 3)
+    table = trigrams.Trigrams()
+    for token in [3] * 1000 + [4] * 100:
+        table.learn([0, 1, 2], [token])
+    assert table.odds_after([9, 1, 2]).keys() == {4} and table.odds_after([1, 2])[4] > 0.8
+    table.learn([5], [6, 7, 8])
+    assert [table.odds_after(pair) for pair in ([1, 2], [5], [6, 7])] == [{}, {6: 1 / 3}, {8: 1 / 3}]
+
+
+@pytest.mark.parametrize("indent", [None, 2, 4, "\t"])
+def test_the_model_may_lay_its_json_out_in_any_usual_way(target, indent):
+    value = {"balls": [{"colour": "red", "rolls": True}] * 2}
+    schema, ids = JsonSchema(Scene, target, [target.tokenizer.eos_token_id]), target.template.text_ids
+    for separators in (None, (",", ":")):
+        answer = ids(" " + json.dumps(value, indent=indent, separators=separators))
+        assert schema.forced(answer) == target.tokenizer.eos_token_id
+
+
+@pytest.mark.parametrize("text", ["  ", " [  ", " [\n\n", " [\n" + " " * 21, " [1] "])
+def test_whitespace_cannot_run_on(target, text):
+    schema, _ = list_of_one_digit(target)
+    assert schema.allowed(target.template.text_ids(text[:-1])) is not None
+    assert schema.allowed(target.template.text_ids(text)) is None
 
 
 class Ball(pydantic.BaseModel):
@@ -186,7 +241,7 @@ def test_a_pydantic_model_is_parsed_into(drafting, video):
 @pytest.mark.parametrize(("cut", "reason"), [({"max_new_tokens": 5}, "length"), ({"stop_strings": ","}, "stop")])
 def test_an_answer_that_is_cut_off_has_no_parsed(drafting, video, cut, reason):
     answer = drafting["auto"].generate(video, "Why?", json_schema=BALL, **cut)
-    assert (answer.finish_reason, answer.parsed, answer.text[:2]) == (reason, None, '{"')
+    assert (answer.finish_reason, answer.parsed, answer.text[0]) == (reason, None, "{")
 
 
 def test_the_constraint_outranks_min_new_tokens(drafting, video):
@@ -202,7 +257,7 @@ def chain_of_references(count, link=lambda reference: record(x=reference)):
 
 @pytest.mark.parametrize(("count", "link"), [(199, lambda to: {"anyOf": [to]}), (249, lambda to: {"items": to})])
 def test_the_deepest_schemas_that_are_let_in_do_not_crash(drafting, video, count, link):
-    assert drafting["none"].generate(video, "Why?", json_schema=chain_of_references(count, link), max_new_tokens=1).text
+    assert drafting["none"].generate(video, "Why?", json_schema=chain_of_references(count, link), max_new_tokens=2).text
 
 
 def test_a_schema_cannot_change_the_separators(drafting, video):
@@ -213,7 +268,7 @@ def test_a_schema_cannot_change_the_separators(drafting, video):
         "maxItems": 2,
         "x-guidance": {"item_separator": ";"},
     }
-    assert drafting["none"].generate(video, "Why?", json_schema=schema).text == "[1, 1]"
+    assert drafting["none"].generate(video, "Why?", json_schema=schema).parsed == [1, 1]
 
 
 @pytest.mark.parametrize(

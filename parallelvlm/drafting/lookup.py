@@ -15,7 +15,6 @@ from parallelvlm.runtime import ops
 
 CHANCES = (0.0, 0.2, 0.35, 0.45, 0.55, 0.65, 0.75, 0.85)  # that a match of this many tokens goes on; a prior
 OCCURRENCES = 24  # only the latest are looked at
-RECYCLED = 0.7  # the chance of a recycled token, as a share of its mean probability
 GAP = -1  # in place of a run of visual placeholders: it matches nothing and is never proposed
 
 Matches = list[tuple[int, int]]  # where the text goes on after each match, and the match's length
@@ -32,7 +31,7 @@ class LookupDrafter(Drafter):
     def __init__(self, placeholder_ids: Sequence[int], context: DraftContext | None = None) -> None:
         self._placeholders, self._text = set(placeholder_ids), [GAP]
         self._places: dict[int, list[int]] = defaultdict(list)
-        self.successors = context.successors if context else SuccessorTable()
+        self.successors = context.history.successors if context else SuccessorTable()
         self._arriving: tuple[Sequence[int], ops.AsyncHostCopy] | None = None  # a pass that was on a GPU
         self.commit(context.ids if context else ())
 
@@ -81,7 +80,7 @@ class LookupDrafter(Drafter):
                 votes[token] += 4**length
                 onward[token].append((place + 1, min(length + 1, len(CHANCES) - 1)))
         chance, total = CHANCES[max((length for _, length in matches), default=0)], sum(votes.values())
-        odds = {token: (1 - chance) * RECYCLED * share for token, share in self.successors.after(last).items()}
+        odds = {token: (1 - chance) * own for token, own in self.successors.odds_after(last).items()}
         for token, vote in votes.items():
             odds[token] = odds.get(token, 0.0) + chance * vote / total
         return ((token, own, (token, onward[token])) for token, own in odds.items())

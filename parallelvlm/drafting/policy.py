@@ -46,14 +46,14 @@ class DraftPolicy:
         self._forced, self._trees, self._candidates = options.drafter != "auto", trees, chains
         self._chains: dict[ChainDrafter, ChainRecord] = {}  # the candidates that were worth starting
         self._rounds: Counter[tuple[str, str]] = Counter()
-        self.listeners = [drafter for drafter in trees if drafter.taps]
+        self.listeners, self.history = [drafter for drafter in trees if drafter.taps], context.history
         self._begin_round()
 
     def _begin_round(self) -> None:
         self._offers: dict[Drafter, Draft | DeviceDraft] = {}  # whole trees, before they are cut
         self._spent: dict[Drafter, float] = {}  # the host's seconds on each
         self._unread: list[DeviceDraft] = []  # the target's pass queues up behind these
-        self._proposed = 0.0  # when the draft was handed over
+        self._began = self._proposed = time.perf_counter()  # the second is when the draft was handed over
         self._driving: ChainDrafter | None = None
 
     @property
@@ -85,6 +85,11 @@ class DraftPolicy:
         chosen = self._choose(room, budget) if may_draft else Draft()
         self._proposed = time.perf_counter()
         return chosen
+
+    def cut(self, tree: Draft, budget: RowBudget) -> Draft:
+        """For a tree that was grown again after `propose`: the nodes that pay for their rows."""
+        spent = (self._proposed - self._began) / self._costs.step_seconds
+        return self._ranks.agree(tree.first(best_size(tree.chances, range(len(tree) + 1), budget.passes, spent)[1]))
 
     def _choose(self, room: int, budget: RowBudget) -> Draft | DeviceDraft:
         """The best tree, unless a token-by-token drafter promises more."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from parallelvlm.drafting.recycling import SuccessorTable
+from parallelvlm.drafting.history import AnswerHistory
 from parallelvlm.models import PromptLayout, Vlm
 from parallelvlm.runtime.cache import KVCache
 from parallelvlm.stats import Monitor
@@ -161,7 +161,7 @@ class DraftContext:
     shared: dict[str, Any]  # by drafter: what it keeps with the video's prefix, for all requests. Each has `nbytes`
     saved: Mapping[str, Any]  # by drafter: what it saved in the request that this one has its reused rows from
     reused: int
-    successors: SuccessorTable  # the engine's, or else this request's own
+    history: AnswerHistory  # the engine's, or else this request's own
 
     @property
     def kept_rows(self) -> float:

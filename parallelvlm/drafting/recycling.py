@@ -8,6 +8,7 @@ SUCCESSORS = 8
 MAX_TOKENS = 20_000  # about 15 MB; those seen least recently go first
 TEMPERATURE = 0.5  # between the model's distribution and its pick
 NEWEST_SHARE = 0.35
+RECYCLED = 0.7  # the chance of a recycled token, as a share of its mean probability
 
 
 def likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -26,6 +27,9 @@ class SuccessorTable:
 
     def after(self, token: int) -> dict[int, float]:
         return self._shares.get(token, {})
+
+    def odds_after(self, token: int) -> dict[int, float]:
+        return {successor: RECYCLED * share for successor, share in self.after(token).items()}
 
     def learn(self, tokens: Sequence[int], successors: Tensor, shares: Tensor) -> None:
         """The last two are from `likeliest`, of the logits after `tokens`."""

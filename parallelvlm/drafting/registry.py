@@ -6,9 +6,9 @@ from typing import Any
 
 from parallelvlm.drafting.chain import ChainDrafter
 from parallelvlm.drafting.costs import PassCosts, Tally, time_passes
+from parallelvlm.drafting.history import AnswerHistory
 from parallelvlm.drafting.policy import DraftPolicy
 from parallelvlm.drafting.protocol import DraftContext, Drafter
-from parallelvlm.drafting.recycling import SuccessorTable
 from parallelvlm.drafting.trees import TreeRecord
 from parallelvlm.models import Vlm
 from parallelvlm.options import DRAFTER_CLASSES, DraftOptions
@@ -30,7 +30,7 @@ class DrafterRegistry:
         self._chains = {kind: Tally(kind.agreement) for kind in self._models if issubclass(kind, ChainDrafter)}
         self._trees = {kind: TreeRecord() for kind in self._models if kind not in self._chains}
         self.costs = PassCosts(time_passes(target.stack) if classes else {1: 1.0})  # plain decoding chooses nothing
-        self.successors = SuccessorTable()
+        self.history = AnswerHistory()
         self.seeing_video = {kind.name for kind in self._models if kind.sees_video}
         self.scratch_rows = max((kind.scratch_rows for kind in self._models), default=0)
 

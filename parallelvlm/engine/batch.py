@@ -39,13 +39,15 @@ Pass = Callable[[TextStack, Sequence[Request]], list[Verified]]
 
 def propose(request: Request, budget: RowBudget, drafts_forced: bool = True) -> None:
     """A drafter hears of a verdict only now, after the client could take it, so no token waits for a drafter."""
-    assert request.proposer and request.picker
+    assert request.proposer and request.picker and request.policy
     request.proposer.commit(*request.uncommitted)
     room = request.picker.max_new_tokens - len(request.tokens) - 1
     request.cache.make_room(1 + min(room, budget.draft_size))  # no drafter's thread is at work now
     draft = request.proposer.propose(room, budget)
     if drafts_forced and (constraint := request.sampler.constraint):
-        draft = constrain_draft(draft.read(), constraint, request.tokens, min(room, budget.draft_size))
+        size = min(room, budget.draft_size)
+        tree = constrain_draft(draft.read(), constraint, request.tokens, request.policy.history, size)
+        draft = request.policy.cut(tree, budget)
     request.draft = draft
 
 
@@ -132,6 +134,8 @@ def conclude(stack: TextStack, request: Request, verified: Verified) -> Verdict:
     verdict = accept(draft, verified.logits, request.tokens, request.picker, verified.picks)
     verdict = verdict.with_logprobs(verified.logits, request.sampler.logprobs)
     request.policy.scored([request.tokens[-1], *draft.tokens], verified.logits)
+    if request.sampler.constraint:
+        request.policy.history.trigrams.learn(request.tokens, verdict.tokens)
     stack.keep_path(request.cache, request.anchor_slot, verdict.rows)
     for listener, states in zip(request.listeners, verified.states, strict=True):
         listener.observe(states)

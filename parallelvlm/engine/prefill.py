@@ -7,10 +7,10 @@ from torch import Tensor
 
 from parallelvlm.drafting import DraftContext
 from parallelvlm.drafting.chain import PrefillTimes
+from parallelvlm.drafting.history import AnswerHistory
 from parallelvlm.drafting.listeners import ListenerTap, StateRecorder
 from parallelvlm.drafting.policy import DraftPolicy
 from parallelvlm.drafting.pruning import TokenScorer
-from parallelvlm.drafting.recycling import SuccessorTable
 from parallelvlm.drafting.registry import DrafterRegistry
 from parallelvlm.engine.prefix import Tail
 from parallelvlm.engine.request import Request
@@ -132,7 +132,7 @@ class Prefiller:
             shared=request.prefix.drafters,
             saved=tail.drafters if tail else {},
             reused=request.reused,
-            successors=self.drafters.successors if self.frame_cache.limit else SuccessorTable(),
+            history=self.drafters.history if self.frame_cache.limit else AnswerHistory(),
         )
         policy = request.policy = self.drafters.policy(context, drafts=bool(request.picker) and not request.proposer)
         request.proposer = request.proposer or policy

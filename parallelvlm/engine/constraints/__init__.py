@@ -1,6 +1,7 @@
 """Constrained decoding: which tokens may come next. The sampler masks by it, and drafts are cut and extended by it."""
 
 from parallelvlm.engine.constraints.choices import Choices
-from parallelvlm.engine.constraints.protocol import Constraint, constrain_draft
+from parallelvlm.engine.constraints.drafts import constrain_draft
+from parallelvlm.engine.constraints.protocol import Constraint
 
 __all__ = ["Choices", "Constraint", "constrain_draft"]

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -42,8 +42,9 @@ class Choices:
             return None
         return torch.zeros(self._vocabulary, dtype=torch.bool).index_fill_(0, torch.tensor(tokens), True)
 
-    def permits(self, answer: Sequence[int], token: int) -> bool:
-        return token in self._following.get(tuple(answer), ())
+    def allowed_of(self, answer: Sequence[int], tokens: Iterable[int]) -> list[int]:
+        following = self._following.get(tuple(answer), ())
+        return [token for token in tokens if token in following]
 
     def forced(self, answer: Sequence[int]) -> int | None:
         tokens = self._following.get(tuple(answer), ())

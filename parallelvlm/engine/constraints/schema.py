@@ -3,7 +3,7 @@
 import json
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,9 +17,9 @@ from parallelvlm.errors import OptionError, ParallelVLMError, first_line
 from parallelvlm.models import Vlm
 from parallelvlm.runtime.prompt import shared_prefix
 
-# As `json.dumps` writes it. Given a choice of whitespace, a small model may write nothing else.
-LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-STRICT: Any = {"lenient": False, "coerce_one_of": False}
+# Between two of JSON's tokens. Denied the line break that it expects after `[`, a model closes the list or fills it
+# with junk. Given no bound, a small one may write nothing but whitespace.
+WHITESPACE = r" |\n[ \t]{0,20}"
 LIMITS = LLParserLimits(verbose_errors=False)
 MAX_DEPTH = 1000  # with references followed. At a few thousand, llguidance overflows its stack and ends the process
 _TOKENIZERS: WeakKeyDictionary[Vlm, dict[tuple[int, ...], LLTokenizer]] = WeakKeyDictionary()  # each takes a second
@@ -66,16 +66,19 @@ def _unenforceable(schema: dict[str, Any]) -> str | None:
     return None
 
 
-class JsonSchema:
-    lead = ""
+def _grammar(schema: dict[str, Any], lead: str) -> str:
+    """In llguidance's Lark. Its options under "x-guidance" are ours to set, since some loosen the schema."""
+    text = json.dumps(schema | {"x-guidance": {"whitespace_pattern": WHITESPACE}}, allow_nan=False)
+    return LLMatcher.grammar_from_lark(f"start: {json.dumps(lead)} %json {text}")
 
+
+class JsonSchema:
     def __init__(self, schema: Any, target: Vlm, eos: Sequence[int]) -> None:
         """`schema` is a dict or a pydantic model."""
-        self._model = None if isinstance(schema, dict) else schema
+        self.lead, self._model = target.template.answer_lead(), None if isinstance(schema, dict) else schema
         try:
             schema = _schema_of(schema) if self._model else schema
-            text = json.dumps(schema | {"x-guidance": {}}, allow_nan=False)  # llguidance's own options are ours to set
-            grammar, problem = LLMatcher.grammar_from_json_schema(text, LAYOUT, STRICT), _unenforceable(schema)
+            grammar, problem = _grammar(schema, self.lead), _unenforceable(schema)
         except (TypeError, ValueError, RuntimeError) as error:
             raise OptionError(f"json_schema is not a JSON schema: {first_line(error)}") from error
         if problem:
@@ -117,11 +120,14 @@ class JsonSchema:
             self._check()
         return torch.from_numpy(np.unpackbits(bits, count=self._vocabulary, bitorder="little").view(bool))
 
-    def permits(self, answer: Sequence[int], token: int) -> bool:
+    def allowed_of(self, answer: Sequence[int], tokens: Iterable[int]) -> list[int]:
         with self._lock:
-            if token >= self._vocabulary or not self._go_to(answer):
-                return False
-            return self._matcher.is_accepting() if token in self._eos else bool(self._matcher.validate_tokens([token]))
+            return list(filter(self._may_follow, tokens)) if self._go_to(answer) else []
+
+    def _may_follow(self, token: int) -> bool:
+        if token in self._eos:
+            return self._matcher.is_accepting()
+        return token < self._vocabulary and bool(self._matcher.validate_tokens([token]))
 
     def forced(self, answer: Sequence[int]) -> int | None:
         with self._lock:
