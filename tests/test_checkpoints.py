@@ -117,6 +117,8 @@ def test_a_template_that_fails_only_on_some_conversations(model, video):
         decoder.generate(video, "Why?", system="Be brief.")
     with pytest.raises(ParallelVLMError, match="leaves out earlier turns"):
         decoder.chat(video, history=[("Why?", "So.")]).ask("And then?")
+    assert decoder.generate(video, "Why?", json_schema={"const": 7}).parsed == 7
+    assert decoder.generate(video, "Why?", choices=["So."]).text == "So."
 
 
 def test_weights_that_cannot_be_read(model, refusal):

@@ -189,6 +189,27 @@ def test_recycled_tokens_carry_a_draft_on(target):
     assert tree.tokens == [one, end, target.tokenizer.eos_token_id]
 
 
+def test_a_drafter_is_not_buried_by_its_runner_ups_or_by_earlier_answers(target):
+    [x], [y], [z] = map(target.template.text_ids, "xyz")
+    string, answer = (
+        JsonSchema({"type": "string"}, target, [target.tokenizer.eos_token_id]),
+        target.template.text_ids(' "'),
+    )
+    history, draft = AnswerHistory(), Draft([x] * 6 + [y] * 6, [*range(6), *range(6)])
+    tree = constrain_draft(draft, string, answer, history, 6)
+    assert (tree.tokens, tree.mask()) == ([x] * 6, None)
+    for _ in range(30):
+        history.trigrams.learn(answer, [z])
+    tree = constrain_draft(draft, string, answer, history, 63)
+    assert tree.tokens[0] == x and tree.chances[0] > 0.4 and tree.child(0, z)
+
+
+def test_draft_size_holds_under_a_constraint(drafting, video):
+    decoder = drafting["none"].with_drafter("lookup", draft_size=2)
+    stats = decoder.generate(video, "Why?", json_schema={"const": "a red ball rolls over the green grass"}).stats
+    assert stats.target_passes == math.ceil((stats.new_tokens - 1) / 3)
+
+
 def test_trigrams_follow_a_change_and_stay_bounded(monkeypatch):
     monkeypatch.setattr(trigrams, "MAX_PAIRS", 3)
     table = trigrams.Trigrams()
@@ -274,7 +295,8 @@ def test_a_schema_cannot_change_the_separators(drafting, video):
 @pytest.mark.parametrize(
     ("options", "problem"),
     [
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "cannot be enforced.*uniqueItems"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, 'enforced: Unimplemented keys: ."uniqueItems".$'),
+        ({"json_schema": {"$ref": "#"}}, "cannot be enforced"),
         ({"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "cannot be enforced.*oneOf"),
         ({"json_schema": {"type": "string", "format": "haiku"}}, "cannot be enforced.*haiku"),

@@ -53,7 +53,8 @@ class DraftPolicy:
         self._offers: dict[Drafter, Draft | DeviceDraft] = {}  # whole trees, before they are cut
         self._spent: dict[Drafter, float] = {}  # the host's seconds on each
         self._unread: list[DeviceDraft] = []  # the target's pass queues up behind these
-        self._began = self._proposed = time.perf_counter()  # the second is when the draft was handed over
+        self._began = time.perf_counter()
+        self._proposed = self._began  # when the draft was handed over
         self._driving: ChainDrafter | None = None
 
     @property
@@ -88,8 +89,9 @@ class DraftPolicy:
 
     def cut(self, tree: Draft, budget: RowBudget) -> Draft:
         """For a tree that was grown again after `propose`: the nodes that pay for their rows."""
-        spent = (self._proposed - self._began) / self._costs.step_seconds
-        return self._ranks.agree(tree.first(best_size(tree.chances, range(len(tree) + 1), budget.passes, spent)[1]))
+        spent = (time.perf_counter() - self._began) / self._costs.step_seconds
+        size = best_size(tree.chances, self._tree_sizes(len(tree)), budget.passes, spent)[1]
+        return self._ranks.agree(tree.first(size))
 
     def _choose(self, room: int, budget: RowBudget) -> Draft | DeviceDraft:
         """The best tree, unless a token-by-token drafter promises more."""
@@ -130,8 +132,7 @@ class DraftPolicy:
                 self._ask(drafter, largest)
         offers = [(offer, self._trees[drafter]) for drafter, offer in self._offers.items()]
         tree, spent = JointTree.of(offers, largest), sum(record.cost.value for _, record in offers)
-        sizes = [*self._sizes(len(tree.nodes)), *([] if self._forced and tree.nodes else [0])]
-        rate, size = best_size(tree.chances, sizes, budget.passes, spent)
+        rate, size = best_size(tree.chances, self._tree_sizes(len(tree.nodes)), budget.passes, spent)
         return tree.first(size), rate
 
     def _ask(self, drafter: Drafter, size: int) -> None:
@@ -154,6 +155,9 @@ class DraftPolicy:
     def _sizes(self, largest: int) -> range:
         fixed = self._options.draft_size
         return range(min(fixed, largest), min(fixed, largest) + 1) if fixed else range(1, largest + 1)
+
+    def _tree_sizes(self, nodes: int) -> list[int]:
+        return [*self._sizes(nodes), *([] if self._forced and nodes else [0])]
 
     def _taken(self, draft: Draft | DeviceDraft) -> Draft | DeviceDraft:
         if isinstance(draft, DeviceDraft) and self._ranks.count == 1:

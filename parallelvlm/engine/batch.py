@@ -37,14 +37,14 @@ class Verified(NamedTuple):
 Pass = Callable[[TextStack, Sequence[Request]], list[Verified]]
 
 
-def propose(request: Request, budget: RowBudget, drafts_forced: bool = True) -> None:
+def propose(request: Request, budget: RowBudget, may_draft: bool = True) -> None:
     """A drafter hears of a verdict only now, after the client could take it, so no token waits for a drafter."""
     assert request.proposer and request.picker and request.policy
     request.proposer.commit(*request.uncommitted)
     room = request.picker.max_new_tokens - len(request.tokens) - 1
     request.cache.make_room(1 + min(room, budget.draft_size))  # no drafter's thread is at work now
     draft = request.proposer.propose(room, budget)
-    if drafts_forced and (constraint := request.sampler.constraint):
+    if may_draft and (constraint := request.sampler.constraint):
         size = min(room, budget.draft_size)
         tree = constrain_draft(draft.read(), constraint, request.tokens, request.policy.history, size)
         draft = request.policy.cut(tree, budget)

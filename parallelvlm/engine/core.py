@@ -149,7 +149,7 @@ class Engine:
         for request in batch:
             if request.draft is None:  # else an interrupt cut the last step short
                 with self._isolated(request):
-                    propose(request, budget, drafts_forced=self.options.drafter != "none")
+                    propose(request, budget, may_draft=self.options.drafter != "none")
         if batch := [request for request in batch if not request.is_finished]:
             self._verify(batch)
 

@@ -253,7 +253,10 @@ class Template:
 
     def answer_lead(self) -> str:
         """What the model has learnt to write before an answer: a space, or nothing."""
-        return self._around_answer("?")[0]
+        try:
+            return self._around_answer("?")[0]
+        except ParallelVLMError:  # a template for one turn alone shows no answer
+            return ""
 
     def answer_ids(self, text: str) -> list[int]:
         """An answer's text as if the model had written it."""

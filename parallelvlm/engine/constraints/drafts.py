@@ -7,7 +7,8 @@ from parallelvlm.drafting import Draft
 from parallelvlm.drafting.history import AnswerHistory
 from parallelvlm.engine.constraints.protocol import Constraint
 
-UNLIKELY = 0.05  # each node costs a call of the constraint, so only a drafter's own take a tree below this chance
+UNLIKELY = 0.05  # each node costs a call of the constraint, so a tree usually ends at this chance
+RUNNER_UP = 0.15  # its odds beside the first choice's, in a draft that gives no chances
 
 Odds = dict[int, float]  # by token; what they lack of 1 is the chance of any other token
 
@@ -26,14 +27,11 @@ def constrain_draft(
     `history` carries the tree on where the drafter's ends. Its guesses are weak in free text, but between JSON's values
     few of them are allowed.
     """
-    least_chance = min([UNLIKELY, *(chance / 2 for chance in draft.chances)])
+    least_chance = min([UNLIKELY, *(chance / 2 for chance in draft.chances)])  # where rows are cheap, trees reach lower
 
     def guesses(node: Node) -> Odds:
-        children = [] if node.row is None else draft.children(node.row)
-        drafted = {draft.tokens[child - 1]: odds for child, odds in children}
-        successors = history.successors.odds_after(node.path[-1])
-        recycled = {token: odds for token, odds in successors.items() if token not in drafted}
-        return _back_off(history.trigrams.odds_after(node.path), _back_off(drafted, recycled))
+        recycled = history.successors.odds_after(node.path[-1])
+        return _either(_back_off(_drafted(draft, node.row), recycled), history.trigrams.odds_after(node.path))
 
     def branches(node: Node) -> Iterator[tuple[int, float, Node]]:
         forced = constraint.forced(node.path)
@@ -46,14 +44,26 @@ def constrain_draft(
     return Draft.grow(Node(list(answer), 0, 1.0), branches, size)
 
 
+def _drafted(draft: Draft, row: int | None) -> Odds:
+    odds: Odds = {}
+    for rank, (child, own) in enumerate([] if row is None else draft.children(row)):
+        odds.setdefault(draft.tokens[child - 1], own if draft.chances else RUNNER_UP**rank)
+    return odds
+
+
 def _rest(odds: Odds) -> float:
     return max(0.0, 1 - sum(odds.values()))
 
 
 def _back_off(first: Odds, second: Odds) -> Odds:
-    """`second` shares out the chance that `first` leaves."""
+    """The other tokens of `second` share the chance that `first` leaves."""
     rest = _rest(first)
-    return {token: first.get(token, 0.0) + rest * second.get(token, 0.0) for token in first | second}
+    return {token: rest * odds for token, odds in second.items()} | first
+
+
+def _either(first: Odds, second: Odds) -> Odds:
+    """As in `Draft.union`, agreement makes a token likelier. The sum may pass 1."""
+    return {token: 1 - (1 - first.get(token, 0.0)) * (1 - second.get(token, 0.0)) for token in first | second}
 
 
 def _renormalise(odds: Odds, constraint: Constraint, path: Sequence[int]) -> Odds:

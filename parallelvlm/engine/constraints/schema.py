@@ -20,6 +20,9 @@ from parallelvlm.runtime.prompt import shared_prefix
 # Between two of JSON's tokens. Denied the line break that it expects after `[`, a model closes the list or fills it
 # with junk. Given no bound, a small one may write nothing but whitespace.
 WHITESPACE = r" |\n[ \t]{0,20}"
+GUIDANCE = {
+    "x-guidance": {"whitespace_pattern": WHITESPACE}
+}  # it replaces a schema's own, which could loosen the rules
 LIMITS = LLParserLimits(verbose_errors=False)
 MAX_DEPTH = 1000  # with references followed. At a few thousand, llguidance overflows its stack and ends the process
 _TOKENIZERS: WeakKeyDictionary[Vlm, dict[tuple[int, ...], LLTokenizer]] = WeakKeyDictionary()  # each takes a second
@@ -66,10 +69,12 @@ def _unenforceable(schema: dict[str, Any]) -> str | None:
     return None
 
 
-def _grammar(schema: dict[str, Any], lead: str) -> str:
-    """In llguidance's Lark. Its options under "x-guidance" are ours to set, since some loosen the schema."""
-    text = json.dumps(schema | {"x-guidance": {"whitespace_pattern": WHITESPACE}}, allow_nan=False)
-    return LLMatcher.grammar_from_lark(f"start: {json.dumps(lead)} %json {text}")
+def _compile(grammar: str, tokenizer: LLTokenizer) -> LLMatcher:
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
+    matcher.compute_bitmask()  # some faults show only now
+    if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+        raise OptionError(f"json_schema cannot be enforced: {' '.join(problem.split())[:300]}")
+    return matcher
 
 
 class JsonSchema:
@@ -78,15 +83,17 @@ class JsonSchema:
         self.lead, self._model = target.template.answer_lead(), None if isinstance(schema, dict) else schema
         try:
             schema = _schema_of(schema) if self._model else schema
-            grammar, problem = _grammar(schema, self.lead), _unenforceable(schema)
+            text = json.dumps(schema | GUIDANCE, allow_nan=False)
+            grammar, problem = LLMatcher.grammar_from_json_schema(text), _unenforceable(schema)
         except (TypeError, ValueError, RuntimeError) as error:
             raise OptionError(f"json_schema is not a JSON schema: {first_line(error)}") from error
         if problem:
             raise OptionError(f"json_schema cannot be enforced: {problem}")
-        self._matcher = LLMatcher(_tokenizer(target, eos), grammar, log_level=0, limits=LIMITS)
-        self._matcher.compute_bitmask()  # some faults show only now
-        if problem := self._matcher.get_error() or "; ".join(self._matcher.get_grammar_warnings()):
-            raise OptionError(f"json_schema cannot be enforced: {' '.join(problem.split())[:300]}")
+        tokenizer = _tokenizer(target, eos)
+        self._matcher = _compile(grammar, tokenizer)  # by itself first, since a lead would hide some of its faults
+        if self.lead:
+            grammar = LLMatcher.grammar_from_lark(f"start: {json.dumps(self.lead)} %json {text}")
+            self._matcher = _compile(grammar, tokenizer)
         self._eos, self._vocabulary = list(eos), target.stack.vocabulary
         self._consumed: list[int] = []
         self._lock = threading.Lock()  # an overlapped drafter asks from its own thread
