@@ -20,9 +20,8 @@ from parallelvlm.runtime.prompt import shared_prefix
 # Between two of JSON's tokens. Denied the line break that it expects after `[`, a model closes the list or fills it
 # with junk. Given no bound, a small one may write nothing but whitespace.
 WHITESPACE = r" |\n[ \t]{0,20}"
-GUIDANCE = {
-    "x-guidance": {"whitespace_pattern": WHITESPACE}
-}  # it replaces a schema's own, which could loosen the rules
+# llguidance's options. They replace a schema's own, which could loosen the rules.
+GUIDANCE = {"x-guidance": {"whitespace_pattern": WHITESPACE}}
 LIMITS = LLParserLimits(verbose_errors=False)
 MAX_DEPTH = 1000  # with references followed. At a few thousand, llguidance overflows its stack and ends the process
 _TOKENIZERS: WeakKeyDictionary[Vlm, dict[tuple[int, ...], LLTokenizer]] = WeakKeyDictionary()  # each takes a second
