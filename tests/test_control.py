@@ -1,5 +1,6 @@
 """What `auto` chooses. The clock is simulated, so nothing here depends on the machine."""
 
+import random
 from functools import partial
 
 import pytest
@@ -56,6 +57,14 @@ def test_passes_correct_a_wrong_start_without_any_plain_step():
     for rows in [3, 3, 64] * 20:
         costs.record(rows, CPU(rows))
     assert costs.curve()[64] / costs.curve()[3] == pytest.approx(CPU(64) / CPU(3), rel=0.1)
+
+
+def test_a_spell_in_which_the_machine_is_slow_leaves_the_ratios_between_passes():
+    costs, chance = PassCosts({rows: CPU(rows) for rows in (1, 2, 4, 8, 16)}), random.Random(0)
+    for slowdown in [1] * 60 + [chance.uniform(1, 4) for _ in range(40)] + [1] * 5:
+        rows = chance.randint(3, 8)
+        costs.record(rows, CPU(rows) * slowdown)
+    assert costs.curve()[3:9] == pytest.approx([CPU(rows) for rows in range(3, 9)], rel=0.03)
 
 
 def test_the_rates_are_the_ideal_schedules():

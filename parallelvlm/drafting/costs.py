@@ -17,13 +17,17 @@ from parallelvlm.runtime.stack import TextStack
 
 TIMED_ROWS = {"cpu": (1, 2, 4, 8, 16), "other": ROW_COUNTS}
 FRESH_PASSES = 8  # a plain step this recent is a fair yardstick for another pass
+# Readings that are remembered. A shared machine's speed changes within a second, but the ratios between passes last.
+STEP_WINDOW, COST_WINDOW = 3, 31
 
 
 class Recent:
     """The median of the last few readings: one stall of the machine changes nothing."""
 
-    def __init__(self, prior: float, summary: Callable[[list[float]], float] = median) -> None:
-        self.value, self._readings, self._summary = prior, deque([prior], maxlen=5), summary
+    def __init__(
+        self, prior: float, summary: Callable[[list[float]], float] = median, window: int = 5, prior_weight: int = 1
+    ) -> None:
+        self.value, self._readings, self._summary = prior, deque([prior] * prior_weight, window), summary
 
     def add(self, reading: float) -> None:
         self._readings.append(reading)
@@ -71,8 +75,8 @@ class PassCosts:
         costs = np.maximum.accumulate([seconds[count] / seconds[1] for count in rows])
         # Past the last count that was timed, suppose the worst: no gain from sharing the weights.
         curve = np.interp(range(MAX_DRAFT_SIZE + 2), [*rows, 64 * rows[-1]], [*costs, 64 * costs[-1]])
-        self._costs = [Recent(float(cost)) for cost in curve]
-        self._step = Recent(seconds[1])
+        self._costs = [Recent(float(cost), window=COST_WINDOW, prior_weight=2) for cost in curve]
+        self._step = Recent(seconds[1], window=STEP_WINDOW)
         self._since_plain = FRESH_PASSES
         # By number of requests: what a pass costs beyond its rows, as each has a cache of its own to read.
         self._overheads: dict[int, Recent] = defaultdict(lambda: Recent(0.0))
