@@ -1,7 +1,7 @@
 """Boxes and paths on rendered scenes: each way of writing them, beside always guessing the mean shape.
 
 python -m parallelvlm.eval.locating render scenes/shapes.jsonl
-parallelvlm train --shapes scenes/shapes.jsonl --out head --num-frames 3
+parallelvlm train --shapes scenes/shapes.jsonl --out head --num-frames 3 --precision fast
 python -m parallelvlm.eval.locating measure head
 """
 
