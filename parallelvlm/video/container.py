@@ -10,6 +10,7 @@ from av.container import InputContainer
 
 from parallelvlm.cores import usable_cores
 from parallelvlm.errors import VideoError
+from parallelvlm.video.cancelling import check_cancelled
 from parallelvlm.video.limits import MAX_FRAME_PIXELS
 from parallelvlm.video.source import Source
 
@@ -64,7 +65,9 @@ def open_container(source: Source) -> Iterator[InputContainer]:
 def packets(container: InputContainer, *streams: av.VideoStream) -> Iterator[av.Packet]:  # type: ignore[type-arg]
     """Up to any damage that stops the demuxer. A stream that appears in mid-file can make PyAV raise IndexError."""
     with suppress(av.FFmpegError, IndexError):
-        yield from container.demux(*streams)
+        for packet in container.demux(*streams):
+            check_cancelled()
+            yield packet
 
 
 def _decoder(stream: av.VideoStream) -> av.VideoCodecContext:
