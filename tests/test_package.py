@@ -1,13 +1,22 @@
 """What an installed user gets."""
 
+import ast
 import os
 import shutil
 import subprocess
 import sys
 import zipfile
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 ROOT = Path(__file__).parents[1]
 
@@ -60,3 +69,48 @@ def test_asking_loads_nothing_that_only_other_commands_need(smol):
     loaded = subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
     assert "torch" in loaded
     assert [name for name in unused if name in loaded] == []
+
+
+DISTRIBUTIONS = {"PIL": "pillow", "bs4": "beautifulsoup4", "llama_cpp": "llama-cpp-python"}  # where the names differ
+EXTRAS = {  # the files that may import from each extra
+    "serve": ("parallelvlm/server/*", "parallelvlm/cli/serve.py", "eval/servers.py", "eval/soak.py"),
+    "demo": ("demos/*",),
+    "decord": ("parallelvlm/video/with_decord.py", "eval/reading.py"),
+    "lmms-eval": ("eval/lmms*.py",),
+    "llama-cpp": ("eval/llamacpp.py",),
+    "openvino": ("eval/tower.py",),
+    "dev": ("tests/*", "eval/structured.py"),
+}
+
+
+def imported_distributions(path):
+    modules = set()
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            modules |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            modules.add(node.module)
+    own = {"parallelvlm", *(entry.stem for entry in (ROOT / "tests").iterdir())}
+    foreign = {module.partition(".")[0] for module in modules} - own - sys.stdlib_module_names - {"tomllib"}
+    return {canonicalize_name(DISTRIBUTIONS.get(module, module)) for module in foreign}
+
+
+def test_every_import_is_declared_for_those_who_run_it():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+    def installed_by(lines):
+        for requirement in map(Requirement, lines):
+            yield canonicalize_name(requirement.name)
+            for extra in requirement.extras if requirement.name == "parallelvlm" else ():
+                yield from installed_by(project["optional-dependencies"][extra])
+
+    undeclared = {}
+    for path in (
+        path for top in ("parallelvlm", "kernels", "eval", "demos", "tests") for path in (ROOT / top).rglob("*.py")
+    ):
+        name = path.resolve().relative_to(ROOT.resolve()).as_posix()
+        extras = [extra for extra, patterns in EXTRAS.items() if any(fnmatch(name, each) for each in patterns)]
+        declared = set(installed_by([*project["dependencies"], f"parallelvlm[{','.join(extras)}]"]))
+        if missing := imported_distributions(path) - declared:
+            undeclared[name] = missing
+    assert undeclared == {}
