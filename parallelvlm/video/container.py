@@ -12,6 +12,7 @@ from parallelvlm.cores import usable_cores
 from parallelvlm.errors import VideoError
 from parallelvlm.video.cancelling import check_cancelled
 from parallelvlm.video.limits import MAX_FRAME_PIXELS
+from parallelvlm.video.mjpeg import BareFrames, is_mjpeg
 from parallelvlm.video.source import Source
 
 DECODER_OPTIONS = {"max_pixels": str(MAX_FRAME_PIXELS)}
@@ -46,10 +47,13 @@ def open_container(source: Source) -> Iterator[InputContainer]:
     # FFmpeg gets bytes and no name: it would take "12:30.mp4" for an address. With no protocol
     # allowed, a playlist or a concat script cannot make it open anything else.
     with source.open() as file:
+        bare = is_mjpeg(file)
+        file.seek(0)
         try:
             container = av.open(
-                _Nameless(file),
+                BareFrames(file) if bare else _Nameless(file),
                 "r",
+                format="mjpeg" if bare else None,
                 options=DECODER_OPTIONS,
                 container_options={"protocol_whitelist": "none"},
                 metadata_errors="ignore",

@@ -15,6 +15,7 @@ from parallelvlm.errors import VideoError, first_line
 from parallelvlm.options import FrameOptions
 from parallelvlm.video import hdr, limits
 from parallelvlm.video.frames import Video, sample, scaled, stacked
+from parallelvlm.video.mjpeg import is_mjpeg
 from parallelvlm.video.rgb import as_shown
 from parallelvlm.video.source import Source
 
@@ -74,8 +75,9 @@ def _is_ours(picture: Image.Image, source: Source) -> bool:
         return picture.mode not in ("I", "F")  # 32 bits have no agreed white
     if picture.format == "PNG":  # it may be animated, HDR, or the first of many
         return not re.search(rb"\0\0\0(\x08acTL|\x04cICP)|IEND....\x89PNG", source.head(LOOK_AHEAD), re.DOTALL)
-    if picture.format == "JPEG" and not {"mp", "exif"} & picture.info.keys():
-        return b"\xff\xd9\xff\xd8" not in source.head(LOOK_AHEAD)  # one after another, they are a video
+    if picture.format in ("JPEG", "MPO"):
+        with source.open() as file:
+            return not is_mjpeg(file)
     if picture.format == "BMP":  # its header has its length, after which another may follow
         length = int.from_bytes(source.head(6)[2:], "little")
         return not 0 < length < LOOK_AHEAD or source.head(length + 2)[length:] != b"BM"
