@@ -25,15 +25,19 @@ def _is_callers(code: Callable[..., Any] | type) -> bool:
     return not all(str(origin).startswith(LIBRARIES) for origin in (named, written))
 
 
+def has_callers_forward(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    put_back = getattr(forward, "__func__", None) is type(module).forward
+    return forward is not None and not put_back and _is_callers(forward)
+
+
 def callers_hooks(model: nn.Module) -> Iterator[Hook]:
     for name, module in model.named_modules():
         for handle, hook in (*module._forward_pre_hooks.items(), *module._forward_hooks.items()):
             if _is_callers(hook):
                 yield Hook(name, "hook", handle)
-        forward = vars(module).get("forward")
-        put_back = getattr(forward, "__func__", None) is type(module).forward
-        if forward and not put_back and _is_callers(forward):
-            yield Hook(name, "replaced forward", id(forward))
+        if has_callers_forward(module):
+            yield Hook(name, "replaced forward", id(module.forward))
         if placing := getattr(module, "_hf_hook", None):  # accelerate calls these from a forward of its own
             for hook in getattr(placing, "hooks", [placing]):
                 if _is_callers(type(hook)):

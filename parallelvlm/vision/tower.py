@@ -7,6 +7,8 @@ and swapping in faster kernels therefore leave the caller's model as it was, eve
 import copy
 from collections.abc import Mapping
 from contextlib import nullcontext
+from functools import partial
+from types import MethodType
 from typing import Any, NoReturn
 
 import torch
@@ -14,9 +16,11 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from parallelvlm.runtime import ops
+from parallelvlm.runtime.hooks import has_callers_forward
 from parallelvlm.runtime.packing import PackedLinear, Packer, is_plain, is_plain_linear
 from parallelvlm.runtime.placement import device_of
 from parallelvlm.vision.int8 import Int8Forward
+from parallelvlm.vision.overflow import OverflowGuard, can_overflow
 from parallelvlm.vision.pausing import pause
 from parallelvlm.vision.windows import WindowedAttention
 
@@ -66,6 +70,21 @@ def _on_pytorch(module: Any) -> nn.Module:
     shadow = _shadow(module)
     for name, child in module.named_children():
         setattr(shadow, name, _on_pytorch(child))
+    return shadow  # type: ignore[no-any-return]
+
+
+def _guarded(tower: Any) -> nn.Module:
+    """A tower whose last block cannot overflow, if it is one that could."""
+    if not can_overflow(tower) or has_callers_forward(tower):
+        return tower  # type: ignore[no-any-return]
+    shadow = _shadow(tower)
+    if hasattr(tower, "_old_forward"):  # accelerate's wrapper, which places the inputs, has to call the shadow
+        if getattr(tower._old_forward, "__func__", None) is not type(tower).forward:
+            return tower  # type: ignore[no-any-return]
+        shadow._old_forward = MethodType(type(tower).forward, shadow)
+        shadow.forward = partial(tower.forward.func, shadow)
+    *blocks, last = tower.blocks
+    shadow.blocks = nn.ModuleList([*blocks, OverflowGuard(last)])
     return shadow  # type: ignore[no-any-return]
 
 
@@ -135,7 +154,7 @@ class Tower:
                     child.embed_tokens.register_forward_hook(lambda _, __, rows: rows.float())
             else:
                 self.parameters += sum(parameter.numel() for parameter in child.parameters())
-                child = _on_kernels(child, packer) if packer else _on_pytorch(child)
+                child = _on_kernels(child, packer) if packer else _guarded(_on_pytorch(child))
             setattr(self.model, name, child)
 
     @torch.no_grad()
