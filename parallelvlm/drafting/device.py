@@ -88,7 +88,7 @@ def continuation(
     """
     if not stack.queues:
         while True:
-            fresh = [sampler.pick(extend(fresh)[0], answer)[0]]
+            fresh = [sampler.best_two(extend(fresh)[0], answer)[0]]
             answer = answer + fresh
             yield fresh[0]
     given: Ids = fresh

@@ -1,5 +1,6 @@
 """The one rule for what is emitted."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from parallelvlm.drafting import Draft
 from parallelvlm.engine.device_sampling import Pick
 from parallelvlm.runtime import ops
+from parallelvlm.runtime.finite import NonFiniteLogits
 from parallelvlm.stats import Logprob
 
 
@@ -36,6 +38,8 @@ class Verdict(NamedTuple):
         every = logits[self.rows].float().log_softmax(1)
         best = every.topk(min(rivals, every.shape[1]))
         own, ids, values = (part.tolist() for part in ops.to_host(every[range(len(every)), self.tokens], *best[::-1]))
+        if any(map(math.isnan, own)):  # `remove_invalid_values` lets a token be picked from such a row
+            raise NonFiniteLogits.of(logits.dtype)
         tops = (list(zip(*pair, strict=True)) for pair in zip(ids, values, strict=True))
         return self._replace(logprobs=list(map(Logprob, self.tokens, own, tops)))
 

@@ -16,6 +16,7 @@ from parallelvlm.engine.device_sampling import Pick
 from parallelvlm.engine.request import Request
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.cache import Segment
+from parallelvlm.runtime.finite import NonFiniteLogits
 from parallelvlm.runtime.prompt import text_positions
 from parallelvlm.runtime.stack import Recorder, TextStack
 
@@ -131,7 +132,14 @@ def conclude(stack: TextStack, request: Request, verified: Verified) -> Verdict:
     """Accepts what the target agrees with, and drops the other rows from the cache."""
     assert request.draft is not None and request.picker and request.policy
     draft, request.draft = request.draft.read(), None
-    verdict = accept(draft, verified.logits, request.tokens, request.picker, verified.picks)
+    try:
+        verdict = accept(draft, verified.logits, request.tokens, request.picker, verified.picks)
+    except NonFiniteLogits:
+        if not draft or request.proposer is not request.policy:  # any other proposer makes no wrong guess
+            raise
+        # The NaN may be a wrong guess's alone. It reaches the other rows through attention, as 0 times NaN is NaN.
+        request.draft = Draft()
+        return conclude(stack, request, *verify(stack, [request]))
     verdict = verdict.with_logprobs(verified.logits, request.sampler.logprobs)
     request.policy.scored([request.tokens[-1], *draft.tokens], verified.logits)
     if request.sampler.constraint:

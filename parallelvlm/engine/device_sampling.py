@@ -9,6 +9,7 @@ from torch import Tensor
 
 from parallelvlm.engine.sampling import Sampler
 from parallelvlm.runtime import ops
+from parallelvlm.runtime.finite import finite_rows
 from parallelvlm.runtime.noise import gumbel
 from parallelvlm.runtime.stack import TextStack
 
@@ -49,7 +50,7 @@ class DeviceSampler:
         return all(isinstance(rule, RULES) for rule in sampler.processors) and not (waits or sampler.constraint)
 
     def read(self, tokens: Tensor, gaps: Tensor) -> list[Pick | None]:
-        """What `queue` gave, once it is on the host. A row that the device could not settle is None."""
+        """What `queue` gave, once it is on the host. A row that is left to the host is None."""
         pairs = zip(tokens.tolist(), gaps.tolist(), strict=True)
         return [None if math.isnan(gap) else (token, gap * self._sampler.temperature) for token, gap in pairs]
 
@@ -58,15 +59,18 @@ class DeviceSampler:
         mask = torch.ones(len(ids), len(ids), dtype=torch.bool).tril() if mask is None else mask
         ids, mask = ops.to_device(ids, self._device), ops.to_device(mask, self._device)
         depths = mask.sum(1) - 1
-        scores = self._processed(logits.to(self._device, torch.float32, copy=True), ids, mask, depths, answer)
-        if self._sampler.seed is None:
-            return _best(scores)
+        scores = logits.to(self._device, torch.float32, copy=True)
+        is_finite = finite_rows(scores)  # the host raises for any other row, but only if the answer reaches it
+        scores = self._processed(scores, ids, mask, depths, answer)
+        tokens, gaps = _best(scores) if self._sampler.seed is None else self._sampled(scores, depths, len(answer))
+        return tokens, gaps.where(is_finite, math.nan)
 
+    def _sampled(self, scores: Tensor, depths: Tensor, written: int) -> tuple[Tensor, Tensor]:
         tokens, scores, too_many_ties = self._top_k(scores)
         scores = self._sampler.tempered(scores)
         for warper in self._sampler.warpers:
             scores = warper(None, scores)
-        keys = [self._sampler.noise_key(len(answer) + depth) for depth in range(len(ids))]
+        keys = [self._sampler.noise_key(written + depth) for depth in range(len(scores))]
         best, gaps = _best(scores + gumbel(ops.to_device(keys, self._device)[depths, None], tokens))
         return tokens.gather(1, best[:, None])[:, 0], gaps.masked_fill(too_many_ties, math.nan)
 

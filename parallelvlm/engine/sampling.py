@@ -13,6 +13,7 @@ from torch import Tensor
 from parallelvlm.engine.constraints import Constraint
 from parallelvlm.errors import OptionError, ParallelVLMError, first_line
 from parallelvlm.options import GenerationOptions
+from parallelvlm.runtime.finite import NonFiniteLogits, is_finite
 from parallelvlm.runtime.noise import gumbel, noise_key
 
 # Settings that change generate's tokens and are not implemented here, with the values that turn them off.
@@ -69,6 +70,7 @@ class Sampler:
         self.temperature = max(float(settings.get("temperature", 1)), COLDEST) if settings.get("do_sample") else 1.0
         self.top_k = min(int(settings["top_k"]), vocabulary)
         self._prompt, self.prompt_length = torch.tensor(prompt), len(prompt)
+        self._repairs_logits = bool(settings.get("remove_invalid_values"))
         self.eos = [] if options.ignore_eos else eos_ids(config)
         try:
             self.processors, self.warpers = _processors(settings, len(prompt), self.eos)
@@ -89,8 +91,10 @@ class Sampler:
         return torch.nn.functional.pad(scores, (0, missing), value=-math.inf) if missing else scores
 
     def scores(self, logits: Tensor, answer: Sequence[int]) -> Tensor:
-        """[vocabulary]: the next token is the highest."""
+        """[vocabulary]: the next token is the highest. Raises if the logits are not finite."""
         scores = self._raw(logits)
+        if not (self._repairs_logits or is_finite(scores)):
+            raise NonFiniteLogits.of(logits.dtype)
         if self.processors:
             ids, batch = self._ids(answer), scores[None]
             for processor in self.processors:
@@ -127,10 +131,17 @@ class Sampler:
 
     def pick(self, logits: Tensor, answer: Sequence[int]) -> tuple[int, float]:
         """The next token, and how far ahead of the runner-up it is, in logits."""
-        token, _, gap = self.best_two(logits, answer)
+        token, _, gap = self._best_two(logits, answer)
         return token, gap
 
     def best_two(self, logits: Tensor, answer: Sequence[int]) -> tuple[int, int, float]:
+        """A drafter's pick, its runner-up and the gap. If its logits are not finite, any guess will do."""
+        try:
+            return self._best_two(logits, answer)
+        except NonFiniteLogits:
+            return self._best_two(torch.zeros_like(logits), answer)
+
+    def _best_two(self, logits: Tensor, answer: Sequence[int]) -> tuple[int, int, float]:
         scores = self.scores(logits, answer).numpy()  # NumPy's argmax is several times quicker
         token = int(scores.argmax())
         best, scores[token] = float(scores[token]), -math.inf

@@ -12,6 +12,7 @@ from parallelvlm.errors import OptionError
 from parallelvlm.kernels.plan import MAX_ROWS
 from parallelvlm.models.template import Template
 from parallelvlm.runtime.cache import KVCache
+from parallelvlm.runtime.finite import NonFiniteLogits, is_finite
 from parallelvlm.runtime.stack import TextStack
 
 Path = tuple[int, ...]
@@ -75,7 +76,10 @@ class Choices:
     def _note(self, path: Path, logits: Tensor) -> None:
         if path in self._forks:
             tokens = self._following[path]
-            self._odds[path] = dict(zip(tokens, logits[tokens].cpu().double().softmax(0).tolist(), strict=True))
+            allowed = logits[tokens].cpu().double()
+            if not is_finite(allowed):
+                raise NonFiniteLogits.of(logits.dtype)
+            self._odds[path] = dict(zip(tokens, allowed.softmax(0).tolist(), strict=True))
 
     @property
     def probabilities(self) -> dict[str, float]:
