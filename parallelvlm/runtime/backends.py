@@ -3,6 +3,7 @@
 import functools
 import os
 import warnings
+from subprocess import CalledProcessError
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from parallelvlm.errors import first_line
 from parallelvlm.kernels.cpu import CpuBackend
 from parallelvlm.kernels.cpu.int8 import Int8Backend
 from parallelvlm.options import check_choice
+from parallelvlm.runtime.cards import missing_headers
 from parallelvlm.runtime.int8_check import check as check_int8
 from parallelvlm.runtime.layers import PackedLayer
 from parallelvlm.runtime.packing import Packer, is_plain_linear
@@ -99,7 +101,8 @@ def _triton_works(decoder: Any, stack: TextStack) -> bool:
         for device in {layer.device for layer in stack.layers}:
             check(Shape.of(decoder, stack.layers[0].key_heads), device, stack.dtype)
     except Exception as error:  # Triton, its compiler and the driver each have errors of their own
-        _warn_once("Triton", first_line(error))
+        cause = missing_headers() if isinstance(error, CalledProcessError) else None
+        _warn_once("Triton", cause or first_line(error))
         return False
     return True
 
