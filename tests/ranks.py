@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 from parallelvlm import VideoSpecDecoder
@@ -20,6 +21,10 @@ if rank == "1":  # left to itself, this rank would plan differently in every rou
 for folder, block in zip(folders[::2], folders[1::2], strict=True):
     plain = VideoSpecDecoder.from_pretrained(folder, "none", tensor_parallel=True, keep_ratio=0.75)
     answers[folder] = own = {"key heads": plain._engine.target.stack.layers[0].key_heads}
+    if find_spec("triton"):
+        from parallelvlm.runtime.triton_stack import TritonLayer
+
+        own["fits the kernels"] = all(map(TritonLayer.fits, plain._engine.target.model.get_decoder().layers))
     for drafter, model in [("none", None), ("self", None), ("small", folder), ("block", block), ("auto", block)]:
         decoder = plain.with_drafter(drafter, model, schedule="auto" if drafter == "auto" else "overlapped")
         options = {"num_frames": 2, "max_new_tokens": 10, "min_new_tokens": 10}

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,8 @@ def test_two_ranks_give_the_tokens_of_one_process(checkpoint, clip, tmp_path):
     for folder, tokens in wanted.items():
         assert first[folder]["key heads"] == 1
         assert [first[folder][drafter] for drafter in ("none", "self", "small", "block", "auto")] == [tokens] * 5
+    if find_spec("triton"):  # the other tiny models' heads are too small for them
+        assert first[str(checkpoint("qwen3", key_heads=2))]["fits the kernels"]
 
 
 def test_under_torchrun_the_command_speaks_once(checkpoint, clip):

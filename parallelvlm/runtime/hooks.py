@@ -10,6 +10,7 @@ from parallelvlm.errors import ParallelVLMError
 
 # These hook a model to record, place or shard what it computes, and never to change it.
 LIBRARIES = ("transformers.", "accelerate.", "torch.", "parallelvlm.")
+SUMS_GRADIENTS = "ReplicatedWithGradAllReduce."  # transformers puts this class's hook on Qwen3's head norms
 
 
 class Hook(NamedTuple):
@@ -42,6 +43,12 @@ def callers_hooks(model: nn.Module) -> Iterator[Hook]:
             for hook in getattr(placing, "hooks", [placing]):
                 if _is_callers(type(hook)):
                     yield Hook(name, "hook", id(hook))
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Any library's too, except the one by which tensor parallelism sums gradients. That leaves the output alone."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return any(_is_callers(hook) or not getattr(hook, "__qualname__", "").startswith(SUMS_GRADIENTS) for hook in hooks)
 
 
 def is_stock_layer(layer: Any) -> bool:

@@ -15,7 +15,7 @@ from parallelvlm.runtime import ops
 from parallelvlm.runtime.adapters import adapted_layers
 from parallelvlm.runtime.cache import KVCache, Segment
 from parallelvlm.runtime.graphs import Replay, can_capture, padded_rows
-from parallelvlm.runtime.hooks import is_stock_layer
+from parallelvlm.runtime.hooks import has_forward_hooks, is_stock_layer
 from parallelvlm.runtime.layers import ModuleLayer, Rows
 from parallelvlm.runtime.packing import is_plain_linear
 from parallelvlm.runtime.placement import is_resident
@@ -85,7 +85,7 @@ class TritonLayer(ModuleLayer):
             is_stock_layer(module)
             and gpu.fits_head(module.self_attn.head_dim)
             and all(is_resident(norm.weight) for norm in norms)
-            and not any(part._forward_hooks or part._forward_pre_hooks for part in (module.mlp, *norms))
+            and not any(map(has_forward_hooks, (module.mlp, *norms)))
         )
 
     def __call__(self, hidden: Tensor, rows: Rows, index: int) -> Tensor:
