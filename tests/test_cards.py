@@ -11,9 +11,11 @@ from torch.nn import functional
 
 from parallelvlm import VideoSpecDecoder
 from parallelvlm.drafting.chain import ChainDrafter
+from parallelvlm.drafting.costs import Recent
 from parallelvlm.eval.methods import run_stock
 from parallelvlm.models.loading import choose_dtype
 from parallelvlm.runtime import ops
+from parallelvlm.runtime.graphs import Replay
 from parallelvlm.stats import Monitor
 from parallelvlm.vision import windows
 
@@ -102,3 +104,37 @@ def test_a_drafter_that_is_cancelled_or_fails_waits_for_what_it_has_queued(monke
     assert is_working.wait(60)
     drafter.close()
     assert events == ["queued", "waited"]
+
+
+def test_a_copy_to_the_host_waits_once_for_each_card(monkeypatch):
+    """Under `device_map`, one request's picks can be on the first card and another's logits on the last."""
+    waits, cards = [], [torch.device("cuda", index) for index in (0, 0, 1)]
+    monkeypatch.setattr(ops, "synchronize", waits.append)
+    ops.to_host(*(SimpleNamespace(device=card, is_cuda=True, to=lambda *_, **__: None) for card in cards))
+    assert sorted(card.index for card in waits) == [0, 1]
+
+
+@pytest.mark.parametrize("drafter", ["self", "lookup"])
+def test_a_round_that_captures_a_graph_is_not_timed(llava, video, monkeypatch, drafter):
+    """Here the clock moves only in passes: by a second in each, and by an hour in the first at each shape."""
+    clock, readings, add = [0.0], [], Recent.add
+    monkeypatch.setattr(Monitor, "now", lambda _: clock[0])
+    monkeypatch.setattr(Recent, "add", lambda recent, reading: readings.append(reading) or add(recent, reading))
+    monkeypatch.setattr("parallelvlm.drafting.registry.time_passes", lambda *_: {1: 1.0, 64: 1.0})
+    decoder = VideoSpecDecoder.from_pretrained(llava, drafter, device="cpu", draft_size=2, schedule="sequential")
+    stack, shapes = decoder._engine.target.stack, set()
+
+    def graphed(hidden, logits=stack.logits):
+        clock[0] += 1 if hidden.shape in shapes else 3600
+        shapes.add(hidden.shape)
+        return [logits(hidden)]
+
+    for questions in ("Why?", ["Why?", "And then?"]):
+        chat = decoder.chat(video)
+        chat.ask("What happens?", max_new_tokens=1)  # a prefill, which no graph runs
+        shapes.clear()
+        replay = Replay(graphed, stack.device, capture=False)
+        with monkeypatch.context() as patch:
+            patch.setattr(stack, "logits", lambda hidden, replay=replay: replay(hidden)[0])
+            chat.ask(questions, max_new_tokens=24, min_new_tokens=24)
+    assert 0 < max(readings) < 10

@@ -11,7 +11,7 @@ import numpy as np
 from parallelvlm.options import MAX_DRAFT_SIZE
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.cache import KVCache
-from parallelvlm.runtime.graphs import ROW_COUNTS
+from parallelvlm.runtime.graphs import ROW_COUNTS, CaptureWatch
 from parallelvlm.runtime.prompt import text_positions
 from parallelvlm.runtime.stack import TextStack
 
@@ -80,6 +80,7 @@ class PassCosts:
         self._since_plain = FRESH_PASSES
         # By number of requests: what a pass costs beyond its rows, as each has a cache of its own to read.
         self._overheads: dict[int, Recent] = defaultdict(lambda: Recent(0.0))
+        self._since_batch = CaptureWatch()
 
     @property
     def step_seconds(self) -> float:
@@ -95,8 +96,10 @@ class PassCosts:
         return RowBudget(requests, [max(cost + overhead, 1) / requests for cost in self.curve()[::requests]])
 
     def record_batch(self, requests: int, rows: int, seconds: float) -> None:
-        curve = self.curve()
-        self._overheads[requests].add(seconds / self.step_seconds - curve[min(rows, len(curve) - 1)])
+        if not self._since_batch.saw_capture:
+            curve = self.curve()
+            self._overheads[requests].add(seconds / self.step_seconds - curve[min(rows, len(curve) - 1)])
+        self._since_batch = CaptureWatch()
 
     def record(self, rows: int, seconds: float) -> None:
         self._since_plain = 0 if rows == 1 else self._since_plain + 1

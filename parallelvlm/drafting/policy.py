@@ -16,6 +16,7 @@ from parallelvlm.drafting.protocol import Draft, DraftContext, Drafter
 from parallelvlm.drafting.rates import ChainRecord, Plan
 from parallelvlm.drafting.trees import JointTree, TreeRecord, best_size
 from parallelvlm.options import DraftOptions
+from parallelvlm.runtime.graphs import CaptureWatch
 from parallelvlm.runtime.placement import Ranks
 
 LONGEST_CHAIN = 15
@@ -56,6 +57,7 @@ class DraftPolicy:
         self._began = time.perf_counter()
         self._proposed = self._began  # when the draft was handed over
         self._driving: ChainDrafter | None = None
+        self._watch = CaptureWatch()
 
     @property
     def _drafters(self) -> list[Drafter]:
@@ -139,7 +141,8 @@ class DraftPolicy:
         began = self._context.monitor.now()
         self._offers[drafter] = self._taken(drafter.propose(size))
         self._spent[drafter] = self._context.monitor.now() - began
-        if isinstance(self._offers[drafter], Draft):  # else the device's part is known only after the round
+        is_whole = isinstance(self._offers[drafter], Draft)  # else the device's part is known only after the round
+        if is_whole and not self._watch.saw_capture:
             self._trees[drafter].cost.add(self._spent[drafter] / self._costs.step_seconds)
 
     def _plan(self, record: ChainRecord, room: int, budget: RowBudget) -> Plan:
@@ -173,14 +176,19 @@ class DraftPolicy:
     def commit(self, tokens: Sequence[int], rows: int = 0, seconds: float = 0.0) -> None:
         """The target emitted `tokens`. If that was in a pass of this request alone, it had `rows` in `seconds`."""
         for tree, record in self._trees.items():
-            if isinstance(offer := self._offers.get(tree, Draft()), DeviceDraft):
-                record.cost.add((self._spent[tree] + offer.host_copy.lag()) / self._costs.step_seconds)
-            record.score(offer.read(), tokens)
+            record.score(self._offers.get(tree, Draft()).read(), tokens)
             tree.commit(tokens)
         for drafter, chain in self._chains.items():
             drafter.commit(tokens)
             right, wrong = drafter.judged
             chain.agreement.add(right, right + wrong)
+        if not self._watch.saw_capture:
+            self._record_times(rows, seconds)
+
+    def _record_times(self, rows: int, seconds: float) -> None:
+        for tree, offer in self._offers.items():
+            if isinstance(offer, DeviceDraft):
+                self._trees[tree].cost.add((self._spent[tree] + offer.host_copy.lag()) / self._costs.step_seconds)
         if (driving := self._driving) and driving.step_seconds:
             self._chains[driving].steps[driving.overlapped].add(driving.step_seconds / self._costs.step_seconds)
         if rows:

@@ -29,7 +29,7 @@ class TreeRecord:
 
     trust: Tally = field(default_factory=lambda: Tally(1.0))  # tokens foreseen over tokens promised
     gain: Tally = field(default_factory=lambda: Tally(1.0))  # tokens foreseen in a round
-    # Of proposing, in plain steps. The least of late, since a GPU's first few proposals each capture a graph.
+    # Of proposing, in plain steps. The least of late, so that one slow proposal does not bench it.
     cost: Recent = field(default_factory=lambda: Recent(0.0, min))
     # The usual chance of its best node, its second best and so on: all there is to cut an unread tree by.
     forecast: list[float] = field(default_factory=lambda: [0.5 / rank for rank in range(1, MAX_DRAFT_SIZE + 1)])

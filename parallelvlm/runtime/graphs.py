@@ -49,6 +49,26 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
+class CaptureWatch:
+    """Tells whether any pass has had its first run since this was made. That run compiles and captures a graph.
+
+    A timing that includes one says nothing of later passes. Any thread's counts, since a capture stops the device.
+    """
+
+    _latest = object()
+
+    def __init__(self) -> None:
+        self._known = CaptureWatch._latest
+
+    @property
+    def saw_capture(self) -> bool:
+        return self._known is not CaptureWatch._latest
+
+    @staticmethod
+    def note_capture() -> None:
+        CaptureWatch._latest = object()
+
+
 @dataclass
 class Buffers:
     inputs: list[Tensor]
@@ -78,17 +98,23 @@ class Replay:
             torch.autocast(self._device.type, enabled=False),
         ):
             shapes = tuple(given.shape for given in inputs)
-            if shapes not in self._buffers:
+            if is_new := shapes not in self._buffers:
                 self._buffers[shapes] = Buffers([given.new_empty(given.shape, device=self._device) for given in inputs])
             buffers = self._buffers[shapes]
             for buffer, given in zip(buffers.inputs, inputs, strict=True):
                 buffer.copy_(given, non_blocking=True)
-            if not self.capture:
-                return self._function(*buffers.inputs)
-            if buffers.graph is None:
-                return self._first_run(buffers)
-            buffers.graph.replay()
-            return [output.clone() for output in buffers.outputs]
+            outputs = self._run(buffers)
+            if is_new:
+                CaptureWatch.note_capture()
+            return outputs
+
+    def _run(self, buffers: Buffers) -> Sequence[Tensor]:
+        if not self.capture:
+            return self._function(*buffers.inputs)
+        if buffers.graph is None:
+            return self._first_run(buffers)
+        buffers.graph.replay()
+        return [output.clone() for output in buffers.outputs]
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

@@ -53,9 +53,10 @@ def to_device(values: Sequence[int] | Tensor, device: torch.device) -> Tensor:
 
 
 def to_host(*tensors: Tensor) -> list[Tensor]:
-    """Tensors of one device, with one wait for them all."""
+    """It waits once for each device that they are on."""
     copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
-    synchronize(tensors[0].device)
+    for device in {tensor.device for tensor in tensors}:
+        synchronize(device)
     return copies
 
 
