@@ -69,9 +69,21 @@ def open_draft_models(
     target: Checkpoint, drafter: str, draft_model: Any, draft_device: str | torch.device | None, loaded: DraftModels
 ) -> Callable[[Vlm], DraftModels]:
     """Returns what loads them beside the target. Those already `loaded` serve unless `draft_model` replaces one."""
+    load = _open_models(target, drafter, draft_model, draft_device, loaded)
+
+    def load_beside(model: Vlm) -> DraftModels:
+        model.adapters.state()  # refuses a target whose weights have changed, before a drafter reads them
+        return load(model)
+
+    return load_beside
+
+
+def _open_models(
+    target: Checkpoint, drafter: str, draft_model: Any, draft_device: str | torch.device | None, loaded: DraftModels
+) -> Callable[[Vlm], DraftModels]:
     if draft_model is not None and _is_head(draft_model, target):  # it serves `locate`, beside any drafter
         load_head = partial(_build, _read_block(draft_model, target), target)
-        load_rest = open_draft_models(target, drafter, None, draft_device, loaded)
+        load_rest = _open_models(target, drafter, None, draft_device, loaded)
         return lambda model: load_rest(model)._replace(head=load_head(model))
     if draft_model is None and drafter == "small" and not loaded.small:
         draft_model = known_drafter(target.name)

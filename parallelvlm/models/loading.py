@@ -21,6 +21,7 @@ from parallelvlm.models.template import template_problem, with_template
 from parallelvlm.models.vlm import Vlm
 from parallelvlm.options import DTYPES, HubOptions, WeightOptions, check_choice
 from parallelvlm.runtime.backends import cpu_backend
+from parallelvlm.runtime.weights import mark_private
 
 DeviceMap = str | dict[str, int | str | torch.device] | None
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # any one holds a vocabulary
@@ -209,6 +210,7 @@ class Checkpoint:
         with self.repository.reading("weights", self.files.name):
             stored = self._half_type() if can_stay_narrow else None
         model = self.load_stock(stored or wanted, **placement)
+        mark_private(model)
         adapter = self.adapter.repository.name if self.adapter else None
         return Vlm(model, self.processor, ours=True, dtype=wanted, precision=precision, adapter=adapter)
 
