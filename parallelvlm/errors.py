@@ -11,6 +11,7 @@ NO_MEMORY = re.compile(r"out of memory|can(?:'t|not) allocate memory|bad_alloc|c
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Control characters, line separators, marks that reorder text, and the bytes of a name that is not UTF-8.
 CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+LONGEST_QUOTE = 400  # characters of another library's message
 
 
 class ParallelVLMError(Exception):
@@ -29,9 +30,34 @@ class Cancelled(ParallelVLMError):
     """An `on_progress` callback stopped the work."""
 
 
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """An error, and then each one that it was raised from."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__
+
+
+def _lines(error: BaseException) -> list[str]:
+    """A message that is empty, or is only a heading, goes on with that of its cause."""
+    lines: list[str] = []
+    for each in causes(error):
+        own = [line.strip() for line in str(each).splitlines() if line.strip()]
+        lines += own or [type(each).__name__ + ":" * (each.__cause__ is not None)]
+        if not lines[-1].endswith(":"):
+            break
+    return lines
+
+
 def first_line(error: BaseException) -> str:
-    """Another library's message, cut to fit in one of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """Another library's whole message as one line. A long one loses its middle, since the cause may come last."""
+    *lines, last = _lines(error)
+    text = " ".join([*(line if line[-1] in ".,:;!?" else f"{line};" for line in lines), last])
+    if len(text) <= LONGEST_QUOTE:
+        return text
+    end = " ... " + text[-LONGEST_QUOTE // 3 :]
+    return text[: LONGEST_QUOTE - len(end)] + end
 
 
 def printable(text: object) -> str:
@@ -55,7 +81,7 @@ def error_number(error: BaseException) -> int | None:
 
 def is_disk_full(error: BaseException) -> bool:
     """Also if another library has wrapped the system's error in one of its own."""
-    return error_number(error) in NO_ROOM or (error.__cause__ is not None and is_disk_full(error.__cause__))
+    return any(error_number(each) in NO_ROOM for each in causes(error))
 
 
 def system_reason(error: BaseException) -> str:

@@ -9,6 +9,7 @@ import transformers as hf
 
 from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder
 from parallelvlm.cli import main
+from parallelvlm.errors import LONGEST_QUOTE, first_line
 from parallelvlm.models.loading import Checkpoint
 from parallelvlm.video import VideoFile
 from parallelvlm.vision.tower import Tower
@@ -122,3 +123,31 @@ def test_inputs_that_cannot_be_served(loaded, smol, video):
     refused("position_ids", loaded.generate_from_inputs, {**inputs, "position_ids": inputs["input_ids"]})
     refused("video tokens", loaded.generate_from_inputs, {**inputs, "pixel_values": inputs["pixel_values"][:, :2]})
     refused("return_tensors", loaded.generate_from_inputs, {"input_ids": [[1, 2]]})
+
+
+def raised_from(error, cause):
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "line"),
+    [
+        (ValueError(" it is  too big\n"), "it is  too big"),
+        (
+            RuntimeError("Errors in loading:\n\tsize mismatch.\r\n\n  Fix it"),
+            "Errors in loading: size mismatch. Fix it",
+        ),
+        (RuntimeError("CUDA error\nthe driver is too old"), "CUDA error; the driver is too old"),
+        (raised_from(ValueError("Bad field:"), TypeError("not an int")), "Bad field: not an int"),
+        (raised_from(ImportError(), OSError("no libcuda")), "ImportError: no libcuda"),
+        (AssertionError(), "AssertionError"),
+    ],
+)
+def test_another_librarys_error_keeps_its_cause_on_one_line(error, line):
+    assert first_line(error) == line
+
+
+def test_a_long_error_keeps_its_start_and_its_end():
+    line = first_line(RuntimeError("Compiling failed:\n" + "a line of source\n" * 10_000 + "Python.h: No such file"))
+    assert (line[:20], line[-22:], len(line)) == ("Compiling failed: a ", "Python.h: No such file", LONGEST_QUOTE)
