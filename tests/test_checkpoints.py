@@ -5,6 +5,10 @@ import json
 import shutil
 
 import pytest
+import tiny
+import torch
+import transformers as hf
+from safetensors.torch import load, save_file
 
 from parallelvlm import ParallelVLMError, VideoSpecDecoder
 from parallelvlm.cli import main
@@ -50,6 +54,72 @@ def change_text_config(model, **changes):
 def test_a_config_that_does_not_fit_the_weights(model, refusal, changes, problem):
     change_text_config(model, **changes)
     assert problem in refusal()
+
+
+def change_layers(model, part, count):
+    config = json.loads((model / "config.json").read_text())
+    config[part].pop("layer_types", None)
+    config[part]["depth" if "depth" in config[part] else "num_hidden_layers"] = count
+    (model / "config.json").write_text(json.dumps(config))
+
+
+def test_a_config_with_too_few_layers_in_the_command(model, refusal):
+    change_layers(model, "text_config", 2)
+    assert "model.language_model.layers has 2 layers, and the weights of layers 2, 3 are left over" in refusal()
+
+
+@pytest.mark.parametrize(
+    ("part", "count", "problem"),
+    [
+        ("text_config", 3, r"_model\.layers has 3 layers, and the weights of layer 3 are left over"),
+        ("vision_config", 1, r"(blocks|encoder\.layers) has 1 layer, and the weights of layer 1 are left over"),
+        ("text_config", 6, r"_model\.layers has 6 layers, and there are no weights for layers 4, 5"),
+    ],
+)
+def test_a_config_with_another_number_of_layers(checkpoint, family, tmp_path, part, count, problem):
+    model = shutil.copytree(checkpoint(family), tmp_path / "model")
+    change_layers(model, part, count)
+    with pytest.raises(ParallelVLMError, match=f"does not fit its weights: .*{problem}"):
+        VideoSpecDecoder.from_pretrained(model, "none", device="cpu")
+
+
+def test_tensors_that_the_model_has_no_use_for_are_harmless(model, checkpoint, video):
+    path = model / "model.safetensors"
+    extra = ["v_head.summary.weight", "mtp.layers.9.fc.weight", "model.layers.1.self_attn.rotary_emb.inv_freq"]
+    extra += ["model.layers.2.self_attn.k_scale", "visual.blocks.0.unused.7.weight", "model.layers.scale"]
+    save_file(load(path.read_bytes()) | {name: torch.ones(2) for name in extra}, path, {"format": "pt"})
+    answer = VideoSpecDecoder.from_pretrained(model, "none", device="cpu").generate(video, "Why?", max_new_tokens=4)
+    assert answer.token_ids == tiny.load_stock(checkpoint("qwen2_5")).answer(video, "Why?", max_new_tokens=4)
+
+
+@pytest.mark.parametrize(
+    ("name", "bits", "skipped", "listed"),
+    [
+        ("qwen2_5", 4, ["model.visual"], ["visual"]),
+        ("qwen2_5", 8, ["model.visual"], ["visual"]),
+        ("qwen2_5", 4, ["model.visual.merger", "model.language_model.layers.1.mlp"], ["merger", "model.layers.1.mlp"]),
+        ("qwen2_5", 4, [], ["visual"]),  # as transformers 5 saves it: the name matched nothing, so all was quantised
+        ("qwen3", 4, ["model.visual"], ["visual"]),
+        ("llava", 4, ["model.vision_tower", "model.multi_modal_projector"], ["vision_tower", "multi_modal_projector"]),
+        ("llava", 4, ["model.language_model.layers.1.mlp"], ["language_model.model.layers.1.mlp"]),
+        ("smolvlm", 4, ["model.vision_model", "model.connector"], ["vision_model", "modality_projection"]),
+    ],
+    ids=str,
+)
+def test_a_quantised_checkpoint_whose_skip_list_has_old_names(checkpoint, tmp_path, name, bits, skipped, listed):
+    pytest.importorskip("bitsandbytes")
+    folder, video = shutil.copytree(checkpoint(name), tmp_path / "model"), tiny.decoded_video(count=2)
+    config = hf.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, llm_int8_skip_modules=["lm_head", *skipped])
+    where = {"device_map": "cpu", "dtype": torch.float32}
+    hf.AutoModelForImageTextToText.from_pretrained(
+        checkpoint(name), quantization_config=config, **where
+    ).save_pretrained(folder)
+    wanted = tiny.Stock(folder).answer(video, "Why?", max_new_tokens=4)
+    settings = json.loads((folder / "config.json").read_text())
+    settings["quantization_config"]["llm_int8_skip_modules"] = ["lm_head", *listed]
+    (folder / "config.json").write_text(json.dumps(settings))
+    decoder = VideoSpecDecoder.from_pretrained(folder, "none", device="cpu")
+    assert decoder.generate(video, "Why?", max_new_tokens=4).token_ids == wanted
 
 
 @pytest.mark.parametrize("names", [["tokenizer.json"], ["tokenizer.json", "tokenizer_config.json"]], ids=str)

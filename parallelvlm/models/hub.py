@@ -1,19 +1,30 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
+import errno
 import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 from transformers import PreTrainedConfig
 from transformers.utils.hub import cached_file
 
-from parallelvlm.errors import OptionError, ParallelVLMError, first_line, is_disk_full, memory_advice
+from parallelvlm.errors import (
+    OptionError,
+    ParallelVLMError,
+    causes,
+    first_line,
+    is_disk_full,
+    memory_advice,
+    system_reason,
+)
 from parallelvlm.options import HubOptions
 from parallelvlm.storage import read_json
 
@@ -24,11 +35,17 @@ JSON_FILES = (
     *("chat_template.json", "model.safetensors.index.json", "adapter_config.json"),
 )
 REPAIR = "copy or download it again"
+UNWRITABLE = (errno.EACCES, errno.EROFS)
 
 
 class _SilentBar(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+
+def _is_missing(error: HfHubHTTPError) -> bool:
+    """To a caller who is not logged in, the hub answers 401 for a repository that does not exist."""
+    return isinstance(error, RepositoryNotFoundError) or error.response.status_code == HTTPStatus.NOT_FOUND
 
 
 @dataclass(frozen=True)
@@ -77,13 +94,13 @@ class Repository:
         try:
             settings = dict(PreTrainedConfig.get_config_dict(self.name, **self.keywords)[0])
         except (OSError, ValueError, TypeError, AttributeError) as error:
-            self._refuse_full_disk(error)
+            self.explain_failed_fetch(error)
             if (path := Path(self.name, "config.json")).is_file():
                 read_json(path, REPAIR)
             if Path(self.name).exists():
                 raise ParallelVLMError(f"{self.name} is not a model's folder: {first_line(error)}") from error
             wanted = f"model with the revision {self.hub.revision}" if self.hub.revision else "model"
-            problem = f"the Hugging Face hub has no such {wanted} or cannot be reached"
+            problem = f"the Hugging Face hub has no such {wanted} (a private one needs a token) or cannot be reached"
             problem = f"the cache has no such {wanted} for local_files_only" if self.hub.local_files_only else problem
             raise ParallelVLMError(f"unknown model: {self.name} is no folder, and {problem}") from error
         if not settings:
@@ -95,6 +112,20 @@ class Repository:
             remedy = "free some space, or set HF_HOME"
             raise ParallelVLMError(f"the disk is too full to fetch {self.name}; {remedy}") from error
 
+    def explain_failed_fetch(self, error: Exception) -> None:
+        """Raises with the true reason, unless that is a missing file or a hub that cannot be reached."""
+        self._refuse_full_disk(error)
+        for cause in causes(error):
+            if isinstance(cause, GatedRepoError):
+                page = f"{constants.ENDPOINT}/{self.name}"
+                remedy = f"accept its terms at {page}, and log in with `hf auth login` or give a token"
+                raise ParallelVLMError(f"{self.name} is gated: {remedy}") from error
+            if isinstance(cause, HfHubHTTPError) and not _is_missing(cause):
+                raise ParallelVLMError(f"the Hugging Face hub refused {self.name}: {first_line(cause)}") from error
+            if isinstance(cause, OSError) and cause.errno in UNWRITABLE and not os.path.lexists(self.name):
+                problem = f"cannot fetch {self.name} into the cache ({system_reason(cause)})"
+                raise ParallelVLMError(f"{problem}; set HF_HOME or cache_dir to a folder of your own") from error
+
     @contextmanager
     def reading(self, part: str, folder: str = "") -> Iterator[None]:
         """transformers raises errors of any type for a damaged file, and seldom says which file it was."""
@@ -105,10 +136,9 @@ class Repository:
         except ParallelVLMError:
             raise
         except Exception as error:
-            self._refuse_full_disk(error)
+            self.explain_failed_fetch(error)
             for file in JSON_FILES:
                 if (path := Path(folder or self.name, file)).is_file():
                     read_json(path, REPAIR)
-            cause = error.__cause__ if first_line(error).endswith(":") and error.__cause__ else error
-            problem = f"there is no {error}" if isinstance(error, KeyError) else first_line(cause)
+            problem = f"there is no {error}" if isinstance(error, KeyError) else first_line(error)
             raise ParallelVLMError(f"cannot load the {part} of {self.name}: {problem}") from error

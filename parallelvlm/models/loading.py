@@ -1,7 +1,6 @@
 """Checkpoints from the hub or a folder. Whatever can be refused is refused before any weight is fetched."""
 
 import os
-import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,7 +15,9 @@ from parallelvlm.errors import OptionError, ParallelVLMError, first_line
 from parallelvlm.models.families import FAMILIES, Family, family_of, unsupported
 from parallelvlm.models.generation_config import check_generation_config
 from parallelvlm.models.hub import Repository
+from parallelvlm.models.load_report import check_load_report
 from parallelvlm.models.lora import Adapter
+from parallelvlm.models.renaming import with_current_skip_list
 from parallelvlm.models.template import template_problem, with_template
 from parallelvlm.models.vlm import Vlm
 from parallelvlm.options import DTYPES, HubOptions, WeightOptions, check_choice
@@ -73,18 +74,26 @@ def _base_and_adapter(given: Repository) -> tuple[Repository, Repository, Adapte
         return base, base.small_files(), adapter
 
 
-def _load_processor(model: Repository, files: Repository, adapter: Adapter | None) -> Any:
-    """An adapter that was saved with its processor gets that one: training may have changed the template."""
-    if adapter:
-        with adapter.repository.reading("tokenizer or processor"):
-            own = adapter.repository.small_files()
-            if all(any(map(own.find, names)) for names in (TOKENIZER_FILES, PROCESSOR_FILES)):
-                return with_template(AutoProcessor.from_pretrained(own.name, **own.keywords))
+def _load_processor(model: Repository, files: Repository) -> Any:
     with model.reading("tokenizer or processor", files.name):
         if not any(map(files.find, TOKENIZER_FILES)):  # transformers would make up an empty one
             problem = f"{model.name} has no tokenizer files, such as tokenizer.json"
             raise ParallelVLMError(f"{problem}; copy them from the model that it was made from")
         return with_template(AutoProcessor.from_pretrained(files.name, **files.keywords))
+
+
+def _processor_for(adapter: Adapter, model: Repository, files: Repository) -> tuple[Any, Any]:
+    """The processor, and the adapter's own tokenizer or None. Training may have changed the template or the tokens."""
+    with adapter.repository.reading("tokenizer or processor"):
+        own = adapter.repository.small_files()
+        if not any(map(own.find, TOKENIZER_FILES)):
+            return _load_processor(model, files), None
+        if any(map(own.find, PROCESSOR_FILES)):
+            processor = with_template(AutoProcessor.from_pretrained(own.name, **own.keywords))
+        else:
+            processor = _load_processor(model, files)
+            processor.tokenizer = AutoTokenizer.from_pretrained(own.name, **own.keywords)
+    return processor, processor.tokenizer
 
 
 def _check_vocabulary(name: str, family: Family, tokenizer: Any) -> None:
@@ -103,15 +112,7 @@ def _load_weights(source: Repository, **options: Any) -> Any:
             name, output_loading_info=True, ignore_mismatched_sizes=True, **source.keywords, **options
         )
     model, report = loaded
-    if mismatched := report["mismatched_keys"]:
-        key, stored, wanted = min(mismatched)
-        size = model.config.get_text_config().vocab_size
-        is_vocabulary = wanted[0] == size and stored[1:] == wanted[1:] and ("embed_tokens" in key or "lm_head" in key)
-        remedy = f"set its vocab_size to {stored[0]}" if is_vocabulary else "use the one that was saved with them"
-        problem = f"{key} is {list(stored)} and not {list(wanted)}"
-        raise ParallelVLMError(f"the config.json of {name} does not fit its weights: {problem}; {remedy}")
-    if missing := sorted(report["missing_keys"]):
-        warnings.warn(f"{name} lacks {len(missing)} tensors, such as {missing[0]}: they are random", stacklevel=3)
+    check_load_report(name, model, report)
     return model
 
 
@@ -145,8 +146,11 @@ class Checkpoint:
             family = family_of(AutoConfig.from_pretrained(files.name, **files.keywords))
             if generation_config := files.find("generation_config.json"):
                 check_generation_config(Path(generation_config))
-        checkpoint = cls(model, family, _load_processor(model, files, adapter), files, weights, adapter)
-        _check_vocabulary(model.name, family, checkpoint.processor.tokenizer)
+        processor, own = _processor_for(adapter, model, files) if adapter else (_load_processor(model, files), None)
+        _check_vocabulary(model.name, family, processor.tokenizer)
+        if adapter:
+            family.config.get_text_config().vocab_size = adapter.vocabulary_size(family, own)
+        checkpoint = cls(model, family, processor, files, weights, adapter)
         if getattr(checkpoint.processor, "chat_template", None):  # `generate_from_inputs` needs none
             checkpoint.check_template()
         return checkpoint
@@ -183,6 +187,7 @@ class Checkpoint:
         """The model as transformers runs it, with any adapter applied."""
         model = _load_weights(
             self.repository,
+            config=self._quantised_config(),
             dtype=dtype,
             attn_implementation=self.weights.attn_implementation,
             quantization_config=self.weights.quantization_config,
@@ -222,10 +227,22 @@ class Checkpoint:
             raise OptionError(f"{ranks} processes cannot share the {heads} key-value heads of {self.name} evenly")
         return ranks
 
+    def _weight_files(self) -> list[str]:
+        return self.files.safetensors_files() or self.repository.safetensors_files()
+
+    def _quantised_config(self) -> Any:
+        """The config of a checkpoint that is stored quantised, with current names in its skip list. Else None."""
+        if not (settings := getattr(self.family.config, "quantization_config", None)):
+            return None
+        with self.repository.reading("weights", self.files.name):
+            config = AutoConfig.from_pretrained(self.files.name, **self.files.keywords)
+            config.quantization_config = with_current_skip_list(settings, self.family, self._weight_files())
+        return config
+
     def _half_type(self) -> torch.dtype | None:
         """The 16-bit type of every stored tensor, if there is one. A config's word for it is not enough."""
         types: set[str] = set()
-        for path in self.files.safetensors_files() or self.repository.safetensors_files():
+        for path in self._weight_files():
             with safe_open(path, "pt") as file:
                 types |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118 - not a dict
         return HALF_TYPES.get(types.pop()) if len(types) == 1 else None

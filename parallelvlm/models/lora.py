@@ -1,18 +1,20 @@
 """LoRA adapters, and peft's other kinds that change weights. peft is imported only when there is one."""
 
-import re
 import warnings
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from parallelvlm.errors import OptionError, ParallelVLMError
+from parallelvlm.models.added_tokens import added_ids, resize_vocabulary, saved_size, trained_ids
 from parallelvlm.models.families import Family
 from parallelvlm.models.hub import REPAIR, Repository
+from parallelvlm.models.renaming import current_name
 from parallelvlm.storage import read_json
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -40,17 +42,24 @@ class Adapter:
     settings: dict[str, Any]  # adapter_config.json
 
     @classmethod
+    def _read(cls, repository: Repository) -> "Adapter | None":
+        path = repository.find("adapter_config.json")
+        return cls(repository, read_json(Path(path), REPAIR)) if path else None
+
+    @classmethod
     def find(cls, repository: Repository) -> "Adapter | None":
         with suppress(OSError, ValueError):  # there is no such repository
-            if path := repository.find("adapter_config.json"):
-                return cls(repository, read_json(Path(path), REPAIR))
+            return cls._read(repository)
         return None
 
     @classmethod
     def open(cls, repository: Repository) -> "Adapter":
-        if not (adapter := cls.find(repository)):
-            raise ParallelVLMError(f"{repository.name} is not an adapter: no adapter_config.json was found there")
-        return adapter
+        try:
+            if adapter := cls._read(repository):
+                return adapter
+        except (OSError, ValueError) as error:
+            repository.explain_failed_fetch(error)
+        raise ParallelVLMError(f"{repository.name} is not an adapter: no adapter_config.json was found there")
 
     def base(self) -> Repository:
         """The model that it was trained on."""
@@ -79,16 +88,27 @@ class Adapter:
             raise ParallelVLMError(f"the adapter {self.repository.name} has no {WEIGHT_FILES[0]}")
         return str(Path(path).parent)
 
-    def _config_for(self, family: Family) -> Any:
-        """A config from before transformers renamed the family's modules may name them in full, or by a pattern."""
+    def _tensors(self) -> dict[str, Tensor]:
         from peft import load_peft_weights
 
-        def today(name: str) -> str:
-            for pattern, replacement in family.renamed:
-                name = re.sub(pattern, replacement, name)
-            return name
+        return dict(load_peft_weights(self._folder(), "cpu"))
 
-        config, keys = self.config(), load_peft_weights(self._folder(), "cpu")
+    def vocabulary_size(self, family: Family, tokenizer: Any) -> int:
+        """How many rows the embedding and the head need. `tokenizer` is the adapter's own, or None."""
+        with self.repository.reading("adapter"):
+            size, used = saved_size(self._tensors()), trained_ids(self.settings)
+            if size is None:
+                used += added_ids(tokenizer) if tokenizer is not None else []
+                size = max([family.config.get_text_config().vocab_size, *(token + 1 for token in used)])
+        if (highest := max(family.placeholder_ids)) >= size:
+            problem = f"the adapter {self.repository.name} has weights for {size} tokens"
+            raise ParallelVLMError(f"{problem}, but the model uses token ids up to {highest}; is it for another model?")
+        return size
+
+    def _config_for(self, family: Family) -> Any:
+        """A config from before transformers renamed the family's modules may name them in full, or by a pattern."""
+        config, keys = self.config(), self._tensors()
+        today = partial(current_name, family)
         modules = {key.removeprefix("base_model.model.").partition(".lora_")[0] for key in keys if ".lora_" in key}
         if modules != set(map(today, modules)):
             if isinstance(config.target_modules, str):
@@ -97,14 +117,20 @@ class Adapter:
             config.modules_to_save = config.modules_to_save and list(map(today, config.modules_to_save))
             for patterns in (config.rank_pattern, config.alpha_pattern):
                 patterns.update({today(name): value for name, value in patterns.items()})
+            if isinstance(tokens := config.trainable_token_indices, dict):
+                config.trainable_token_indices = {today(name): ids for name, ids in tokens.items()}
         return config
 
     def applied_to(self, model: Any, family: Family) -> Any:
-        """It is merged, unless the weights are quantised: those would round most of it away."""
+        """It is merged, unless the weights are quantised: those would round most of it away.
+
+        The model takes the vocabulary size of `family`, which must be the adapter's.
+        """
         from peft import PeftModel
 
         source = self.repository
         with source.reading("adapter"), warnings.catch_warnings():
+            resize_vocabulary(model, family.config.get_text_config().vocab_size)
             options = {"config": self._config_for(family), "key_mapping": dict(family.renamed)}
             warnings.filterwarnings("error", MISFIT)
             try:
