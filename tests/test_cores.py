@@ -1,4 +1,4 @@
-"""Threads keep within a container's CPU quota, and stop spinning while another process wants the cores."""
+"""A control group's CPU quota and memory limit hold, and threads stop spinning while others want the cores."""
 
 import os
 import subprocess
@@ -7,16 +7,31 @@ import threading
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import tiny
 import torch
 
 from parallelvlm import VideoSpecDecoder, cores
 from parallelvlm.kernels.cpu import threads
+from parallelvlm.runtime import placement
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's control groups and scheduler")
 TASKS = Path("/proc/self/task")
-V1 = "4:memory:/\n3:cpu,cpuacct:/docker/1"
+V1 = "4:memory:/docker/1\n3:cpu,cpuacct:/docker/1"
+# Each hierarchy's folder, the group at its top, and its type and options.
+MOUNTS = [
+    ("", "/", "cgroup2 cgroup2 rw"),
+    ("cpu,cpuacct", "/docker/1", "cgroup cgroup rw,cpu,cpuacct"),
+    ("cpuset", "/docker/1", "cgroup cgroup rw,cpuset"),
+    ("memory", "/docker/1", "cgroup cgroup rw,memory"),
+]
+
+
+def quota_v1(folder, microseconds):
+    return {f"{folder}/cpu.cfs_quota_us": str(microseconds), f"{folder}/cpu.cfs_period_us": "100000"}
+
+
 # What /proc/self/cgroup says, the files under /sys/fs/cgroup, and how many of 16 cores that leaves.
 GROUPS = {
     "a container": ("0::/", {"cpu.max": "200000 100000"}, 2),
@@ -25,33 +40,90 @@ GROUPS = {
     "more than there are": ("0::/", {"cpu.max": "6400000 100000"}, 16),
     "no quota": ("0::/", {"cpu.max": "max 100000"}, 16),
     "a parent's": ("0::/pod/own", {"pod/cpu.max": "400000 100000", "pod/own/cpu.max": "800000 100000"}, 4),
-    "version 1": (V1, {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
-    "version 1, no quota": (V1, {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+    "version 1": (V1, quota_v1("cpu,cpuacct", 300000), 3),
+    "version 1, no quota": (V1, quota_v1("cpu,cpuacct", -1), 16),
+    "a service in a container": (f"{V1}/a.service", quota_v1("cpu,cpuacct/a.service", 200000), 2),
+    "a group's namespace": ("3:cpu,cpuacct:/", quota_v1("cpu,cpuacct", 300000), 3),
     "no files": ("0::/", {}, 16),
 }
 
 
 def write_groups(folder, membership, files):
-    for name, text in {"membership": membership, **files}.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text + "\n")
+    """`folder` stands for /proc/self, and the hierarchies are mounted inside it."""
+    top = folder / "control groups"
+    place = str(top).replace(" ", r"\040")
+    mounts = [f"30 20 0:9 {root} {place}/{name} rw shared:9 - {kind}" for name, root, kind in MOUNTS]
+    (folder / "mountinfo").write_bytes(b"20 1 8:1 / /caf\xe9 rw - ext4  rw\n" + "\n".join(mounts).encode())
+    (folder / "cgroup").write_text(membership + "\n")
+    for name, text in files.items():
+        (top / name).parent.mkdir(parents=True, exist_ok=True)
+        (top / name).write_text(f"{text}\n")
 
 
 @pytest.mark.parametrize("case", GROUPS)
 def test_the_quota_bounds_the_cores(tmp_path, monkeypatch, case):
     membership, files, wanted = GROUPS[case]
     write_groups(tmp_path, membership, files)
-    monkeypatch.setattr(cores, "CGROUPS", tmp_path)
-    monkeypatch.setattr(cores, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cores, "PROCESS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
     assert cores.usable_cores.__wrapped__() == wanted
+
+
+def memory_v2(folder, limit, used, stat="", high="max"):
+    files = {"max": limit, "high": high, "current": used, "stat": stat}
+    return {f"{folder}/memory.{name}": text for name, text in files.items()}
+
+
+def memory_v1(folder, limit, used, stat=""):
+    files = {"limit_in_bytes": limit, "usage_in_bytes": used, "stat": stat}
+    return {f"{folder}/memory.{name}": text for name, text in files.items()}
+
+
+SERVICE, UNLIMITED = "0::/a.slice/b.service", 2**63 - 4096
+CACHE_V2 = "anon 100\nfile 850\nshmem 50\ninactive_file 500\nactive_file 300\nfile_mapped 200"
+CACHE_V1 = "inactive_file 1\ntotal_inactive_file 500\ntotal_active_file 300\ntotal_mapped_file 200"
+# As above, with how many of the host's 5000 free bytes are left to a process that holds 70.
+MEMORY = {
+    "a container with other processes": ("0::/", memory_v2(".", 1000, 400), 600),
+    "no limit": ("0::/", memory_v2(".", "max", 400), 5000),
+    "more than there is": ("0::/", memory_v2(".", 9000, 400), 5000),
+    "over the limit": ("0::/", memory_v2(".", 1000, 1010), 0),
+    "MemoryMax": (SERVICE, memory_v2("a.slice/b.service", 1000, 400), 600),
+    "MemoryHigh": (SERVICE, memory_v2("a.slice/b.service", 1000, 400, high=700), 300),
+    "a fuller slice": (SERVICE, memory_v2("a.slice/b.service", 1000, 400) | memory_v2("a.slice", 3000, 2900), 100),
+    "another service's": (SERVICE, memory_v2("a.slice/c.service", 1000, 400), 5000),
+    "cached files": ("0::/", memory_v2(".", 1000, 950, CACHE_V2), 650),
+    "mapped shared memory": ("0::/", memory_v2(".", 1000, 400, "inactive_file 10\nfile_mapped 300"), 600),
+    "only a limit": ("0::/", {"memory.max": 1000}, 930),
+    "version 1": (V1, memory_v1("memory", 1000, 400), 600),
+    "version 1, no limit": (V1, memory_v1("memory", UNLIMITED, 400), 5000),
+    "version 1, a service": ("4:memory:/docker/1/a.service", memory_v1("memory/a.service", 1000, 400), 600),
+    "version 1, cached files": (V1, memory_v1("memory", 1000, 950, CACHE_V1), 650),
+    "version 1, a hidden parent": (V1, memory_v1("memory", UNLIMITED, 400, "hierarchical_memory_limit 900"), 500),
+    "no files": ("0::/", {}, 5000),
+}
+
+
+@pytest.mark.parametrize("case", MEMORY)
+def test_the_tightest_limit_bounds_the_free_memory(tmp_path, monkeypatch, case):
+    membership, files, wanted = MEMORY[case]
+    write_groups(tmp_path, membership, files)
+    monkeypatch.setattr(cores, "PROCESS", tmp_path)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=5000))
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=70))
+    assert placement.free_bytes(torch.device("cpu")) == wanted
+
+
+def test_a_system_with_no_control_groups(tmp_path, monkeypatch):
+    monkeypatch.setattr(cores, "PROCESS", tmp_path)
+    assert cores.control_groups("memory") == []
 
 
 LOAD_UNDER_QUOTA = """
 import pathlib, sys, torch
 from parallelvlm import VideoSpecDecoder
 from parallelvlm import cores
-cores.CGROUPS, cores.MEMBERSHIP = pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[1], "membership")
+cores.PROCESS = pathlib.Path(sys.argv[1])
 torch.set_num_threads(4)  # as on a host with four cores
 VideoSpecDecoder.from_pretrained(sys.argv[2], "none", device="cpu")
 print(torch.get_num_threads())

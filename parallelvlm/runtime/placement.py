@@ -1,20 +1,17 @@
 """Where a model's parts are: on which device, offloaded, or sharded over processes."""
 
 import threading
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
-import psutil
 import torch
 import torch.distributed as dist
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
 from parallelvlm.errors import OptionError
+from parallelvlm.runtime.host_memory import free_host_bytes
 
 Value = TypeVar("Value")
-CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def device_of(module: nn.Module) -> torch.device:
@@ -56,10 +53,7 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError):  # outside a container there is no such file, or it says "max"
-        free = min(free, int(CONTAINER_LIMIT.read_text("ascii")) - psutil.Process().memory_info().rss)
-    return max(free, 0)
+    return free_host_bytes()
 
 
 class Ranks:
