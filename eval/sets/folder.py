@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from parallelvlm.errors import OptionError, ParallelVLMError, first_line
+from parallelvlm.eval.sets.tar import unpack
 from parallelvlm.tables import read_rows
 
 TABLE_KINDS = (".parquet", ".json", ".jsonl")
@@ -84,7 +85,7 @@ class _Archive:
                         zipped.extractall(folder)
                 else:
                     with tarfile.open(fileobj=_Joined(self._parts), mode="r|*", bufsize=1 << 20) as tarred:
-                        tarred.extractall(folder, filter="data")
+                        unpack(tarred, folder)
                 (folder / ".unpacked").touch()
         return folder
 
