@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -83,13 +84,14 @@ def _named_set(name: str, arguments: argparse.Namespace) -> Benchmark:
 
 def _models(lineup: "Lineup", methods: list[str]) -> dict[str, "Repository"]:
     """Each model that the methods load, by the name of its setting."""
+    from parallelvlm.resuming.model_files import models_of
+
     small = any(method.removesuffix(bench.FAST) in ("small", "stock-assistant") for method in methods)
     drafts = small or any(method.removesuffix(bench.FAST) in ("block", "auto") for method in methods)
     target, names = lineup.checkpoint, {"draft_model": lineup.draft_model if drafts else None}
     if small and lineup.small != lineup.draft_model:
         names["small_model"] = lineup.small
-    models = {"model": target.repository} | ({"adapter": target.adapter.repository} if target.adapter else {})
-    return models | {role: target.sibling(name) for role, name in names.items() if name}
+    return models_of(target) | {role: target.sibling(name) for role, name in names.items() if name}
 
 
 def _plain_samples(arguments: argparse.Namespace) -> list[Sample]:
@@ -129,12 +131,36 @@ def _answer_all(
                 bar.update()
 
 
-def run(arguments: argparse.Namespace) -> int:
-    methods, set_name = bench.method_names(arguments.methods), _set_name(arguments)
-    frames, options = FrameOptions(**shared.given(arguments, FrameOptions)), shared.given(arguments, DraftOptions)
-    drafting, redundancy = DraftOptions(**options), RedundancyOptions(**shared.given(arguments, RedundancyOptions))
+def _sweeps(arguments: argparse.Namespace) -> tuple[list[float], list[int | None]]:
+    """The keep ratios and the draft sizes, each checked as an option."""
+    drafting = DraftOptions(**shared.given(arguments, DraftOptions))
     ratios = [replace(drafting, keep_ratio=each).keep_ratio for each in arguments.keep_ratios or [drafting.keep_ratio]]
     sizes = [replace(drafting, draft_size=each).draft_size for each in arguments.draft_sizes or [drafting.draft_size]]
+    return ratios, sizes
+
+
+def _settings(arguments: argparse.Namespace, lineup: "Lineup", frames: FrameOptions) -> dict[str, Any]:
+    """What a resumed run must keep. An option that is off is None, which is what a record that lacks it had."""
+    drafting = DraftOptions(**shared.given(arguments, DraftOptions))
+    redundancy = RedundancyOptions(**shared.given(arguments, RedundancyOptions))
+    ratios, sizes = _sweeps(arguments)
+    settings = {name: getattr(arguments, name) for name in ("model", "draft_model", "describe", "max_new_tokens")}
+    settings |= {"methods": bench.method_names(arguments.methods), "keep_ratios": ratios, "draft_sizes": sizes}
+    settings |= asdict(frames)
+    settings |= {"selector": drafting.selector, "schedule": drafting.schedule}
+    settings |= {"device": lineup.device.type, "dtype": str(lineup.dtype)}
+    settings |= {"device_map": arguments.device_map, "draft_device": arguments.draft_device}
+    settings |= {name: value or None for name, value in asdict(redundancy).items()}
+    settings |= {"precision": None if arguments.precision == "exact" else arguments.precision}
+    settings |= {name: getattr(arguments, name) for name in ("attn_implementation", "quantization_config")}
+    return settings | {"adapter": (adapter := lineup.checkpoint.adapter) and adapter.repository.name}
+
+
+def run(arguments: argparse.Namespace) -> int:
+    methods, set_name = bench.method_names(arguments.methods), _set_name(arguments)
+    frames = FrameOptions(**shared.given(arguments, FrameOptions))
+    redundancy = RedundancyOptions(**shared.given(arguments, RedundancyOptions))
+    ratios, sizes = _sweeps(arguments)
     for name in ("limit", "max_new_tokens"):
         if (value := getattr(arguments, name)) is not None:
             check_integer(name, value, 1)
@@ -145,41 +171,38 @@ def run(arguments: argparse.Namespace) -> int:
     from parallelvlm.console.processes import main_first, start_processes
     from parallelvlm.eval import machine
     from parallelvlm.eval.evaluate import Evaluator, contenders
-    from parallelvlm.eval.ledger import Ledger, questions_digest
+    from parallelvlm.eval.ledger import Ledger, lock, questions_digest
     from parallelvlm.eval.methods import Lineup
     from parallelvlm.eval.outputs import write_outputs
     from parallelvlm.session import default_frames
 
     processes, device = start_processes(arguments.device)
-    lineup, named = Lineup.from_arguments(arguments, options, device), contenders(methods, ratios, sizes)
-    frames, dtype = frames.with_default_count(default_frames(device)), str(lineup.dtype)
-    with main_first(processes):
-        benchmark = own or _named_set(set_name or "", arguments)
-    benchmark = as_descriptions(benchmark) if arguments.describe else benchmark
-    settings = {name: getattr(arguments, name) for name in ("model", "draft_model", "describe", "max_new_tokens")}
-    settings |= {"methods": methods, "keep_ratios": ratios, "draft_sizes": sizes, **asdict(frames)}
-    settings |= {"selector": drafting.selector, "schedule": drafting.schedule, "device": device.type, "dtype": dtype}
-    settings |= {"device_map": arguments.device_map, "draft_device": arguments.draft_device}
-    # None for an option that is off, which is also what a folder has if it was begun with no such option.
-    settings |= {name: value or None for name, value in asdict(redundancy).items()}
-    settings |= {"precision": None if arguments.precision == "exact" else arguments.precision}
-    settings |= {name: getattr(arguments, name) for name in ("attn_implementation", "quantization_config")}
-    settings |= {"adapter": (adapter := lineup.checkpoint.adapter) and adapter.repository.name}
-    settings |= {"questions": questions_digest(benchmark.samples)}
+    lineup = Lineup.from_arguments(arguments, shared.given(arguments, DraftOptions), device)
+    named = contenders(methods, ratios, sizes)
 
-    chosen = benchmark.samples[: arguments.limit]
-    samples = [replace(sample, max_new_tokens=arguments.max_new_tokens or sample.max_new_tokens) for sample in chosen]
-    with main_first(processes):  # the others then find the digests, and any migration, on disk
-        ledger = Ledger(arguments.out, benchmark.samples, processes.process_index)
-        ledger.resume(settings, _models(lineup, methods), lambda: _plain_samples(arguments) if own else [])
-    processes.wait_for_everyone()
-    _answer_all(samples, list(named), ledger, lambda: Evaluator(lineup, named, frames, redundancy), processes)
-    processes.wait_for_everyone()
-    if processes.is_main_process:
-        about = {"settings": {"set": arguments.set, "limit": arguments.limit} | settings} | machine.describe(device)
-        results = ledger.read_all(len(samples), list(named))
-        write_outputs(arguments.out, replace(benchmark, samples=samples), list(named), results, about)
-        print((arguments.out / "table.md").read_text(encoding="utf-8"), end="")
+    def make() -> Evaluator:
+        evaluator = Evaluator(lineup, named, frames, redundancy)
+        ledger.record.check_loaded()
+        return evaluator
+
+    with lock(arguments.out) if processes.is_main_process else nullcontext():
+        with main_first(processes):  # the others then find the set, the digests and any migration on disk
+            benchmark = own or _named_set(set_name or "", arguments)
+            benchmark = as_descriptions(benchmark) if arguments.describe else benchmark
+            ledger = Ledger(arguments.out, benchmark.samples, processes.process_index)
+            frames = frames.with_default_count(default_frames(device))
+            settings = _settings(arguments, lineup, frames) | {"questions": questions_digest(benchmark.samples)}
+            ledger.resume(settings, _models(lineup, methods), lambda: _plain_samples(arguments) if own else [])
+        processes.wait_for_everyone()
+        chosen = benchmark.samples[: arguments.limit]
+        samples = [replace(each, max_new_tokens=arguments.max_new_tokens or each.max_new_tokens) for each in chosen]
+        _answer_all(samples, list(named), ledger, make, processes)
+        processes.wait_for_everyone()
+        if processes.is_main_process:
+            about = {"settings": {"set": arguments.set, "limit": arguments.limit} | settings} | machine.describe(device)
+            results = ledger.read_all(len(samples), list(named))
+            write_outputs(arguments.out, replace(benchmark, samples=samples), list(named), results, about)
+            print((arguments.out / "table.md").read_text(encoding="utf-8"), end="")
     processes.end_training()
     return 0
 

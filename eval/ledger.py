@@ -1,31 +1,24 @@
 """An evaluation's folder: what it was begun with, and each result as soon as it is known."""
 
 import hashlib
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import NoneType
-from typing import Any, NamedTuple
+from typing import Any
 
 from parallelvlm.errors import OptionError, ParallelVLMError
-from parallelvlm.eval.digests import Digests
-from parallelvlm.eval.model_files import model_files
 from parallelvlm.eval.sets.sample import Sample
 from parallelvlm.models.hub import Repository
-from parallelvlm.storage import (
-    append_json,
-    check_fields,
-    check_settings,
-    quick_digest,
-    read_json_lines,
-    read_record,
-    reading,
-    write_json,
-)
+from parallelvlm.resuming.digests import Digests, VideoVersion
+from parallelvlm.resuming.record import RunRecord, exclusive
+from parallelvlm.storage import append_json, check_fields, read_json_lines, reading
 
 FORMAT_VERSION = 1
 OUTPUTS = ("summary.json", "samples.jsonl", "table.md", "plots.png", "captions.jsonl")
-REPAIR = "restore it, or give another --out"
+FOLDER = "ledger"
+OTHERWISE = "give another --out"
+REPAIR = f"restore it, or {OTHERWISE}"
 FIELDS: dict[str, Any] = {"sample": int, "method": str, "video_digest": (str, NoneType), "error": (str, NoneType)}
 ANSWER_FIELDS: dict[str, Any] = {
     "text": str,
@@ -41,11 +34,8 @@ Record = dict[str, Any]
 Results = dict[tuple[int, str], Record]  # by sample and method
 
 
-class Version(NamedTuple):
-    """Of a video. Both are None if it cannot be read."""
-
-    video_digest: str | None  # all that a line with no `video_sha256` has
-    video_sha256: str | None
+def lock(out: Path) -> AbstractContextManager[None]:
+    return exclusive(out / FOLDER, out)
 
 
 def questions_digest(samples: Sequence[Sample]) -> str:
@@ -61,50 +51,34 @@ class Ledger:
     """Each process appends to a file of its own, and every process reads them all."""
 
     def __init__(self, out: Path, samples: Sequence[Sample], process: int) -> None:
-        self._out, self._folder, self._samples = out, out / "ledger", samples
-        self._path, self._digests = self._folder / "settings.json", Digests(self._folder, process)
-        self._begun = read_record(self._path, FORMAT_VERSION, REPAIR)
+        self._folder, self._samples = out / FOLDER, samples
+        self._digests = Digests(self._folder, process)
+        self.record = RunRecord(self._folder, out, FORMAT_VERSION, self._digests, OTHERWISE)
         self._settings: Record = {}
-        self._videos: dict[Path, Version] = {}
-        if not self._begun and any(self._folder.glob("*.jsonl")):
-            raise ParallelVLMError(f"{self._path} is missing, so the results beside it cannot be used; {REPAIR}")
-        if not self._begun and (taken := [name for name in OUTPUTS if (out / name).exists()]):
-            raise OptionError(f"{out} has a {taken[0]} that would be overwritten; give another --out")
+        if not self.record.begun and any(self._folder.glob("*.jsonl")):
+            raise ParallelVLMError(f"{self.record.path} is missing, so the results beside it cannot be used; {REPAIR}")
+        if not self.record.begun and (taken := [name for name in OUTPUTS if (out / name).exists()]):
+            raise OptionError(f"{out} has a {taken[0]} that would be overwritten; {OTHERWISE}")
 
     def resume(self, settings: Record, models: Mapping[str, Repository], plain: Callable[[], Sequence[Sample]]) -> None:
         """Refuses other settings, questions or models than the folder was begun with.
 
         `models` are by the names of their settings. `plain` is for `_misread`.
         """
-        has_digests = "model_files" in self._begun
-        free = {"questions", *(models if has_digests else ())}  # a model is known by its files, and so may move
-        fixed = {name: value for name, value in settings.items() if name not in free}
-        check_settings(self._folder, self._begun, fixed, "give the same options, or another --out")
+        self._settings = settings
+        self.record.check({name: value for name, value in settings.items() if name != "questions"}, models)
+        if not (begun := self.record.begun):
+            return
         misread = {}
-        if self._begun and self._begun.get("questions") != settings["questions"]:
-            misread = self._misread([] if has_digests else plain())
-        files = {role: model_files(source) for role, source in models.items()}
-        digests = {role: dict(zip(own, self._digests.of([*own.values()]), strict=True)) for role, own in files.items()}
-        with reading(self._path, REPAIR):
-            if has_digests:
-                self._check_models(models, digests)
-            adopted = misread | dict(self._begun.get("adopted_videos", {}))
-        self._settings = {"format_version": FORMAT_VERSION} | settings | {"model_files": digests}
-        if self._begun:
-            self._migrate(adopted, [] if has_digests else [path for own in files.values() for path in own.values()])
-
-    def _check_models(self, models: Mapping[str, Repository], digests: Mapping[str, Mapping[str, str | None]]) -> None:
-        for role, source in models.items():
-            now, then = digests[role], self._begun["model_files"].get(role, {})
-            if changed := [name for name in {**now, **then} if now.get(name) != then.get(name)]:
-                raise ParallelVLMError(
-                    f"{source.name} is not the {role.replace('_', ' ')} that {self._out} was begun with: it differs in"
-                    f" {', '.join(changed[:3])}{' and more' * (len(changed) > 3)}; restore it, or give another --out"
-                )
+        if begun.get("questions") != settings["questions"]:
+            misread = self._misread([] if self.record.has_digests else plain())
+        with reading(self.record.path, REPAIR):
+            adopted = misread | dict(begun.get("adopted_videos", {}))
+        self._migrate(adopted)
 
     def _misread(self, plain: Sequence[Sample]) -> dict[str, str]:
         """A folder with no digests was begun from a set's `plain` columns. Which samples do the others change?"""
-        if not plain or self._begun.get("questions") != questions_digest(plain):
+        if not plain or self.record.begun.get("questions") != questions_digest(plain):
             raise ParallelVLMError(
                 f"{self._folder} was begun with other questions; give the same set, or another --out"
             )
@@ -115,31 +89,22 @@ class Ledger:
             if asked[number : number + 1] != [(sample.video, sample.prompt, sample.span)]
         }
 
-    def _migrate(self, adopted: dict[str, str], unchecked: list[Path]) -> None:
+    def _migrate(self, adopted: dict[str, str]) -> None:
         """Results that have no digests are taken to be of the files as they are now, and held to those from here on.
 
-        `adopted` has the SHA-256 of the video of each sample that has such a result, and `unchecked` the models' files.
+        `adopted` has the SHA-256 of the video of each sample that has such a result.
         """
         lines = [line for line in self._lines() if "video_sha256" not in line and not line["error"]]
         lines = [line for line in lines if str(line["sample"]) not in adopted]
         self._read_videos(line["sample"] for line in lines)
+        unchecked = []
         for line in lines:
             version = self.video(line["sample"])
             if version.video_sha256 and version.video_digest == line["video_digest"]:
                 adopted[str(line["sample"])] = version.video_sha256
                 unchecked.append(self._samples[line["sample"]].path)
-        begun = self._path.stat().st_mtime
-        if newer := [path for path in dict.fromkeys(unchecked) if path.stat().st_mtime > begun]:
-            names = ", ".join(map(str, newer[:3])) + " and more" * (len(newer) > 3)
-            problem = f"{self._out} has no record of what was in {names}, written since it was begun"
-            warnings.warn(
-                f"{problem}; its answers are kept, so give another --out if the content changed", stacklevel=1
-            )
-        added = {name: self._settings[name] for name in ("questions", "model_files")}
-        migrated = self._begun | added | ({"adopted_videos": adopted} if adopted else {})
-        if migrated != self._begun:
-            write_json(self._path, migrated)
-            self._begun = migrated
+        self.record.warn_of_adopted(unchecked)
+        self.record.write({"questions": self._settings["questions"]} | ({"adopted_videos": adopted} if adopted else {}))
 
     def _lines(self) -> Iterator[Record]:
         for path in sorted(self._folder.glob("*.jsonl")):
@@ -147,28 +112,22 @@ class Ledger:
             yield from (line for line in lines if 0 <= line["sample"] < len(self._samples))
 
     def _read_videos(self, samples: Iterable[int]) -> None:
-        paths = sorted({self._samples[sample].path for sample in samples} - self._videos.keys())
-        for path, digest in zip(paths, self._digests.of(paths), strict=True):
-            self._videos[path] = Version(quick_digest(path), digest)
+        self._digests.read_videos(self._samples[sample].path for sample in samples)
 
-    def video(self, sample: int) -> Version:
+    def video(self, sample: int) -> VideoVersion:
         """A sample's video, as it was when this process first asked."""
-        if (path := self._samples[sample].path) not in self._videos:
-            self._read_videos([sample])
-        return self._videos[path]
+        return self._digests.video(self._samples[sample].path)
 
     def read(self, samples: Iterable[int]) -> Results:
         """The last answer, or else the last failure. It lapses when its video changes, but not when that is deleted."""
-        wanted, adopted = set(samples), self._begun.get("adopted_videos", {})
+        wanted, adopted = set(samples), self.record.begun.get("adopted_videos", {})
         lines = [line for line in self._lines() if line["sample"] in wanted]
         self._read_videos(line["sample"] for line in lines)
         results: Results = {}
         for line in lines:
             sample, method = line.pop("sample"), line.pop("method")
-            then, now = (
-                Version(line.pop("video_digest"), line.pop("video_sha256", adopted.get(str(sample)))),
-                self.video(sample),
-            )
+            then = VideoVersion(line.pop("video_digest"), line.pop("video_sha256", adopted.get(str(sample))))
+            now = self.video(sample)
             current = then.video_sha256 != ASK_AGAIN and (now == then or now.video_sha256 is None)
             answered = (sample, method) in results and not results[sample, method]["error"]
             if current and not (answered and line["error"]):
@@ -187,8 +146,7 @@ class Ledger:
         return results
 
     def add(self, process: int, sample: int, method: str, result: Record) -> None:
-        if not self._begun:  # not before, so that a run which never started leaves no settings to match
-            write_json(self._path, self._settings)
-            self._begun = self._settings
+        if not self.record.begun:  # not before, so that a run which never started leaves no settings to match
+            self.record.write(self._settings)
         line = {"sample": sample, "method": method} | self.video(sample)._asdict() | result
         append_json(self._folder / f"{process}.jsonl", line)

@@ -1,6 +1,5 @@
 """Work that is kept on disk. Neither a kill nor a full disk can tear a write: it leaves the old file or the new one."""
 
-import hashlib
 import json
 import os
 import zlib
@@ -122,15 +121,6 @@ def read_json_lines(
         yield record
 
 
-def quick_digest(path: Path) -> str | None:
-    """Of a file's size and its first bytes. None if it cannot be read."""
-    with suppress(OSError, ValueError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return f"{path.stat().st_size}-{hashlib.sha256(file.read(1 << 16)).hexdigest()[:16]}"
-    return None
-
-
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
     checksum = 0
     for name in sorted(tensors):
@@ -156,12 +146,12 @@ def read_tensors(path: Path, version: int, verify: bool = True) -> tuple[dict[st
 
 
 def _check_version(path: Path, found: int, version: int) -> None:
-    if found != version:
+    if not 1 <= found <= version:
         raise ParallelVLMError(f"{path} has format {found}, and this release reads {version}; upgrade parallelvlm")
 
 
 def read_record(path: Path, version: int, repair: str) -> dict[str, Any]:
-    """The settings that some work was begun with. They are empty if it has not begun."""
+    """The settings that some work was begun with, in `version` or an older format. They are empty for new work."""
     with reading(path, repair):
         if not path.exists():
             return {}

@@ -13,7 +13,7 @@ from PIL import Image
 from test_large_models import ON_CPU, TORCHRUN
 
 from parallelvlm import VideoSpecDecoder
-from parallelvlm.batch.results import Results
+from parallelvlm.batch.results import Results, lock
 from parallelvlm.batch.timeline import clock
 from parallelvlm.cli import main
 
@@ -28,6 +28,7 @@ def clips(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("clips/more").mkdir(parents=True)
     Path("clips/notes.txt").write_text("no video")
+    Path("clips/aM01.XML").write_text("<NonRealTimeMeta/>")
     names = ["clips/a.mp4", "clips/b $é\x1b.mp4", "clips/more/a.mp4"]
     return [str(tiny.save_clip(Path(name), seed, count=6)) for seed, name in enumerate(names)]
 
@@ -175,7 +176,7 @@ def test_mistakes_lose_nothing(batch, clips, capsys):
     refused("window must be a number above 0", "--window=0")
     refused("more than 100,000 windows", "--window=1e-320", "--out=other.jsonl")
     refused("--out must be a file", f"--out={os.devnull}")
-    with Results(Path("out.jsonl"), False).exclusive():
+    with lock(Path("out.jsonl")):
         refused("another run is writing")
     with Path("out.jsonl").open("a") as file:
         file.write("my notes\n")

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from parallelvlm import VideoSpecDecoder
 from parallelvlm.cli import main
-from parallelvlm.eval import digests
 from parallelvlm.eval.evaluate import Evaluator
 from parallelvlm.eval.tables import table
+from parallelvlm.resuming import digests
 
 
 class Folder:
@@ -212,3 +212,17 @@ def test_a_damaged_ledger_gets_one_line_and_damaged_outputs_are_written_again(fo
 
 def test_control_characters_stay_out_of_tables():
     assert table(["a\x1b[2J"], [["b\nc"]]).splitlines()[::2] == [r"| a\x1b[2J |", r"| b\nc     |"]
+
+
+def test_a_second_run_on_the_same_folder_is_refused(folder, monkeypatch, capsys):
+    second, run = [], Evaluator.run
+
+    def overlapped(*given):
+        monkeypatch.setattr(Evaluator, "run", run)
+        second.append(folder.run())
+        return run(*given)
+
+    monkeypatch.setattr(Evaluator, "run", overlapped)
+    assert (folder.run(), second) == ((0, [0, 1]), [(2, [])])
+    assert f"another run is writing to {folder.out}" in capsys.readouterr().err
+    assert folder.run() == (0, [])

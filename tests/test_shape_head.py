@@ -152,7 +152,7 @@ def test_a_finished_head_is_not_relabelled_for_other_clips_or_another_model(smol
     assert train(checkpoint("smolvlm", seed=1), manifest, out, f"--epochs 1 --data {tmp_path / 'other'}") == 2
     manifest.write_text(manifest.read_text().replace('"query"', '"start": 1, "query"'))
     assert train(smol, manifest, out, "--epochs 1") == 2
-    assert re.search("3.npy is empty.*a run for another model.*begun with labels=", log + capsys.readouterr().err, re.S)
+    assert re.search("3.npy is empty.*not the model that.*begun with labels=", log + capsys.readouterr().err, re.S)
     assert (out / "model.safetensors").read_bytes() == weights
 
 

@@ -30,7 +30,8 @@ def room_for(size):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """Less the cache of digests, which a run may add to at any time."""
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.suffix != ".digests"}
 
 
 def error_line(capsys):

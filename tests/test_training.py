@@ -217,7 +217,7 @@ def test_a_bad_video_is_skipped_and_named(smol, videos, tmp_path, capsys):
 def test_other_settings_are_refused_and_lose_nothing(checkpoint, smol, videos, tmp_path, capsys):
     assert main(arguments(smol, videos, tmp_path, "--epochs 0.1")) == 0
     tiny.save_clip((others := shutil.copytree(videos, tmp_path / "others")) / "0.mp4", 7, count=6)
-    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.suffix != ".digests"}
     for model, out, more, problem in [
         (smol, tmp_path, "--epochs 0.1 --answers 13", "answers=12, not 13"),
         (smol, tmp_path, "--epochs 0.2", "epochs=0.1, not 0.2"),
@@ -229,7 +229,7 @@ def test_other_settings_are_refused_and_lose_nothing(checkpoint, smol, videos, t
     ]:
         assert main(arguments(model, videos, out, more)) == 2
         assert problem in capsys.readouterr().err
-    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.suffix != ".digests"} == before
 
 
 def test_held_out_videos_are_not_trained_on():

@@ -1,7 +1,7 @@
 """Keeps a number of jobs running as one batch, and gives each result as soon as it is known."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import lru_cache
@@ -13,7 +13,7 @@ from parallelvlm.batch.jobs import Job, Span
 from parallelvlm.batch.results import Line
 from parallelvlm.console.terminal import structured
 from parallelvlm.options import FrameOptions
-from parallelvlm.storage import quick_digest
+from parallelvlm.resuming.digests import VideoVersion
 from parallelvlm.stream import StreamGroup, Update
 from parallelvlm.video import VideoFile, open_video
 from parallelvlm.video.load import reading_frames
@@ -54,14 +54,16 @@ class Answering:
         asked: dict[str, Any] = {"video": video, **asdict(frames), **self._options}
         return self._decoder.stream(**asked)
 
-    def run(self, jobs: Iterable[Job], at_once: int) -> Iterator[tuple[Job, Line]]:
+    def run(
+        self, jobs: Iterable[Job], at_once: int, version: Callable[[Job], VideoVersion]
+    ) -> Iterator[tuple[Job, Line]]:
         waiting, running = deque(jobs), dict[Stream, tuple[Job, Line]]()
         with StreamGroup() as streams:
             while waiting or running:
                 if waiting and len(running) < at_once:
                     job = waiting.popleft()
                     start, end = job.window or (None, None)
-                    line = {"start": start, "end": end, "video_digest": quick_digest(job.video)}  # before it is read
+                    line = {"start": start, "end": end, **version(job)._asdict()}  # before it is read
                     try:
                         running[stream := self._start(job, line)] = job, line
                         streams.add(stream)

@@ -1,29 +1,24 @@
-"""The output file, which is also the record of what is done. A folder beside it has the settings and the locks."""
+"""The output file, which is also the record of what is done. A folder beside it has the settings and digests."""
 
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from parallelvlm.batch.jobs import Job
-from parallelvlm.errors import OptionError, ParallelVLMError
-from parallelvlm.storage import (
-    append_json,
-    check_settings,
-    quick_digest,
-    read_json_lines,
-    read_record,
-    write_json,
-    write_text,
-    writing,
-)
+from parallelvlm.errors import OptionError
+from parallelvlm.folders import is_sidecar
+from parallelvlm.models.hub import Repository
+from parallelvlm.resuming.digests import Digests, VideoVersion
+from parallelvlm.resuming.record import RunRecord, exclusive
+from parallelvlm.storage import append_json, read_json_lines, write_text, writing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has no `video_sha256` in its lines, and no `model_files` in its settings
 FIELDS: dict[str, Any] = {"video": str, "start": int | float | None, "end": int | float | None}
 Line = dict[str, Any]
 
@@ -32,43 +27,57 @@ def state_folder(out: Path) -> Path:
     return out.with_name(f".{out.name}.state")
 
 
-class Results:
-    """Every process appends to the one file, under a lock."""
+def lock(out: Path) -> AbstractContextManager[None]:
+    return exclusive(state_folder(out), out)
 
-    def __init__(self, out: Path, is_windowed: bool) -> None:
-        self._out, self._state, self._is_windowed = out, state_folder(out), is_windowed
-        self._record, self._appending = self._state / "settings.json", FileLock(self._state / "append.lock")
-        self._repair = f"delete {out} to start again, or give another --out"
+
+class Results:
+    """Every process appends to the one file. The first process must make its own and `begin` before the others do."""
+
+    def __init__(self, out: Path, is_windowed: bool, process: int) -> None:
+        state = state_folder(out)
+        self._out, self._is_windowed, self._is_main = out, is_windowed, process == 0
+        self._appending = FileLock(state / "append.lock")
+        self._digests = Digests(state, process)
         self._real = cache(os.path.realpath)
         self._origin = Path.cwd()  # where the file's relative paths start
-
-    @contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """A second run at the same time would answer everything twice."""
-        with writing(self._state):
-            lock = FileLock(self._state / "run.lock")
-            try:
-                lock.acquire(blocking=False)
-            except Timeout:
-                raise ParallelVLMError(f"another run is writing to {self._out}") from None
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def begin(self, settings: Mapping[str, Any]) -> None:
-        """Refuses to mix answers of other settings. With no answer yet, there is nothing to mix with."""
-        here, settings = self._out.resolve().parent, json.loads(json.dumps(settings))
-        has_lines = self._out.exists() and self._out.stat().st_size
-        if has_lines and not self._record.exists():
-            raise OptionError(f"{self._out} exists, and {self._record} does not say what it has; give another --out")
-        if all("error" in line for line in self._lines()):
+        settings = state / "settings.json"
+        if out.exists() and out.stat().st_size and not settings.exists():
+            raise OptionError(f"{out} exists, and {settings} does not say what it has; give another --out")
+        if self._is_main and all("error" in line for line in self._lines()):  # with no answer, no setting is fixed
             self._keep([])
-            origin = os.path.relpath(self._origin, here)
-            write_json(self._record, {"format_version": FORMAT_VERSION, "origin": origin, **settings})
-        recorded = read_record(self._record, FORMAT_VERSION, self._repair)
-        check_settings(self._out, recorded, settings, "give the same options, or another --out")
-        self._origin = (here / recorded.get("origin", ".")).resolve()
+            with writing(settings):
+                settings.unlink(missing_ok=True)
+        self.record = RunRecord(state, out, FORMAT_VERSION, self._digests, "give another --out")
+
+    def begin(self, settings: Mapping[str, Any], models: Mapping[str, Repository]) -> None:
+        """Refuses to mix answers of other settings or models."""
+        settings = json.loads(json.dumps(settings))
+        self.record.check(settings, models)
+        here = self._out.resolve().parent
+        if begun := self.record.begun:
+            self._origin = (here / begun.get("origin", ".")).resolve()
+        if self._is_main:
+            self._migrate()
+            self.record.write({} if begun else {"origin": os.path.relpath(self._origin, here), **settings})
+
+    def _migrate(self) -> None:
+        """An answer of version 1 gets its video's SHA-256, once a file is there that fits its `video_digest`."""
+        lines = list(self._lines())
+        unhashed = [line for line in lines if "video_sha256" not in line and "error" not in line]
+        self._digests.read_videos(self._job_of(line).video for line in unhashed)
+        adopted = []
+        for line in unhashed:
+            now = self._digests.video(video := self._job_of(line).video)
+            if now.video_sha256 and now.video_digest == line.get("video_digest"):
+                line["video_sha256"] = now.video_sha256
+                adopted.append(video)
+        self.record.warn_of_adopted(adopted)
+        if adopted:
+            self._keep(lines)
+
+    def version(self, job: Job) -> VideoVersion:
+        return self._digests.video(self._key(job).video)
 
     def _lines(self) -> Iterator[Line]:
         if self._out.exists():
@@ -82,15 +91,18 @@ class Results:
         return job._replace(video=Path(self._real(job.video)))
 
     def tidy(self, jobs: Collection[Job]) -> None:
-        """Drops what a kill tore, and the lines of `jobs` that failed or whose video has changed."""
-        digests = {video: quick_digest(video) for video in {self._key(job).video for job in jobs}}
+        """Drops what a kill tore, the lines of `jobs` that failed or whose video has changed, and sidecars' errors."""
+        named = {self._key(job).video for job in jobs}
+        lines = list(self._lines())
+        self._digests.read_videos(named & {self._job_of(line).video for line in lines if "error" not in line})
 
         def stands(line: Line) -> bool:
-            if (video := self._job_of(line).video) not in digests:
-                return True
-            return "error" not in line and digests[video] in (None, line.get("video_digest"))
+            video = self._job_of(line).video
+            if "error" in line:
+                return video not in named and not is_sidecar(self._origin, line["video"])
+            return video not in named or self._digests.video(video).video_sha256 in (None, line.get("video_sha256"))
 
-        self._keep(filter(stands, self._lines()))
+        self._keep(filter(stands, lines))
 
     def _keep(self, lines: Iterable[Line]) -> None:
         if self._out.exists():

@@ -78,7 +78,7 @@ def _answer_all(
     if mine := left[processes.process_index :: processes.num_processes]:
         answering, before = make(), len(done) // processes.num_processes
         with progress_bar(before + len(mine), before, processes.is_main_process) as (bar, say):
-            for job, line in answering.run(mine, size):
+            for job, line in answering.run(mine, size, results.version):
                 results.add(job, line)
                 if "error" in line:
                     say(f"warning: {line['error']}" + f" ({job.video})" * (str(job.video) not in line["error"]))
@@ -102,39 +102,47 @@ def _report(arguments: argparse.Namespace, lines: dict[Job, dict[str, Any]]) -> 
     return int(bool(failed))
 
 
+def _settings(arguments: argparse.Namespace, options: dict[str, Any], frames: FrameOptions) -> dict[str, Any]:
+    """What a resumed run must keep. A setting that its record lacks counts as None."""
+    settings = options | asdict(frames) | {name: getattr(arguments, name) for name in ("window", *MODEL_SETTINGS)}
+    return settings | {"json_schema": json.dumps(options["json_schema"])}  # as text, since the order of its keys counts
+
+
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
     frames = FrameOptions(**shared.given(arguments, FrameOptions))
     options = {"question": arguments.question, "system": arguments.system}
     for kind in (GenerationOptions, RedundancyOptions):
         options |= asdict(kind(**shared.given(arguments, kind)))
-    from parallelvlm.batch.results import Results, state_folder
+    from parallelvlm.batch.results import Results, lock, state_folder
 
     videos = find_videos(arguments.videos, filter(None, (arguments.out, state_folder(arguments.out), arguments.plot)))
     quiet_loading()
     from parallelvlm.batch.answering import Answering
     from parallelvlm.console.processes import main_first, start_processes
     from parallelvlm.models.loading import choose_dtype
+    from parallelvlm.resuming.model_files import models_of
     from parallelvlm.session import default_frames
 
     processes, device = start_processes(arguments.device)
-    checkpoint, frames = shared.open_checkpoint(arguments), frames.with_default_count(default_frames(device))
+    checkpoint = shared.open_checkpoint(arguments)
     checkpoint.check_template()
-    settings = options | asdict(frames) | {name: getattr(arguments, name) for name in ("window", *MODEL_SETTINGS)}
-    settings["json_schema"] = json.dumps(options["json_schema"])  # as text, since the order of its keys counts
-    settings["dtype"] = str(choose_dtype(arguments.dtype, device, checkpoint.family.config))
+    dtype = choose_dtype(arguments.dtype, device, checkpoint.family.config)
     arguments.device = arguments.device if arguments.device_map else str(device)
 
     def make() -> Answering:
         decoder = shared.load_decoder(arguments, checkpoint)
+        results.record.check_loaded()
         plain = {name: value for name, value in options.items() if name in GenerationOptions.__dataclass_fields__}
         decoder.stream(messages=[{"role": "user", "content": arguments.question}], **plain)  # refuses a bad schema once
         return Answering(decoder, frames, bool(arguments.window), options)
 
-    results, is_main = Results(arguments.out, bool(arguments.window)), processes.is_main_process
-    with results.exclusive() if is_main else nullcontext():
+    is_main = processes.is_main_process
+    with lock(arguments.out) if is_main else nullcontext():
         with main_first(processes):
-            results.begin(settings)
+            results = Results(arguments.out, bool(arguments.window), processes.process_index)
+            frames = frames.with_default_count(default_frames(device))
+            results.begin(_settings(arguments, options, frames) | {"dtype": str(dtype)}, models_of(checkpoint))
         jobs = (
             [job for video in videos for job in windows(video, frames, arguments.window)]
             if arguments.window

@@ -18,6 +18,7 @@ from parallelvlm.user_cache import drafter_folder
 
 if TYPE_CHECKING:
     from parallelvlm.models import Vlm
+    from parallelvlm.models.loading import Checkpoint
 
 MINUTES = 60
 SHAPE_DEFAULTS = {option.name: option.default for option in fields(ShapeRecipe)}
@@ -62,8 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _start(arguments: argparse.Namespace) -> tuple["Vlm", Any]:
-    """The target, and the `Accelerator`."""
+def _start(arguments: argparse.Namespace) -> tuple["Checkpoint", "Vlm", Any]:
+    """The target's files, the target, and the `Accelerator`."""
     out: Path = arguments.out
     config = out / "config.json"
     if config.exists() and not any((out / own).exists() for own in ("state", "report.json")):
@@ -82,7 +83,7 @@ def _start(arguments: argparse.Namespace) -> tuple["Vlm", Any]:
     accelerator, device = start_processes(arguments.device)
     checkpoint = shared.open_checkpoint(arguments)
     dtype = choose_dtype(arguments.dtype, device, checkpoint.family.config)
-    return checkpoint.load(device, dtype, precision=arguments.precision), accelerator
+    return checkpoint, checkpoint.load(device, dtype, precision=arguments.precision), accelerator
 
 
 def _drafter_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -105,9 +106,12 @@ def _train_drafter(arguments: argparse.Namespace) -> Any:
     out = arguments.out = arguments.out or drafter_folder(*model, given.get("start_from"))
     if given.get("start_from") == str(out.resolve()):
         raise OptionError(f"training would overwrite the drafter in {out} that it starts from; give another --out")
-    (target, accelerator), data, state = _start(arguments), arguments.data or out / "data", out / "state"
+    checkpoint, target, accelerator = _start(arguments)
+    data, state = arguments.data or out / "data", out / "state"
+    from parallelvlm.console.processes import main_first
     from parallelvlm.training import records
     from parallelvlm.training.budget import Budget
+    from parallelvlm.training.inputs import check_model
     from parallelvlm.training.plan import estimate, make_plan
     from parallelvlm.training.run import train
     from parallelvlm.training.teacher import Answers
@@ -117,8 +121,11 @@ def _train_drafter(arguments: argparse.Namespace) -> Any:
     records.check_state(state, {"rendered": is_rendered or None, "minutes": budget.minutes})
     plan = make_plan(target, given, data, out, is_rendered, budget)
     records.check_state(state, plan.settings)
-    answers = Answers(target, arguments.videos, data, plan.data, accelerator)
+    answers = Answers(target, arguments.videos, data, plan.data, accelerator, begun.get("videos"))
     records.check_videos(state, answers.digest)
+    with main_first(accelerator):
+        check_model(checkpoint, data, state, accelerator.process_index)
+        answers.check_videos()
     if accelerator.is_main_process:
         records.record_options(state, given)
         if not begun:
@@ -155,11 +162,17 @@ def _train_head(arguments: argparse.Namespace) -> Any:
         if name not in SHAPE_DEFAULTS:
             raise OptionError(f"{_flag(name)} does not apply to --shapes")
     recipe, labels = ShapeRecipe(**shared.given(arguments, ShapeRecipe)), read_manifest(arguments.shapes)
-    (target, accelerator), out = _start(arguments), arguments.out
+    checkpoint, target, accelerator = _start(arguments)
+    out = arguments.out
+    data = arguments.data or out / "data"
+    from parallelvlm.console.processes import main_first
+    from parallelvlm.training.inputs import check_model
     from parallelvlm.training.shape_head import describe, train_head
     from parallelvlm.training.sights import Sights
 
-    sights = Sights(target, labels, arguments.data or out / "data", recipe, accelerator)
+    sights = Sights(target, labels, data, recipe, accelerator)
+    with main_first(accelerator):
+        check_model(checkpoint, data, out / "state", accelerator.process_index)
     sights.write()
     if report := train_head(target, sights, out, recipe, accelerator):
         note(describe(report["held_out"]))

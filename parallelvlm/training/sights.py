@@ -1,6 +1,5 @@
 """The first stage of training a shape head: the target's states for each clip and query, kept on disk."""
 
-import hashlib
 import json
 import warnings
 from collections.abc import Sequence
@@ -22,16 +21,18 @@ from parallelvlm.locating.shapes import BOX
 from parallelvlm.models import Vlm
 from parallelvlm.models.template import first_turn
 from parallelvlm.options import DraftOptions, GenerationOptions, MemoryOptions
+from parallelvlm.resuming.digests import Digests
 from parallelvlm.stats import Monitor
 from parallelvlm.storage import read_tensors, reading, write_tensors
+from parallelvlm.training import inputs
 from parallelvlm.training.manifest import Clip, Label
 from parallelvlm.training.recipe import ShapeRecipe
 from parallelvlm.training.records import begin_data
 from parallelvlm.video import Video, load_video
-from parallelvlm.video.source import Source
 
 FORMAT_VERSION = 1
 HELD_OUT = 10  # one video in this many
+NAME_DIGITS = 24  # of a video's SHA-256, in the names of its clips' files
 
 
 class Seen(NamedTuple):
@@ -88,12 +89,15 @@ class Sights:
         self._target, self._path, self._frames, self._accelerator = target, path, recipe.num_frames, accelerator
         self.taps = tap_layers(len(target.stack.layers), recipe.taps)
         begin_data(path, target, {"kind": "shapes", "num_frames": recipe.num_frames, "taps": recipe.taps}, accelerator)
-        digests = {video: _digest(video) for video in {label.clip.video for label in labels}}
+        videos = {str(label.clip.video): label.clip.video for label in labels}
+        digests = Digests(path / inputs.FOLDER, accelerator.process_index).by_name(videos)
+        for name in (name for name in videos if not digests[name]):
+            warnings.warn(f"skipping {name}: it is not a file that can be read", stacklevel=1)
         self._labels: dict[tuple[str, str], list[Label]] = {}  # by the video's digest and the span
         for label in labels:
             video, start, end = label.clip
-            if digest := digests[video]:
-                self._labels.setdefault((digest, f"{start}-{end or 'end'}"), []).append(label)
+            if digest := digests[str(video)]:
+                self._labels.setdefault((digest[:NAME_DIGITS], f"{start}-{end or 'end'}"), []).append(label)
 
     def _file(self, key: tuple[str, str]) -> Path:
         return self._path / f"{'-'.join(key)}.safetensors"
@@ -130,15 +134,3 @@ class Sights:
         if not held_out:
             warnings.warn("one video is too few to hold any out; the errors will look too low", stacklevel=1)
         return sides[0], sides[1] or sides[0]
-
-
-def _digest(video: Path) -> str | None:
-    digest = hashlib.sha256()
-    try:
-        with Source(video).open() as file:
-            while piece := file.read(1 << 20):
-                digest.update(piece)
-    except VideoError as error:
-        warnings.warn(f"skipping {video}: {error}", stacklevel=1)
-        return None
-    return digest.hexdigest()[:24]

@@ -12,10 +12,11 @@ from tqdm import tqdm
 
 from parallelvlm.drafting.block.context import tap_layers
 from parallelvlm.errors import ParallelVLMError, VideoError
-from parallelvlm.folders import list_videos
+from parallelvlm.folders import list_files, list_videos
 from parallelvlm.models import Vlm
-from parallelvlm.storage import quick_digest
+from parallelvlm.resuming.digests import quick_digest
 from parallelvlm.training.budget import Budget, Pace
+from parallelvlm.training.inputs import SceneVideos
 from parallelvlm.training.recipe import DataRecipe
 from parallelvlm.training.records import begin_data
 from parallelvlm.training.scenes import FEW_HELD_OUT, Take, make_shard, plan_takes, read_take, rendered_takes
@@ -24,22 +25,41 @@ from parallelvlm.video import Video
 
 
 def _digest(videos: Path, takes: list[Take]) -> str:
+    """It tells one set of takes from another. `SceneVideos` checks the whole of each video that was used."""
     contents = {video: quick_digest(videos / video) for video in {take.video for take in takes}}
     return hashlib.sha256(str([(take.name, contents[take.video]) for take in takes]).encode()).hexdigest()[:16]
 
 
 class Answers:
-    def __init__(self, target: Vlm, videos: Path | None, path: Path, recipe: DataRecipe, accelerator: Any) -> None:
-        """With no `videos`, the scenes are rendered."""
+    def __init__(
+        self, target: Vlm, videos: Path | None, path: Path, recipe: DataRecipe, accelerator: Any, trained_on: str | None
+    ) -> None:
+        """With no `videos`, the scenes are rendered. `trained_on` is the `digest` that any training began with."""
         self._target, self._videos, self._recipe, self._accelerator = target, videos, recipe, accelerator
         self.path, self.is_rendered = path, videos is None
         self.taps = tap_layers(len(target.stack.layers), recipe.taps)
-        self.takes = plan_takes(list_videos(videos), recipe.takes) if videos else rendered_takes()
+        self.takes = self._plan(videos, trained_on) if videos else rendered_takes()
         self.digest = _digest(videos, self.takes) if videos else None
         self._unreadable: set[str] = set()
+        self._scene_videos = SceneVideos(path, accelerator.process_index)
         # More takes or more videos only add files, so they may change between runs.
         settings = {name: value for name, value in asdict(recipe).items() if name != "takes"}
         begin_data(path, target, settings, accelerator)
+
+    def _plan(self, videos: Path, trained_on: str | None) -> list[Take]:
+        """A stored run may have counted sidecars as videos, which moves the held-out ones. It keeps that plan."""
+        usual, with_sidecars = (plan_takes(listed(videos), self._recipe.takes) for listed in (list_videos, list_files))
+        if usual == with_sidecars:
+            return usual
+        if trained_on:
+            return with_sidecars if _digest(videos, with_sidecars) == trained_on else usual
+        return max(usual, with_sidecars, key=lambda takes: sum(self._shard(take).exists() for take in takes))
+
+    def check_videos(self) -> None:
+        """Refuses stored answers about a video that has since changed."""
+        if self._videos:
+            stored = [take for take in self.takes if self._shard(take).exists()]
+            self._scene_videos.check({self._shard(take): self._videos / take.video for take in stored})
 
     def _shard(self, take: Take) -> Path:
         return self.path / f"{take.name}.safetensors"
@@ -51,6 +71,8 @@ class Answers:
         if self._shard(take).exists() or take.video in self._unreadable:
             return
         recipe = self._recipe
+        if self._videos:
+            self._scene_videos.record(self._shard(take), self._videos / take.video)
         try:
             video = read_take(self._videos, take, recipe.num_frames)
             make_shard(self._target, video, take, self.taps, recipe.answers, recipe.max_new_tokens, self._shard(take))

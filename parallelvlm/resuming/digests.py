@@ -4,10 +4,13 @@ import hashlib
 import json
 import os
 import time
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+from parallelvlm.errors import ParallelVLMError
 from parallelvlm.storage import append_json
 
 # A file's times are coarse, by two seconds on FAT. A second write within one tick would leave them as they are.
@@ -31,12 +34,29 @@ def sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
+def quick_digest(path: Path) -> str | None:
+    """Of a file's size and its first bytes. None if it cannot be read."""
+    with suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return f"{path.stat().st_size}-{hashlib.sha256(file.read(1 << 16)).hexdigest()[:16]}"
+    return None
+
+
+class VideoVersion(NamedTuple):
+    """What each stored answer says of its video. Both are None if the video cannot be read."""
+
+    video_digest: str | None  # the `quick_digest`, which is all that a line with no `video_sha256` has
+    video_sha256: str | None
+
+
 class Digests:
     """Each process notes what it has read in a file of its own in `folder`. Losing one costs only time."""
 
     def __init__(self, folder: Path, process: int) -> None:
         self._folder, self._own = folder, folder / f"{process}.digests"
         self._known: dict[Stamp, str] = {}
+        self._videos: dict[Path, VideoVersion] = {}
         self.reload()
 
     def reload(self) -> None:
@@ -64,8 +84,24 @@ class Digests:
             for digest, stamp in pool.map(self._read, paths):
                 if digest and stamp:
                     self._known[stamp] = digest
-                    append_json(self._own, [*stamp, digest])
+                    with suppress(ParallelVLMError):  # a full disk is reported by a write that matters
+                        append_json(self._own, [*stamp, digest])
                 digests.append(digest)
         finally:
             pool.shutdown(cancel_futures=True)  # or Ctrl-C would wait for every file
         return digests
+
+    def by_name(self, files: Mapping[str, Path]) -> dict[str, str | None]:
+        return dict(zip(files, self.of(list(files.values())), strict=True))
+
+    def read_videos(self, paths: Iterable[Path]) -> None:
+        """Reads several at a time, for `video`."""
+        unread = sorted({path for path in paths if path not in self._videos})
+        for path, digest in zip(unread, self.of(unread), strict=True):
+            self._videos[path] = VideoVersion(quick_digest(path), digest)
+
+    def video(self, path: Path) -> VideoVersion:
+        """As it was when first asked. Ask before decoding it, or an answer could pass for one about later bytes."""
+        if path not in self._videos:
+            self.read_videos([path])
+        return self._videos[path]

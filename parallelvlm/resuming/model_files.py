@@ -5,6 +5,7 @@ from pathlib import Path
 
 from parallelvlm.errors import ParallelVLMError, first_line
 from parallelvlm.models.hub import REPAIR, Repository
+from parallelvlm.models.loading import Checkpoint
 from parallelvlm.storage import reading
 
 # In the order that transformers looks for them.
@@ -15,6 +16,12 @@ OTHERS = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "chat_template.json", "chat_template.jinja"),
 )
+
+
+def models_of(checkpoint: Checkpoint) -> dict[str, Repository]:
+    """The model and any adapter, by their roles. An adapter that was given as the model is taken apart into both."""
+    adapter = {"adapter": checkpoint.adapter.repository} if checkpoint.adapter else {}
+    return {"model": checkpoint.repository} | adapter
 
 
 def _fetch(source: Repository, name: str) -> Path | None:
