@@ -2,6 +2,8 @@
 
 import os
 import threading
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, overload
 
@@ -24,7 +26,8 @@ class Chat:
     def __init__(self, session: VideoSession, system: str | None, turns: list[Turn]) -> None:
         self._session, self._system, self._turns = session, system, turns
         self._tail: Tail | None = None  # the rows of its turns, held here so that the cache's bound cannot drop them
-        self._answering = threading.Lock()  # held while an answer is being written
+        self._latest: Callable[[], Call | None] = lambda: None  # the call that began last, weakly
+        self._beginning = threading.Lock()
         self._asking = threading.RLock()  # makes `ask` from several threads take turns
         session.hold_prefix()
 
@@ -67,20 +70,21 @@ class Chat:
         later: list[int] = []
         for (_, answer), following in zip(turns, questions[1:], strict=True):
             later += template.follow_up(getattr(answer, "token_ids", str(answer)), following)
-        call = self._session.call(first_turn(questions[0], self._system), checked, Monitor(), on_progress, later)
+        (call,) = self._session.calls(first_turn(questions[0], self._system), [checked], Monitor(), on_progress, later)
+
+        own = weakref.ref(call)
 
         def begin() -> None:
-            if not self._answering.acquire(blocking=False):
-                raise ParallelVLMError("this chat is still answering; finish or close its other stream first")
-            if len(self._turns) != len(turns):
-                self._answering.release()
-                raise ParallelVLMError("this chat has moved on since the stream was made; ask again")
+            with self._beginning:
+                if (latest := self._latest()) and latest.is_running:
+                    raise ParallelVLMError("this chat is still answering; finish or close its other stream first")
+                if len(self._turns) != len(turns):
+                    raise ParallelVLMError("this chat has moved on since the stream was made; ask again")
+                self._latest = own
 
         def end(request: Request, answer: Answer | None) -> None:
-            if answer and answer.finish_reason != "cancelled":
-                self._turns.append((question, answer))
-                self._tail = request.tail
-            self._answering.release()
+            if answer and answer.finish_reason != "cancelled" and self._latest is own:
+                self._turns, self._tail = [*turns, (question, answer)], request.tail
 
         call.on_start, call.on_end = begin, end
         return call

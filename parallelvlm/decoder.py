@@ -19,6 +19,7 @@ from parallelvlm.locating.locator import head_for, locate
 from parallelvlm.locating.shapes import Location, ShapeOptions
 from parallelvlm.messages import Conversation, with_defaults
 from parallelvlm.models import Vlm
+from parallelvlm.models.frame_choice import FrameChooser, even_frames
 from parallelvlm.models.loading import Checkpoint, DeviceMap, choose_device, choose_dtype
 from parallelvlm.models.template import first_turn, next_turn
 from parallelvlm.options import (
@@ -37,7 +38,7 @@ from parallelvlm.options import (
 from parallelvlm.session import VideoSession
 from parallelvlm.stats import Answer, Monitor, OnProgress
 from parallelvlm.stream import Stream
-from parallelvlm.video import Reindexed
+from parallelvlm.video import Reindexed, Video
 from parallelvlm.video.load import AnyVideo
 
 Messages = Sequence[Mapping[str, Any]]
@@ -213,10 +214,12 @@ class VideoSpecDecoder:
         start: float | str | None = None,
         end: float | str | None = None,
         max_pixels: int | None = None,
+        max_visual_tokens: int | None = None,
         reader: str = "pyav",
         skip_static: bool = False,
         video_pruning_rate: float | None = None,
         system: str | None = None,
+        cache_salt: str | None = None,
         on_progress: OnProgress | None = None,
         **options: Any,
     ) -> Stream:
@@ -225,7 +228,8 @@ class VideoSpecDecoder:
         `options` are transformers' generation options, and `seed`.
         """
         options |= {"num_frames": num_frames, "fps": fps, "start": start, "end": end, "max_pixels": max_pixels}
-        options |= {"reader": reader, "skip_static": skip_static, "video_pruning_rate": video_pruning_rate}
+        options |= {"max_visual_tokens": max_visual_tokens, "reader": reader, "cache_salt": cache_salt}
+        options |= {"skip_static": skip_static, "video_pruning_rate": video_pruning_rate}
         return Stream(self._call(video, question, messages=messages, system=system, on_progress=on_progress, **options))
 
     def _call(self, video: AnyVideo | None = None, question: str | None = None, **options: Any) -> Call:
@@ -237,15 +241,18 @@ class VideoSpecDecoder:
         self,
         video: AnyVideo | None,
         question: Any,
+        variants: Sequence[Mapping[str, Any]] = ({},),
         /,
         messages: Messages | None = None,
         system: str | None = None,
+        cache_salt: str | None = None,
         on_progress: OnProgress | None = None,
         **options: Any,
     ) -> list[Call]:
-        """One for each question, all checked and none started."""
+        """Returns a call for each question and each variant of the options. All are validated before any starts."""
         frames, redundancy = _pop(options, FrameOptions), _pop(options, RedundancyOptions)
-        checked, monitor = GenerationOptions.named(options), Monitor()
+        checked = [GenerationOptions.named({**options, **variant}) for variant in variants]
+        monitor = Monitor()
         if messages is not None:
             if not (video is None and question is None and system is None):
                 raise OptionError("give either messages, or a video, a question and a system prompt")
@@ -261,11 +268,13 @@ class VideoSpecDecoder:
             prompts = [first_turn(each, system) for each in questions]
         longest = max(prompts, key=lambda prompt: len(str(prompt)), default=first_turn("?", system))
         with monitor.span("target", "read"):
-            session = VideoSession(self._engine, conversation, redundancy, longest)
+            session = VideoSession(self._engine, conversation, redundancy, longest, _checked_salt(cache_salt))
             if len(prompts) > 1:
                 session.load()
         return [
-            session.call(each, checked, Monitor() if at else monitor, on_progress) for at, each in enumerate(prompts)
+            call
+            for at, prompt in enumerate(prompts)
+            for call in session.calls(prompt, checked, Monitor() if at else monitor, on_progress)
         ]
 
     def chat(
@@ -277,17 +286,21 @@ class VideoSpecDecoder:
         start: float | str | None = None,
         end: float | str | None = None,
         max_pixels: int | None = None,
+        max_visual_tokens: int | None = None,
         reader: str = "pyav",
         skip_static: bool = False,
         video_pruning_rate: float | None = None,
         system: str | None = None,
+        cache_salt: str | None = None,
         history: History | None = None,
     ) -> Chat:
         """Starts a conversation, or resumes the one in `history`."""
         turns = read_history(history or (), self._engine.target)
-        conversation = Conversation.about(video, system, FrameOptions(num_frames, fps, start, end, max_pixels, reader))
+        frames = FrameOptions(num_frames, fps, start, end, max_pixels, reader, max_visual_tokens)
+        conversation = Conversation.about(video, system, frames)
         redundancy = RedundancyOptions(skip_static, video_pruning_rate)
-        session = VideoSession(self._engine, conversation, redundancy, next_turn(turns, "?", system))
+        prompt = next_turn(turns, "?", system)
+        session = VideoSession(self._engine, conversation, redundancy, prompt, _checked_salt(cache_salt))
         session.load()
         return Chat(session, system, turns)
 
@@ -306,6 +319,7 @@ class VideoSpecDecoder:
         start: float | str | None = None,
         end: float | str | None = None,
         max_pixels: int | None = None,
+        max_visual_tokens: int | None = None,
         reader: str = "pyav",
         system: str | None = None,
         on_progress: OnProgress | None = None,
@@ -313,11 +327,12 @@ class VideoSpecDecoder:
         """The box or the path of what `query` names. `one_pass` is lossy; docs/locating.md is the reference."""
         check_text("query", query)
         options, monitor = ShapeOptions(shape, points, dimensions, one_pass, guard), Monitor()
-        frames, head = (
-            FrameOptions(num_frames, fps, start, end, max_pixels, reader),
-            head_for(self._models.head, options),
-        )
-        conversation = Conversation.about(video, system, frames.with_default_count(head.num_frames) if head else frames)
+        frames = FrameOptions(num_frames, fps, start, end, max_pixels, reader, max_visual_tokens)
+        if head := head_for(self._models.head, options):
+            frames = frames.with_default_count(head.num_frames)
+        elif not isinstance(video, Video | list | tuple):  # a box is of the last frame, which a model's rule may skip
+            frames = frames.with_default_count(even_frames(self.device.type))
+        conversation = Conversation.about(video, system, frames)
         with monitor.span("target", "read"):
             session = VideoSession(self._engine, conversation, RedundancyOptions(), first_turn(query, system))
         session.hold_prefix()
@@ -358,6 +373,22 @@ class VideoSpecDecoder:
             raise OptionError("video_pruning_rate needs a prompt with exactly one video, and no image")
         sampler = self._engine.sampler(ids, checked)
         return Call(self._engine, Request(layout, ids, sampler, sampler, monitor, None, redundancy), on_progress)
+
+
+def chooser_of(decoder: VideoSpecDecoder) -> FrameChooser:
+    """For the server and the demo, which have to know the frames before they ask."""
+    return decoder._engine.target.chooser
+
+
+def streams_of(decoder: VideoSpecDecoder, variants: Sequence[Mapping[str, Any]], **options: Any) -> list[Stream]:
+    """Several answers to one prompt, whose media are read and held once. A variant has generation options."""
+    return [Stream(call) for call in decoder._calls(None, None, variants, **options)]
+
+
+def _checked_salt(cache_salt: str | None) -> str | None:
+    if cache_salt is not None:
+        check_text("cache_salt", cache_salt)
+    return cache_salt
 
 
 def _pop(options: dict[str, Any], kind: type[Any]) -> Any:

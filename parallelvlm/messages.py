@@ -5,7 +5,7 @@ import binascii
 import io
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -13,36 +13,44 @@ import numpy as np
 
 from parallelvlm.errors import OptionError
 from parallelvlm.models.template import Message
-from parallelvlm.options import MAX_TEXT, FrameOptions, check_choice, check_text
-from parallelvlm.video import Video
+from parallelvlm.options import LOW_DETAIL_PIXELS, MAX_TEXT, FrameOptions, check_choice, check_text
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-MAX_MEDIA = 256
-FRAME_OPTIONS = {option.name for option in fields(FrameOptions)}
+MAX_MEDIA, MAX_MESSAGES = 256, 4096
+FRAME_OPTIONS = {option.name for option in fields(FrameOptions)} - {"max_visual_tokens"}  # that is the prompt's
 SETTINGS = {"video": FRAME_OPTIONS, "image": {"max_pixels"}}  # what a part may say besides where its medium is
-DETAILS, LOW_DETAIL = ("auto", "high", "low"), 512 * 512  # OpenAI's, and the pixels that the last stands for
+DETAILS = ("auto", "high", "low")  # OpenAI's
 UNUSED = {"name", "token_ids"}  # of a message: no template shows a name, and a saved chat's answers have their ids
+
+
+class ImagePart(NamedTuple):
+    source: Any
+    options: FrameOptions
+    is_low_detail: bool
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message] = field(default_factory=list)  # with a bare part in the place of each medium
     videos: list[tuple[Any, FrameOptions]] = field(default_factory=list)
-    images: list[tuple[Any, FrameOptions]] = field(default_factory=list)
+    images: list[ImagePart] = field(default_factory=list)
+    max_visual_tokens: int | None = None
 
     @classmethod
     def about(cls, video: Any, system: str | None, frames: FrameOptions) -> "Conversation":
         """The medium of questions about one video."""
         if system is not None and system != "":
             check_text("system", system)
-        return cls(videos=[(video, frames)])
+        return cls(videos=[(video, frames)], max_visual_tokens=frames.max_visual_tokens)
 
     @classmethod
     def of(cls, messages: Any, frames: FrameOptions) -> "Conversation":
         """`frames` holds for each video whose part does not say otherwise."""
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise OptionError('messages must be a list such as [{"role": "user", "content": "Hello"}]')
-        conversation = cls()
+        if len(messages) > MAX_MESSAGES:
+            raise OptionError(f"there are {len(messages):,} messages; the limit is {MAX_MESSAGES:,}")
+        conversation = cls(max_visual_tokens=frames.max_visual_tokens)
         for index, message in enumerate(messages):
             conversation._add(f"messages[{index}]", message, frames)
         if conversation.messages[-1]["role"] != "user":
@@ -94,14 +102,15 @@ class Conversation:
         source = resolve_source(where, f"data:;base64,{given}" if is_bare else given)
         if kind == "video":
             options = FrameOptions(**with_defaults(own, asdict(frames)))
-            self.videos.append((Video(source) if isinstance(source, np.ndarray) else source, options))
+            is_frames = isinstance(source, np.ndarray) and source.ndim > 0
+            self.videos.append((list(source) if is_frames else source, options))
         else:
-            self.images.append((source, FrameOptions(**own)))
+            self.images.append(ImagePart(source, FrameOptions(**own), detail == "low"))
         return {"type": kind}
 
 
 def pixels_for(detail: str, max_pixels: int | None) -> int | None:
-    return min(max_pixels or LOW_DETAIL, LOW_DETAIL) if detail == "low" else max_pixels
+    return min(max_pixels or LOW_DETAIL_PIXELS, LOW_DETAIL_PIXELS) if detail == "low" else max_pixels
 
 
 def with_defaults(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:

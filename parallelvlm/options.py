@@ -32,6 +32,7 @@ PRECISIONS = ("exact", "fast")
 READERS = ("pyav", "decord")
 MAX_DRAFT_SIZE = 63  # with the anchor, 64 rows
 MAX_FRAMES = 16_384
+LOW_DETAIL_PIXELS = 512 * 512  # what OpenAI's detail "low" stands for
 MAX_LOGPROBS = 100
 MAX_CHOICES, MAX_CHOICE_LENGTH = 1024, 1000
 MAX_CHOICES_TEXT = 32_000  # characters in all
@@ -90,6 +91,7 @@ class FrameOptions:
     end: float | str | None = None
     max_pixels: int | None = None
     reader: str = "pyav"
+    max_visual_tokens: int | None = None  # of the whole prompt
 
     def __post_init__(self) -> None:
         if self.num_frames is not None:
@@ -98,13 +100,16 @@ class FrameOptions:
             check_number("fps", self.fps)
         if self.max_pixels is not None:
             check_integer("max_pixels", self.max_pixels, 1)
+        if self.max_visual_tokens is not None:
+            check_integer("max_visual_tokens", self.max_visual_tokens, 1)
         check_choice("reader", self.reader, READERS)
         if self.num_frames is not None and self.fps is not None:
             raise OptionError("give num_frames or fps, not both")
         start, end = self.span
         if start >= end:
             raise OptionError(f"start ({self.start or 0}) must come before end ({self.end})")
-        for name, plain in {"num_frames": int, "fps": float, "max_pixels": int}.items():  # NumPy's would overflow
+        plain_types = {"num_frames": int, "fps": float, "max_pixels": int, "max_visual_tokens": int}
+        for name, plain in plain_types.items():  # NumPy's would overflow
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, plain(value))
 
@@ -114,8 +119,12 @@ class FrameOptions:
         start = 0.0 if self.start is None else _seconds("start", self.start)
         return start, math.inf if self.end is None else _seconds("end", self.end)
 
+    @property
+    def sets_count(self) -> bool:
+        return bool(self.num_frames or self.fps)
+
     def with_default_count(self, count: int) -> "FrameOptions":
-        return self if self.num_frames or self.fps else replace(self, num_frames=count)
+        return self if self.sets_count else replace(self, num_frames=count)
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,7 @@ class Answer:
     parsed: Any = None  # with `json_schema`, unless the answer was cut off
     probabilities: dict[str, float] | None = None  # with `choices`
     logprobs: list[Logprob] | None = field(default=None, repr=False)
+    frame_times: list[float] = field(default_factory=list, repr=False)  # in seconds, of the prompt's first video
 
     def __str__(self) -> str:
         return self.text

@@ -105,5 +105,10 @@ def video(clip):
 
 @pytest.fixture(autouse=True)
 def no_thread_is_left():
+    """A thread that has been told to end may take a moment. One that an earlier test left is that test's fault."""
+    earlier = set(threading.enumerate())
     yield
-    assert not [thread.name for thread in threading.enumerate() if thread.name.startswith("parallelvlm")]
+    ours = [thread for thread in set(threading.enumerate()) - earlier if thread.name.startswith("parallelvlm")]
+    for thread in ours:
+        thread.join(60)
+    assert not [thread.name for thread in ours if thread.is_alive()]

@@ -46,7 +46,7 @@ class Running:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         connection.settimeout(120)
         connection.connect(("127.0.0.1", self.port))
-        head = "POST /v1/chat/completions HTTP/1.1\r\nHost: here\r\nContent-Type: application/json\r\n"
+        head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
         connection.sendall(f"{head}Content-Length: {length or len(body)}\r\n\r\n{body}".encode())
         return connection
 

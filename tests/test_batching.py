@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import threading
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -244,6 +245,7 @@ def test_questions_on_a_cached_video_do_not_starve_a_new_one(plain):
     for _ in range(60):
         (cached := plain.stream(VIDEOS[0], "And?", max_new_tokens=1))._call.start()
         plain._engine.step()
+        futures.wait(plain._engine.scheduler.reads())
     assert new._call.request.is_finished
     cached.close()
 

@@ -12,12 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parallelvlm import ParallelVLMError, VideoSpecDecoder
-from parallelvlm.cli import main
-from parallelvlm.console.arguments import MANY_TOKENS
-from parallelvlm.models.fitting import FEWEST_PIXELS, Limit, scale_to_fit
+from parallelvlm.models.fitting import FEWEST_PIXELS, Limit, mildest, reductions
 from parallelvlm.runtime import ops, stack
 
 LONG = {"max_new_tokens": 8, "min_new_tokens": 8}
+EIGHT = {"num_frames": 8, **LONG}
 
 
 @pytest.fixture(scope="module", params=["qwen2_5", "qwen3"])
@@ -40,9 +39,9 @@ def prompt_tokens(folder, video):
 def scaled(decoder, video, limit):
     """The answer, which must be the one that the warning's `max_pixels` gives."""
     with pytest.warns(UserWarning, match=f"would not fit {limit}") as caught:
-        answer = decoder.generate(video, "Why?", **LONG)
+        answer = decoder.generate(video, "Why?", **EIGHT)
     max_pixels = int(re.search(r"max_pixels=(\d+)", str(caught[0].message))[1])
-    assert answer.token_ids == decoder.generate(video, "Why?", max_pixels=max_pixels, **LONG).token_ids
+    assert answer.token_ids == decoder.generate(video, "Why?", max_pixels=max_pixels, **EIGHT).token_ids
     return answer
 
 
@@ -52,14 +51,14 @@ def test_frames_are_scaled_to_fit_the_context(qwen, clip, video, tmp_path):
     for each in (clip, video):
         assert scaled(decoder, each, "the model's context").stats.prompt_tokens + 8 <= context
     with pytest.raises(ParallelVLMError, match="the model's context holds"):
-        decoder.generate(clip, "Why?", max_pixels=10**6)
+        decoder.generate(clip, "Why?", max_pixels=10**6, **EIGHT)
 
 
 @pytest.mark.filterwarnings("ignore:.*would not fit")
 def test_a_scaled_video_is_reused_and_leaves_room_for_a_chats_history(qwen, clip, video, tmp_path):
     whole = prompt_tokens(qwen, video)
     decoder = VideoSpecDecoder.from_pretrained(with_context(qwen, whole, tmp_path), "none", device="cpu")
-    reused = [decoder.generate(clip, "Why" + "?" * count, **LONG).stats.reused_tokens for count in range(1, 5)]
+    reused = [decoder.generate(clip, "Why" + "?" * count, **EIGHT).stats.reused_tokens for count in range(1, 5)]
     assert reused.count(0) <= 2, "the first, and at most one step to a smaller size"
     roomier = with_context(qwen, whole + 10, tmp_path / "roomier")
     chat = VideoSpecDecoder.from_pretrained(roomier, "none", device="cpu").chat(clip, history=[("Why?", "A ball.")])
@@ -80,9 +79,9 @@ def test_frames_are_scaled_to_fit_the_memory(qwen, clip, video, monkeypatch):
     monkeypatch.setattr(stack.TextStack, "rows_in_free_memory", lambda _: whole - 1)
     decoder = VideoSpecDecoder.from_pretrained(qwen, "none", device="cpu")
     assert scaled(decoder, clip, "the free memory").stats.prompt_tokens < whole
-    assert decoder.generate(clip, "Why?", max_pixels=10**6, **LONG).stats.prompt_tokens == whole
+    assert decoder.generate(clip, "Why?", max_pixels=10**6, **EIGHT).stats.prompt_tokens == whole
     monkeypatch.setattr(stack.TextStack, "rows_in_free_memory", lambda _: whole)  # another program has ended
-    assert decoder.generate(clip, "Why?", **LONG).stats.prompt_tokens == whole
+    assert decoder.generate(clip, "Why?", **EIGHT).stats.prompt_tokens == whole
 
 
 def test_free_memory_is_counted_in_rows(decoder, monkeypatch):
@@ -92,23 +91,18 @@ def test_free_memory_is_counted_in_rows(decoder, monkeypatch):
 
 
 @given(st.integers(1, 64), st.integers(2000, 9_000_000), st.integers(10, 300), st.integers(50, 200_000))
-def test_a_scaling_fits_and_is_not_needlessly_small(frames, pixels, text, most):
-    def tokens_at(max_pixels):
-        return text + frames * max(1, min(pixels, max_pixels or pixels) // 784)
+def test_a_reduction_fits_and_takes_the_size_before_the_count(frames, pixels, text, most):
+    def tokens_at(reduction):
+        return text + (reduction.num_frames or frames) * max(1, min(pixels, reduction.max_pixels) // 784)
 
-    scaling = scale_to_fit(tokens_at, pixels, [limit := Limit(most, most * 7 // 8, "it")])
-    assert bool(scaling) == (tokens_at(FEWEST_PIXELS) <= most < tokens_at(None))
-    if scaling:
-        assert scaling.tokens == tokens_at(scaling.max_pixels) <= most
-        assert tokens_at(3 * scaling.max_pixels) > limit.goal
-
-
-def test_the_command_says_what_it_will_wait_for(qwen, clip, capsys, monkeypatch):
-    monkeypatch.setitem(MANY_TOKENS, "cpu", 10)
-    assert main(["ask", str(clip), f"--model={qwen}", "--device=cpu", "--max-new-tokens=2", "--json"]) == 0
-    out, err = capsys.readouterr()
-    visual = json.loads(out)["stats"]["visual_tokens"]
-    assert err.startswith(f"8 frames make {visual} visual tokens; lower --num-frames or --max-pixels")
+    choices, limit = reductions(pixels, 100_000, frames, 1), Limit(most, most * 7 // 8, "it")
+    reduction = mildest(tokens_at, choices, limit)
+    assert bool(reduction) == (text + 1 <= most) and choices[-1].max_pixels == FEWEST_PIXELS
+    if reduction:
+        assert tokens_at(reduction) <= most
+        assert all(tokens_at(milder) > limit.goal for milder in choices[: choices.index(reduction)])
+        assert reduction.num_frames is None or reduction.max_pixels < 100_000 / 0.89
+        assert reduction.max_pixels >= min(pixels, 100_000) or (reduction.num_frames or frames) == 1
 
 
 @pytest.mark.parametrize("kernels", ["auto", "pytorch"])

@@ -12,7 +12,7 @@ import pytest
 import tiny
 from serving import asking, data_url, serving, video_part, wait_until
 
-from parallelvlm import VideoSpecDecoder
+from parallelvlm import Stream, VideoSpecDecoder
 from parallelvlm.cli import main
 from parallelvlm.engine.core import Engine
 from parallelvlm.options import FrameOptions
@@ -51,7 +51,10 @@ def test_bad_requests_are_refused_by_name(library, clip):
         ({"media_io_kwargs": {"video": {"num_frames": 2, "fps": 1}}}, "not both"),
         ({"media_io_kwargs": {"video": {"reader": "decord"}}}, "reader is not supported"),
         ({"messages": asking(video_part(clip)), "media_io_kwargs": {"video": {"fps": 2}}}, "the limit is 10"),
-        ({"messages": asking(video_part(clip), video_part(clip))}, "16 frames; the limit is 10"),
+        (
+            {"messages": asking(video_part(clip), video_part(clip)), "media_io_kwargs": {"video": {"num_frames": 8}}},
+            "16 frames; the limit is 10",
+        ),
         ({"messages": asking(video_part("data:video/jpeg;base64," + "AAAA," * 20))}, "the limit is 10"),
         ({"messages": asking(video_part("data:video/mp4;base64,!"))}, "not valid base64"),
         ({"messages": asking(video_part(data_url(b"no video")))}, "messages[0].content[0] is not a video"),
@@ -219,12 +222,12 @@ def test_a_failure_in_the_engine_ends_only_its_request(library, monkeypatch, cap
 
 def test_nothing_of_a_request_outlives_it(library, clip, monkeypatch):
     decoder, made = library.with_drafter("none"), weakref.WeakSet()
-    stream = decoder.stream
-    monkeypatch.setattr(decoder, "stream", lambda **given: made.add(own := stream(**given)) or own)
+    make = Stream.__init__
+    monkeypatch.setattr(Stream, "__init__", lambda stream, call: made.add(stream) or make(stream, call))
     with serving(decoder) as server:
         for body in ({}, {"stream": True}, {"n": 2, "stop": "a"}):
             assert server.post(video_part(clip), **body).status_code == 200
-        wait_until(lambda: gc.collect() >= 0 and not made, 20)
+        wait_until(lambda: gc.collect() >= 0 and not made)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,9 @@ from parallelvlm.options import QUESTION, check_text
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_video(parser, stdin=True)
     parser.add_argument("question", nargs="?", default=QUESTION, help='(default: "%(default)s")')
-    parser.add_argument("--json", action="store_true", help="print text, token_ids, finish_reason and stats as JSON")
+    parser.add_argument(
+        "--json", action="store_true", help="print text, token_ids, finish_reason, frame_times and stats as JSON"
+    )
     shared.add_frame_options(parser)
     shared.add_redundancy_options(parser)
     shared.add_generation_options(parser)

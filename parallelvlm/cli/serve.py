@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import warnings
-from dataclasses import fields
+from dataclasses import fields, replace
 from importlib.util import find_spec
 from ipaddress import ip_address
 from pathlib import Path
@@ -86,12 +86,13 @@ def run(arguments: argparse.Namespace) -> int:
 
         checkpoint = shared.open_checkpoint(arguments)
         checkpoint.check_template()
+        host, port = bound.getsockname()[:2]
+        options = replace(options, loopback_name=arguments.host if ip_address(host).is_loopback else None)
         app = create_app(shared.load_decoder(arguments, checkpoint), options)
         for usual in ("the model's context leaves room", ".*no effect without do_sample"):  # the reply shows these
             warnings.filterwarnings("ignore", usual)
         bound.listen()
-        host, port = bound.getsockname()[:2]
-        if not (options.api_key or ip_address(host).is_loopback):
+        if not (options.api_key or options.loopback_name):
             note("warning: anyone who can reach this machine can use the server; --api-key prevents that")
         note(f"serving {options.served_model_name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
         signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has shut down cleanly

@@ -3,12 +3,10 @@
 import argparse
 import csv
 import json
-import math
 import sys
 import tempfile
 import warnings
 from dataclasses import fields, replace
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -33,7 +31,6 @@ if TYPE_CHECKING:
 
 Keywords = dict[str, Any]
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
-MANY_TOKENS = {"cpu": 256, "other": 8192}  # visual tokens that take several seconds
 
 
 class Parser(argparse.ArgumentParser):
@@ -100,12 +97,15 @@ def add_draft_options(parser: argparse.ArgumentParser, drafter: bool = True) -> 
 
 def add_frame_options(parser: argparse.ArgumentParser, stretch: bool = True) -> None:
     group = parser.add_argument_group("frames")
-    group.add_argument("--num-frames", type=int, metavar="N", help="(default: 8 on a CPU, 32 on a GPU)")
+    group.add_argument("--num-frames", type=int, metavar="N", help="evenly spaced (default: as the model samples them)")
     group.add_argument("--fps", type=float, metavar="X", help="frames a second, in place of --num-frames")
     if stretch:
         group.add_argument("--start", metavar="TIME", help="seconds, or a time such as 1:30")
         group.add_argument("--end", metavar="TIME")
     group.add_argument("--max-pixels", type=int, metavar="N", help="scale larger frames down to this many")
+    group.add_argument(
+        "--max-visual-tokens", type=int, metavar="N", help="lower the frames' size, and then their number, to this"
+    )
     group.add_argument("--reader", choices=options.READERS, help="decord gives published benchmarks' frames")
 
 
@@ -183,27 +183,34 @@ def _peek(source: "Source | VideoFile", frames: FrameOptions) -> "Video | VideoF
 
 
 def _check_prompt(
-    checkpoint: "Checkpoint", video: "Video | VideoFile", question: str, arguments: argparse.Namespace, device_type: str
+    checkpoint: "Checkpoint",
+    source: "Source | VideoFile",
+    frames: FrameOptions,
+    question: str,
+    arguments: argparse.Namespace,
 ) -> None:
     """Before any weight is loaded: refuses a prompt that cannot fit, and says what a long one will wait for."""
-    from parallelvlm.models.fitting import Limit, ScaledVideo, scale_to_fit
-    from parallelvlm.models.template import Template
+    from parallelvlm.console.waiting import expected_wait
+    from parallelvlm.models.frame_choice import FrameChooser, PromptMedia
+    from parallelvlm.models.loading import choose_device, choose_dtype
+    from parallelvlm.models.template import Template, first_turn
 
-    family, template = checkpoint.family, Template(checkpoint.processor, checkpoint.family)
-
-    @cache
-    def ids_at(max_pixels: int | None) -> list[int]:
-        return template.opening(ScaledVideo.of(video, max_pixels), question, arguments.system)[0]
-
-    scaling = None
-    if family.size_shapes_prompt and not arguments.max_pixels:
-        scaling = scale_to_fit(lambda pixels: len(ids_at(pixels)), math.prod(video.size), [Limit.of_context(family)])
-    ids = ids_at(scaling.max_pixels if scaling else None)
-    family.room_after(len(ids))
-    if (visual := ids.count(family.video_id)) > MANY_TOKENS["cpu" if device_type == "cpu" else "other"]:
-        flags = "--fps" if arguments.fps else "--num-frames"
-        flags += " or --max-pixels" * family.size_shapes_prompt
-        note(f"{len(video.timestamps)} frames make {visual:,} visual tokens; lower {flags} for a sooner first token")
+    family, processor, device = checkpoint.family, checkpoint.processor, choose_device(arguments.device)
+    chooser = FrameChooser(processor, family, Template(processor, family), device.type)
+    prompt, may_skip = first_turn(question, arguments.system), getattr(arguments, "skip_static", False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the decoder will give them
+        media = PromptMedia([chooser.choose(source, replace(frames, reader="pyav"))])
+        if frames.max_visual_tokens:
+            media = chooser.within_budget(prompt, media, frames.max_visual_tokens)
+        if not may_skip:  # else the prompt may have fewer frames
+            media = chooser.fitted(prompt, media)
+            family.room_after(chooser.tokens(prompt, media)[0])
+    dtype = choose_dtype(arguments.dtype, device, family.config)
+    wait = expected_wait(chooser, media.videos[0], prompt, device, dtype, arguments.precision)
+    if wait.is_long:
+        count = "--fps" if frames.fps else "--num-frames"
+        note(f"reading {wait}; to shorten that, lower {count} or --max-visual-tokens, or give --start and --end")
 
 
 def load_decoder(arguments: argparse.Namespace, model: "Checkpoint") -> "VideoSpecDecoder":
@@ -234,14 +241,14 @@ def prepare(
     opened = peeked if isinstance(peeked, VideoFile) else source  # so that a file is indexed once
     quiet_loading()
     from parallelvlm.draft_models import kind_of
+    from parallelvlm.models.frame_choice import even_frames
     from parallelvlm.models.loading import choose_device
     from parallelvlm.models.pairs import known_drafter
-    from parallelvlm.session import default_frames
 
     device, checkpoint = choose_device(arguments.device), open_checkpoint(arguments)
-    file = _peek(opened, FrameOptions(**frames).with_default_count(default_frames(device)))
-    if not redundancy.get("skip_static"):  # else the prompt may have fewer frames
-        _check_prompt(checkpoint, file, question, arguments, device.type)
+    asked = FrameOptions(**frames)
+    asked = asked.with_default_count(even_frames(device.type)) if locating else asked
+    _check_prompt(checkpoint, opened, asked, question, arguments)
     decoder = load_decoder(arguments, checkpoint)
 
     if not locating and arguments.draft_model and kind_of(arguments.draft_model, checkpoint) == "head":

@@ -117,7 +117,8 @@ def show(stream: "Stream", arguments: argparse.Namespace) -> None:
                 encoding = sys.stdout.encoding or "utf-8"
                 print(piece.encode(encoding, "replace").decode(encoding), end="", flush=True)
     answer = stream.answer
-    record = {"text": answer.text, "token_ids": answer.token_ids, "finish_reason": answer.finish_reason}
+    record: dict[str, Any] = {"text": answer.text, "token_ids": answer.token_ids, "finish_reason": answer.finish_reason}
+    record["frame_times"] = answer.frame_times
     print(json.dumps(record | structured(answer) | {"stats": answer.stats.to_dict()}) if as_json else "", flush=True)
     if answer.probabilities and not as_json:
         likeliest = sorted(answer.probabilities.items(), key=lambda pair: -pair[1])[:SHOWN_CHOICES]

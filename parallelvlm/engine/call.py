@@ -31,18 +31,26 @@ class Call:
         self.engine, self._on_progress, self._remake = engine, on_progress, remake
         self.request: Request | None = request  # None once the call has ended, which frees its cache
         self.on_start: Callable[[], object] = lambda: None
-        self.on_end: Callable[[Request, Answer | None], object] = lambda *_: None  # only if `on_start` returned
+        self.on_end: Callable[[Request, Answer | None], object] = lambda *_: None  # with no answer if it failed
         self.answer: Answer | None = None
         lead = request.sampler.constraint.lead if request.sampler.constraint else ""
         self._text, self._is_started = Detokenizer(engine.target.tokenizer, lead), False
+        self._has_failed = False
         self.tokens, self.logprobs, self._verdicts = list[int](), list[Logprob](), list[Verdict]()  # taken so far
 
     def start(self) -> None:
         if self.request and not self._is_started:
-            request, self.request = self.request, None  # one that cannot start has ended
-            self.on_start()
-            self.request, self._is_started = request, True
-            self.engine.submit(request)
+            try:
+                self.on_start()
+            except BaseException:
+                self.request = None  # one that cannot start has ended
+                raise
+            self._is_started = True
+            self.engine.submit(self.request)
+
+    @property
+    def is_running(self) -> bool:
+        return self.request is not None and not self.request.is_cancelled
 
     def has_news(self, streaming: bool) -> bool:
         """Whether `take` would not have to wait. A caller who looks only at the end is not woken before it."""
@@ -81,24 +89,26 @@ class Call:
     def _report(self, progress: Progress) -> None:
         try:
             is_wanted = not self._on_progress or self._on_progress(progress) is not False
-        except StopIteration as error:  # a stream would take it for its own end
-            raise RuntimeError("on_progress raised StopIteration") from error
+        except BaseException as error:
+            self._has_failed = not isinstance(error, Cancelled)
+            if isinstance(error, StopIteration):  # a stream would take it for its own end
+                raise RuntimeError("on_progress raised StopIteration") from error
+            raise
         if not is_wanted:
             raise Cancelled(f"cancelled during {progress.stage}")
 
     def close(self, wait: bool = True) -> None:
-        """Cancels whatever is left of the request."""
-        request, self.request, self._remake = self.request, None, None
-        if not (request and self._is_started):
-            return
+        """Cancels whatever is left of the request. If an interrupt cuts this short, the next call goes on with it."""
+        request = self.request if self._is_started else None
+        if request and not request.is_finished:
+            self.engine.cancel(request, wait)
         try:
-            if not request.is_finished:
-                self.engine.cancel(request, wait)
-            is_finished_prefill = not (request.picker or request.error or request.is_cancelled)
-            if request.is_finished and (self._verdicts or is_finished_prefill):
-                self.answer = self._answer(request)
+            if request and request.is_finished:
+                is_finished_prefill = not (request.picker or request.error or request.is_cancelled)
+                self.answer = self._answer(request) if self._verdicts or is_finished_prefill else None
+                self.on_end(request, None if self._has_failed else self.answer)
         finally:
-            self.on_end(request, self.answer)
+            self.request, self._remake = None, None
 
     def _answer(self, request: Request) -> Answer:
         assert request.policy
@@ -144,6 +154,7 @@ class Call:
             parsed=sampler.constraint.parse(self._text.text) if sampler.constraint and has_ended else None,
             probabilities=request.choices.probabilities if request.choices else None,
             logprobs=None if sampler.logprobs is None else self.logprobs,
+            frame_times=request.layout.frame_times,
         )
 
 

@@ -4,6 +4,7 @@ import secrets
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -34,6 +35,7 @@ from parallelvlm.stats import Progress, Span
 # Between two passes, a prefill begins no new chunk after this long. It is several passes' time, since otherwise each
 # answer would end before the next video is encoded, and no pass would be shared.
 CPU_PREFILL_SECONDS, GPU_PREFILL_SECONDS = 0.2, 0.05
+IDLE_SECONDS = 0.02  # if only reads are under way, a step waits this long for one, and then looks for new requests
 KV_SHARE = 0.5  # of the free memory, for running requests; the rest is for activations and the prefix cache
 
 
@@ -117,7 +119,7 @@ class Engine:
         return JsonSchema(options.json_schema, target, eos)
 
     def submit(self, request: Request) -> None:
-        request.prefix = self.prefixes.acquire(request.prefix_key)
+        request.prefix = self.prefixes.acquire(request.prefix_key, request)
         self.scheduler.waiting.append(request)
 
     def wait(self, until: Callable[[], bool]) -> None:
@@ -127,21 +129,21 @@ class Engine:
     def cancel(self, request: Request, wait: bool = True) -> None:
         """Without `wait`, a request that another thread is stepping ends in that thread's next step."""
         request.is_cancelled = True
-        if wait:
-            self._driver.run(self._drop_cancelled, lambda: request.is_finished)
-        else:
-            self._driver.run_if_free(self._drop_cancelled)
+        self._driver.run(lambda: self._drop(request), lambda: request.is_finished, wait)
 
     def step(self) -> None:
         """Every running answer gets one pass, and then one prompt, or several short ones, get a little further."""
         self._idle_seconds += time.perf_counter() - self._last_step
-        self._drop_cancelled()
+        for request in self.scheduler.cancelled():
+            self._drop(request)
         with self._working():
             decoding, prefilling = self.scheduler.schedule()
             if decoding:
                 self._decode(decoding)
             if prefilling and not self._prefill_texts(prefilling):
                 self._prefill(prefilling[0], self._prefill_seconds if decoding else 0.0)
+        if not (decoding or prefilling):
+            futures.wait(self.scheduler.reads(), IDLE_SECONDS, futures.FIRST_COMPLETED)
         self._last_step = time.perf_counter()
 
     def _decode(self, batch: Sequence[Request]) -> None:
@@ -215,15 +217,17 @@ class Engine:
     def _prefill(self, request: Request, seconds: float) -> None:
         deadline = time.perf_counter() + seconds
         with self._isolated(request):
-            request.prefill = request.prefill or self._prefiller.run(request)
+            request.prefill, request.read = request.prefill or self._prefiller.run(request), None
             while True:
                 try:
-                    progress = next(request.prefill)
+                    pause = next(request.prefill)
                 except StopIteration as end:
                     return self._first_token(request, end.value)
-                if progress:
-                    request.events.append(progress)
-                if time.perf_counter() >= deadline:
+                if isinstance(pause, Progress):
+                    request.events.append(pause)
+                elif pause and not pause.done():
+                    request.read, request.read_since = pause, time.monotonic()
+                if request.read or time.perf_counter() >= deadline:
                     break
         return None
 
@@ -244,28 +248,26 @@ class Engine:
         if verdict.finish_reason:
             self._finish(request)
 
-    def _drop_cancelled(self) -> None:
-        for request in self.scheduler.cancelled():
-            with self._working():
-                self._finish(request)
+    def _drop(self, request: Request) -> None:
+        with self._working():
+            self._finish(request)
 
     def _finish(self, request: Request, error: BaseException | None = None) -> None:
-        """Ends its threads, and leaves what it computed to later requests."""
-        is_prefilled = request.policy is not None and not request.unwritten
+        """Ends its threads, and leaves what it computed to later requests. After an interrupt it can be repeated."""
         try:
             if request.prefill:
                 request.prefill.close()
             if request.policy:
                 request.policy.close()
-            if is_prefilled and not (error or request.blind) and request.prefix_key is not None:
-                request.tail = _tail_of(request)
-            self.prefixes.remember(request.prefix, request.tail)
+                if not (request.unwritten or error or request.blind or request.prefix_key is None):
+                    request.tail = _tail_of(request)
+                self.prefixes.remember(request.prefix, request.tail)
         except Exception as late:
             error = error or late
         finally:
-            self.prefixes.release(request.prefix)
+            self.prefixes.release(request.prefix_key, request)
             self.scheduler.remove(request)
-            request.prefill, request.error, request.is_finished = None, error, True
+            request.prefill, request.error, request.is_finished = None, request.error or error, True
 
     @contextmanager
     def _isolated(self, request: Request) -> Iterator[None]:

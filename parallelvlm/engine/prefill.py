@@ -15,14 +15,15 @@ from parallelvlm.drafting.registry import DrafterRegistry
 from parallelvlm.engine.prefix import Tail
 from parallelvlm.engine.request import Request
 from parallelvlm.models import Vlm
+from parallelvlm.models.encoding import Encoding, Pause
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.lru import LruCache
-from parallelvlm.runtime.prompt import TEXT, Prompt
+from parallelvlm.runtime.prompt import TEXT
 from parallelvlm.runtime.stack import Chunks
 from parallelvlm.stats import Progress
 from parallelvlm.vision.redundancy import efficient_video_sampling
 
-Prefill = Generator[Progress | None, None, Tensor]  # returns the logits after the prompt
+Prefill = Generator[Pause, None, Tensor]  # returns the logits after the prompt
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,8 @@ class Prefiller:
             yield from request.monitor.timed("target", "prefill", passes)
 
     def _prompt(self, request: Request) -> Prefill:
-        prefix, stack = request.prefix, self.target.stack
-        if not (prefix.is_built or request.layout.end):  # text alone
-            prefix.layout, prefix.cache = request.layout, stack.new_cache(0)
-            prefix.first_tail = Tail([], prefix.cache.layers)
-        if prefix.is_built:
+        stack = self.target.stack
+        if not request.has_frames:
             self.resume(request)
         else:
             logits = yield from self._build(request)
@@ -68,6 +66,9 @@ class Prefiller:
         if request.policy:
             return
         prefix = request.prefix
+        if not prefix.is_built:  # text alone
+            prefix.layout, prefix.cache = request.layout, self.target.stack.new_cache(0)
+            prefix.first_tail = Tail([], prefix.cache.layers)
         request.layout, request.ids, end = prefix.layout, prefix.layout.shorten(request.ids), prefix.layout.end
         limit = len(request.ids) - 1 if request.max_reused is None else request.max_reused  # the last row's logits
         tail, count = prefix.longest_tail(request.ids[end:limit])
@@ -82,7 +83,8 @@ class Prefiller:
         prefix, stack, monitor = request.prefix, self.target.stack, request.monitor
         self.frame_cache.stretch(0)  # a video that was kept past the bound makes way for this one
         prompt = yield from self._encode(request)
-        prefix.layout, prefix.scores, prefix.drafters = request.layout, None, {}
+        prefix.reset()
+        prefix.layout = request.layout
         cache = request.cache = stack.new_cache(len(prompt.ids))
         policy, recorder = self._make_policy(request, None), StateRecorder(self.visual_taps)
         scorer = TokenScorer(stack, prompt, cache, self.selector) if self.selector else None
@@ -106,7 +108,7 @@ class Prefiller:
         prefix.first_tail = Tail(request.ids[end : cache.length], prefix.cache.rows(end, cache.length), policy.save())
         return logits
 
-    def _encode(self, request: Request) -> Generator[Progress | None, None, Prompt]:
+    def _encode(self, request: Request) -> Encoding:
         """EVS replaces the request's layout and ids by what it keeps."""
         layout, monitor = request.layout, request.monitor
         prompt = yield from self.target.encode(layout, monitor, cache=self.frame_cache, others_wait=self.others_wait)

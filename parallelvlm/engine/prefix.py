@@ -40,13 +40,18 @@ class Prefix:
     cache: KVCache
 
     def __init__(self, key: Hashable, keep_ratio: float) -> None:
-        self.key, self.users, self._keep_ratio = key, 0, keep_ratio
+        self.key, self._keep_ratio = key, keep_ratio
+        self.users: set[object] = set()
+        self.first_tail: Tail | None = None  # the first question, whose rows lie in `cache`
+        self.tails: WeakSet[Tail] = WeakSet()  # later ones last as long as the prefix cache or a chat holds them
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets all that a build has left, since it may have been cancelled, and its question may be another."""
         self.scores: PruneScores | None = None
         self.times = PrefillTimes()
         self.visual_states: Tensor | None = None  # [visual rows, taps * width], for a shape head
         self.drafters: dict[str, Any] = {}  # what each keeps for all requests on this prefix
-        self.first_tail: Tail | None = None  # the first question, whose rows lie in `cache`
-        self.tails: WeakSet[Tail] = WeakSet()  # later ones last as long as the prefix cache or a chat holds them
         self._keep: Tensor | None = None
 
     @property
@@ -94,20 +99,22 @@ class PrefixCache:
         # A chat lets go of its prefix when it is collected, which can be inside `recent`. Two locks could deadlock.
         self._lock = self.recent.lock
 
-    def acquire(self, key: Hashable) -> Prefix:
-        """The prefix of this key, which may not be built yet. Each call needs its `release`."""
+    def acquire(self, key: Hashable, user: object) -> Prefix:
+        """The prefix of this key, which may not be built yet. It stays until `user` has released it."""
         with self._lock:
             prefix = self._in_use.get(key) or self.recent.get(key) or Prefix(key, self._keep_ratio)
-            prefix.users += 1
             if key is not None:
                 self._in_use[key] = prefix
+                prefix.users.add(user)
             return prefix
 
-    def release(self, prefix: Prefix) -> None:
+    def release(self, key: Hashable, user: object) -> None:
+        """It does nothing if `user` does not hold that prefix."""
         with self._lock:
-            prefix.users -= 1
-            if not prefix.users:
-                self._in_use.pop(prefix.key, None)
+            if prefix := self._in_use.get(key):
+                prefix.users.discard(user)
+                if not prefix.users:
+                    del self._in_use[key]
 
     def remember(self, prefix: Prefix, tail: Tail | None) -> None:
         """Keeps them for later requests, if they fit. The prefix goes in last, so that it outlasts its tails."""

@@ -2,8 +2,10 @@
 
 from collections import deque
 from collections.abc import Generator, Hashable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import cached_property
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -16,6 +18,7 @@ from parallelvlm.engine.device_sampling import DeviceSampler
 from parallelvlm.engine.prefix import Prefix, Tail
 from parallelvlm.engine.sampling import Sampler
 from parallelvlm.models import PromptLayout
+from parallelvlm.models.encoding import Pause
 from parallelvlm.options import RedundancyOptions
 from parallelvlm.runtime.cache import KVCache
 from parallelvlm.stats import Monitor, Progress
@@ -50,7 +53,9 @@ class Request:
     events: deque[Progress | Verdict] = field(default_factory=deque, init=False)  # for the client to take, in order
 
     prefix: Prefix = field(init=False)  # from its submission on
-    prefill: Generator[Progress | None, None, Tensor] | None = field(default=None, init=False)  # while under way
+    prefill: Generator[Pause, None, Tensor] | None = field(default=None, init=False)  # while under way
+    read: Future[Any] | None = field(default=None, init=False)  # the frames that its prefill needs next
+    read_since: float = field(default=0.0, init=False)
     cache: KVCache = field(init=False)  # these three from the start of its prefill on
     policy: DraftPolicy | None = field(default=None, init=False)
     reused: int = field(default=0, init=False)  # rows that a cache already had
@@ -66,6 +71,23 @@ class Request:
     @property
     def is_decoding(self) -> bool:
         return bool(self.tokens)
+
+    @property
+    def has_frames(self) -> bool:
+        """Whether its videos and images are still to be encoded."""
+        return bool(self.layout.end) and not self.prefix.is_built
+
+    @property
+    def rows_to_prefill(self) -> int:
+        """In all, and not counting what a cache had when its prefix was first there."""
+        return self._text_rows if self.prefix.is_built else len(self.ids)
+
+    @cached_property
+    def _text_rows(self) -> int:
+        if self.policy:
+            return len(self.unwritten)
+        text = self.prefix.layout.shorten(self.ids)[self.prefix.layout.end :]
+        return len(text) - self.prefix.longest_tail(text)[1]
 
     @property
     def choices(self) -> Choices | None:

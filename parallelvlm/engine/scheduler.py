@@ -1,12 +1,16 @@
 """Which requests run in a step, and which wait."""
 
+import time
 from collections import deque
-from typing import NamedTuple
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 from parallelvlm.engine.request import Request
 from parallelvlm.kernels.plan import MAX_ROWS
 
 MAX_RUNNING = MAX_ROWS  # each needs a row in every pass
+OVERTAKING_TURNS = 15  # at most, for each one of the oldest prompt, whose chunks are larger
+SLOW_READ_SECONDS = 0.5  # later videos wait this long for an earlier one's frames, so that few are under way at once
 
 
 class Schedule(NamedTuple):
@@ -22,20 +26,29 @@ class Scheduler:
         self._max_rows, self._spare_rows, self._in_lockstep = max_rows, spare_rows, in_lockstep
         self.waiting: deque[Request] = deque()  # any thread may append to this
         self.running: list[Request] = []
-        self._last_was_text = False
+        self._overtakers: list[int] = []  # by id, who had each turn since the oldest prompt's last
 
     def cancelled(self) -> list[Request]:
         return [request for request in (*self.running, *self.waiting.copy()) if request.is_cancelled]
 
     def remove(self, request: Request) -> None:
-        (self.running if request in self.running else self.waiting).remove(request)
+        """It may be in neither queue, or after an interrupt in both."""
+        for queue in (self.waiting, self.running):
+            if request in queue:
+                queue.remove(request)
 
     def any_decoding(self) -> bool:
         return not self._in_lockstep and any(request.is_decoding for request in self.running)
 
+    def reads(self) -> list[Future[Any]]:
+        """Those that prefills are waiting for."""
+        return [request.read for request in self.running if request.read]
+
     def schedule(self) -> Schedule:
-        while self.waiting and self._has_room_for(self.waiting[0]):
-            self.running.append(self.waiting.popleft())
+        while self.waiting and (self.waiting[0] in self.running or self._has_room_for(self.waiting[0])):
+            if self.waiting[0] not in self.running:
+                self.running.append(self.waiting[0])
+            self.waiting.popleft()  # only now, so that an interrupt cannot lose it
         decoding = [request for request in self.running if request.is_decoding]
         prefixes = [request.prefix for request in decoding]
         decoding.sort(key=lambda request: prefixes.index(request.prefix))  # neighbours share the reading of theirs
@@ -46,12 +59,35 @@ class Scheduler:
         return Schedule(ready or decoding, prefilling)
 
     def _next_prefills(self) -> list[Request]:
-        """Text on a built prefix is quick, so it does not wait for a new video. The two kinds take turns."""
-        unstarted = [request for request in self.running if not request.is_decoding]
-        texts = [request for request in unstarted if request.prefix.is_built]
-        videos = [request for request in unstarted if not request.prefix.is_built]  # the earliest builds its prefix
-        self._last_was_text = bool(texts) and not (videos and self._last_was_text)
-        return texts if self._last_was_text else videos[:1]
+        """Far shorter prompts overtake the oldest, and text overtakes frames. The oldest gets a turn after each."""
+        if not (ready := self._ready_to_prefill()):
+            return []
+        oldest, by_length = ready[0], sorted(ready, key=lambda request: request.rows_to_prefill)
+        shorter = [
+            request
+            for request in by_length
+            if 2 * request.rows_to_prefill < oldest.rows_to_prefill or request.has_frames < oldest.has_frames
+        ]
+        has_ended = bool(self._overtakers) and self._overtakers[-1] not in map(id, ready)
+        overtakes = shorter and not has_ended and len(self._overtakers) < OVERTAKING_TURNS
+        first = shorter[0] if overtakes else oldest
+        self._overtakers = [*self._overtakers, id(first)] if overtakes else []
+        texts = [request for request in by_length if not request.has_frames and request is not first]
+        return [first] if first.has_frames else [first, *texts]
+
+    def _ready_to_prefill(self) -> list[Request]:
+        """In order of arrival. Of the requests on a new prefix, the earliest builds it."""
+        ready, building, videos_wait = [], set(), False
+        for request in self.running:
+            if request.is_decoding or request.prefix in building:
+                continue
+            if request.has_frames:
+                building.add(request.prefix)
+            if request.read and not (request.read.done() or self._in_lockstep):
+                videos_wait |= time.monotonic() < request.read_since + SLOW_READ_SECONDS
+            elif not (videos_wait and request.has_frames and not request.prefill):
+                ready.append(request)
+        return ready
 
     def _has_room_for(self, request: Request) -> bool:
         """One request is always let in. An answer counts at its longest, so that none is ever pushed out."""

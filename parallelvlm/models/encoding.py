@@ -1,8 +1,10 @@
 """From a prompt's layout to its embeddings: frames are read, looked up in the frame cache, and encoded."""
 
+import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +14,8 @@ from parallelvlm.models.layout import Medium, PromptLayout
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.lru import LruCache
 from parallelvlm.runtime.prompt import TEXT, Prompt
-from parallelvlm.stats import Monitor, Progress
+from parallelvlm.stats import Monitor, Progress, Span
+from parallelvlm.video.cancelling import cancelled_by
 from parallelvlm.vision.frame_cache import EncodedFrame, FrameCache
 from parallelvlm.vision.pausing import with_pauses
 from parallelvlm.vision.tower import Tower
@@ -20,8 +23,11 @@ from parallelvlm.vision.tower import Tower
 # A CPU is fastest when one frame's activations stay in its cache; a GPU needs several to be kept busy.
 FRAMES_AT_ONCE = {"cpu": 1, "other": 8}
 TOKENS_AT_ONCE = 8192  # fewer frames if they are large, which bounds the tower's activations
-WAIT_SECONDS = 0.05  # for the reader, before the engine gets a turn
+STOP_SECONDS = 0.05  # a reader that takes longer to stop, as on a stalled disk, is left to end by itself
 Missing = tuple[list[int], Inputs]  # the frames of a batch that have to be encoded, and their pixels
+# After a chunk of work: a report, nothing, or a read that the next chunk would have to wait for.
+Pause = Progress | Future[Any] | None
+Encoding = Generator[Pause, None, Prompt]
 
 
 class PromptEncoder:
@@ -41,39 +47,47 @@ class PromptEncoder:
         self._monitor, self._lane, self._others_wait = monitor, lane, others_wait
         self._among_visual, self._deepstack = (layout.frames != TEXT).cumsum(0) - 1, list[Tensor]()
 
-    def run(self, shown: list[int] | None) -> Generator[Progress | None, None, Prompt]:
+    def run(self, shown: list[int] | None) -> Encoding:
         """Encodes these frames of a lone video, or else everything. It yields between chunks of the work."""
         layout, done = self._layout, 0
         total = sum(medium.pictures for medium in layout.media)
         yield Progress("vision", 0, total)
         for medium in layout.media:
-            for pictures in self._encode(medium, list(range(medium.frame_count)) if shown is None else shown):
-                yield None if pictures is None else Progress("vision", done + pictures, total)
+            frames = list(range(medium.frame_count)) if shown is None else shown
+            yield from self._encode(medium, frames, Progress("vision", done, total))
             done += medium.pictures
         return Prompt(layout.ids, self._embeddings, layout.positions, layout.frames, self._deepstack)
 
-    def _encode(self, medium: Medium, frames: list[int]) -> Generator[int | None, None, None]:
-        """Each batch of frames is read while the one before it is encoded. After each, it yields the pictures done."""
+    def _encode(self, medium: Medium, frames: list[int], before: Progress) -> Generator[Pause, None, None]:
+        """Each batch of frames is read while the one before it is encoded."""
         step, monitor = FRAMES_AT_ONCE["cpu" if self._embeddings.is_cpu else "other"], self._monitor
         if medium.grid:
             step = max(1, min(step, TOKENS_AT_ONCE // (medium.grid[1] * medium.grid[2])))
         batches = [frames[first : first + step] for first in range(0, len(frames), step)]
         cache = FrameCache(medium.frame_key, self._shared, len(frames))
+        stop = threading.Event()
 
-        def read(batch: list[int]) -> Missing:
-            with monitor.span("reader", "read"):
+        def read(batch: list[int]) -> tuple[Missing, float]:
+            with monitor.span("reader", "read"), cancelled_by(stop):
                 missing = cache.missing(batch)
-                return missing, medium.pixels(missing) if missing else {}
+                return (missing, medium.pixels(missing) if missing else {}), monitor.now()
 
         if not batches:
             return
-        with ThreadPoolExecutor(1, "parallelvlm-reader") as reader:
-            upcoming = reader.submit(read, batches[0])
+        reader = ThreadPoolExecutor(1, "parallelvlm-reader")
+        upcoming = reader.submit(read, batches[0])
+        try:
             for batch, following in zip(batches, [*batches[1:], []], strict=True):
-                missing, pixels = yield from monitor.timed(self._lane, "read", _result(upcoming))
+                needed_at = monitor.now()
+                yield upcoming
+                (missing, pixels), read_at = upcoming.result()
+                monitor.timeline.append(Span(self._lane, "read", needed_at, max(needed_at, read_at)))
                 upcoming = reader.submit(read, following) if following else upcoming
                 yield from monitor.timed(self._lane, "vision", self._fill(medium, batch, missing, pixels, cache))
-                yield medium.pictures_of(batch[-1]).stop
+                yield before._replace(done=before.done + medium.pictures_of(batch[-1]).stop)
+        finally:
+            stop.set()
+            reader.shutdown(wait=bool(wait([upcoming], STOP_SECONDS).done))
 
     def _fill(
         self, medium: Medium, batch: list[int], missing: list[int], pixels: Inputs, cache: FrameCache
@@ -93,12 +107,6 @@ class PromptEncoder:
             for whole, part in zip(self._deepstack, features, strict=True):
                 whole[self._among_visual[places]] = part
         ops.synchronize(self._embeddings.device)
-
-
-def _result(reading: Future[Missing]) -> Generator[None, None, Missing]:
-    while not wait([reading], WAIT_SECONDS).done:
-        yield
-    return reading.result()
 
 
 def _by_frame(medium: Medium, count: int, rows: Tensor, deepstack: list[Tensor]) -> list[EncodedFrame]:

@@ -1,13 +1,11 @@
-"""Scales frames down until a prompt fits. Qwen makes tokens in proportion to pixels, so a 4K clip would not."""
+"""Makes a prompt fit a limit: first its frames are scaled down, and then there are fewer of them."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from parallelvlm.models.families import Family
-from parallelvlm.models.template import VideoShape
-from parallelvlm.video.limits import Size, fitted
 
 FEWEST_PIXELS = 1024
 STEP = 0.9  # sizes come in steps, so that questions of other lengths get the same frames and share a prefill
@@ -28,38 +26,32 @@ class Limit(NamedTuple):
         return cls(rows, rows // 2, "the free memory")
 
 
-class ScaledVideo(NamedTuple):
-    timestamps: list[float]
-    duration: float
-    size: Size
+class Reduction(NamedTuple):
+    """Bounds on each video of a prompt."""
 
-    @classmethod
-    def of(cls, video: VideoShape, max_pixels: int | None) -> "ScaledVideo":
-        return cls(video.timestamps, video.duration, fitted(video.size, max_pixels))
+    max_pixels: int | None = None
+    num_frames: int | None = None
 
 
-class Scaling(NamedTuple):
-    max_pixels: int
-    tokens: int  # of the prompt
-    unscaled_tokens: int
-    limit: Limit  # which it was past
+def reductions(pixels: int, least_useful_pixels: int, frames: int, frame_step: int) -> list[Reduction]:
+    """From the mildest to the strongest, for up to `frames` frames of up to `pixels`.
 
-    def __str__(self) -> str:
-        problem = f"a prompt of {self.unscaled_tokens:,} tokens would not fit {self.limit.name}"
-        return f"{problem}, so frames are scaled to max_pixels={self.max_pixels}, which makes {self.tokens:,}"
-
-
-def scale_to_fit(tokens_at: Callable[[int | None], int], pixels: int, limits: Sequence[Limit]) -> Scaling | None:
-    """`tokens_at` counts a prompt at some max_pixels, and its largest frames have `pixels`.
-
-    None if it fits as it is, or would not at any size.
+    The size falls to the least that is useful, then the count falls, and only a last frame is made smaller still.
     """
-    limit, tokens = min(limits), tokens_at(None)
-    if tokens <= limit.most or (floor := tokens_at(FEWEST_PIXELS)) > limit.most:
-        return None
-    goal = min(each.goal for each in limits)
-    goal = goal if goal > floor else (floor + limit.most) // 2
     steps = range(math.ceil(math.log(FEWEST_PIXELS / pixels, STEP)))
-    sizes = [FEWEST_PIXELS, *(int(pixels * STEP**step) for step in reversed(steps))]
-    largest = sizes[bisect_right(sizes, goal, key=tokens_at) - 1]
-    return Scaling(largest, tokens_at(largest), tokens, limit)
+    sizes = [*(int(pixels * STEP**step) for step in steps), FEWEST_PIXELS]
+    useful = [size for size in sizes if size >= least_useful_pixels] or sizes[:1]
+    counts = range((frames - 1) // frame_step * frame_step, 0, -frame_step)
+    return [
+        *(Reduction(size) for size in useful),
+        *(Reduction(useful[-1], count) for count in counts),
+        *(Reduction(size, min(counts, default=None)) for size in sizes[len(useful) :]),
+    ]
+
+
+def mildest(tokens_at: Callable[[Reduction], int], choices: Sequence[Reduction], limit: Limit) -> Reduction | None:
+    """The first that reaches the limit's goal, or else leaves half of the room that it could. None if none fits."""
+    if (floor := tokens_at(choices[-1])) > limit.most:
+        return None
+    goal = limit.goal if limit.goal > floor else (floor + limit.most) // 2
+    return choices[bisect_left(choices, True, key=lambda choice: tokens_at(choice) <= goal)]

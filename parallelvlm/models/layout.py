@@ -21,7 +21,7 @@ Grid = tuple[int, int, int]  # frames, tokens down, tokens across
 
 @dataclass(frozen=True)
 class Medium:
-    """A video, or what else the vision tower takes in one go: all the images of a prompt, for one."""
+    """A video, or what else the vision tower takes in one go: several images, for one."""
 
     rows: Tensor  # its placeholders in the prompt
     grid: Grid | None  # None if it cannot be cut into frames, and so counts as one
@@ -30,11 +30,13 @@ class Medium:
     pictures_per_frame: int
     frame_key: Callable[[int], Hashable] | None = None  # equal for frames of equal content
     nbytes: int = 0  # of pixels held
+    frame_times: Sequence[float] = ()  # of a video's pictures
 
     @classmethod
     def of_video(cls, family: Family, rows: Tensor, inputs: Inputs, source: FrameSource) -> "Medium":
         pictures, grid = len(source.timestamps), _checked_grid(family, rows, inputs)
-        return cls(rows, grid, source.pixels, pictures, family.pictures_per_frame, source.key, source.nbytes)
+        each = family.pictures_per_frame
+        return cls(rows, grid, source.pixels, pictures, each, source.key, source.nbytes, source.frame_times)
 
     @classmethod
     def of_inputs(cls, family: Family, rows: Tensor, inputs: Inputs, key: Hashable = None) -> "Medium":
@@ -50,6 +52,11 @@ class Medium:
     @property
     def frame_count(self) -> int:
         return self.grid[0] if self.grid else 1
+
+    def scoped(self, salt: str) -> "Medium":
+        """Its frames are reused only among prompts with this salt."""
+        key = self.frame_key
+        return replace(self, frame_key=key and (lambda frame: (salt, key(frame))))
 
     def pictures_of(self, frame: int) -> range:
         return range(self.pictures)[frame * self.pictures_per_frame : (frame + 1) * self.pictures_per_frame]
@@ -92,6 +99,11 @@ class PromptLayout:
     @property
     def nbytes(self) -> int:
         return sum(medium.nbytes for medium in self.media)
+
+    @property
+    def frame_times(self) -> list[float]:
+        """Of the first video."""
+        return list(self.media[0].frame_times) if self.media else []
 
     def pruned(self, keep: Tensor) -> "PromptLayout":
         """Only the rows of `keep`, at the positions that they had. Its visual rows count as one frame."""

@@ -3,19 +3,23 @@
 import copy
 import re
 import threading
-from collections.abc import Sequence
-from itertools import compress, groupby, pairwise
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Hashable, Sequence
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from PIL.Image import Resampling
+from numpy.typing import NDArray
+from PIL.Image import Resampling, fromarray
 from transformers.video_utils import VideoMetadata
 
 from parallelvlm.errors import ParallelVLMError, VideoError, first_line
-from parallelvlm.models.families import Family, Inputs
+from parallelvlm.models.families import Family, ImageForm, Inputs
+from parallelvlm.models.video_shape import HasShape
 from parallelvlm.runtime.prompt import shared_prefix
-from parallelvlm.video.frames import mean_gap
+from parallelvlm.video.frames import mean_gap, scaled
 from parallelvlm.video.limits import Size
+from parallelvlm.vision.frame_cache import frame_key
 
 LITERAL = re.compile(r"PVLMLITERAL(\d+)X")  # stands for a user's control token while the processor runs
 ANSWER, CUT = "PVLMANSWER", "PVLMCUT"
@@ -23,26 +27,30 @@ LONG_TOKEN = 8  # characters: more than text has on average
 Message = dict[str, Any]  # a role, and a list of parts as its content
 
 
+class PromptImage(NamedTuple):
+    picture: NDArray[np.uint8]  # [height, width, 3]
+    max_pixels: int | None = None  # that the tower gets of it, however the processor enlarges and tiles
+
+    @property
+    def key(self) -> Hashable:
+        return frame_key([self.picture], (0, 0)), self.max_pixels
+
+
+class ImageGroup(NamedTuple):
+    """Neighbouring images that the processor took in one call, and its outputs."""
+
+    images: Sequence[PromptImage]
+    inputs: Inputs
+
+
 class Expanded(NamedTuple):
     """A prompt with a placeholder for each visual token, and the processor's other outputs."""
 
     ids: list[int]
     videos: list[Inputs]  # with shapes in place of pixels
-    images: Inputs | None
-    runs: Sequence[
-        tuple[bool, int]
-    ] = ()  # unless it is one video: for each medium, if it is a video, and its placeholders
-
-
-class VideoShape(Protocol):
-    """All that a prompt's ids depend on."""
-
-    @property
-    def timestamps(self) -> list[float]: ...
-    @property
-    def duration(self) -> float: ...
-    @property
-    def size(self) -> Size: ...
+    images: Sequence[ImageGroup] = ()
+    # Unless it is one video: for each medium in turn, its place among `videos` and then `images`, and its placeholders.
+    runs: Sequence[tuple[int, int]] = ()
 
 
 def video_metadata(timestamps: Sequence[float], duration: float) -> VideoMetadata:
@@ -133,30 +141,57 @@ class Template:
             raise ParallelVLMError(f"the model's chat template failed: {first_line(error)}") from error
 
     def opening(
-        self, video: VideoShape, question: str, system: str | None, size: Size | None = None
+        self, video: HasShape, question: str, system: str | None, size: Size | None = None
     ) -> tuple[list[int], Inputs]:
         """`prompt` for one question about one video: the ids, and the processor's other outputs."""
         expanded = self.prompt(first_turn(question, system), [video], (), size)
         return expanded.ids, expanded.videos[0]
 
     def prompt(
-        self, messages: Sequence[Message], videos: Sequence[VideoShape], images: Sequence[Any], size: Size | None = None
+        self,
+        messages: Sequence[Message],
+        videos: Sequence[HasShape],
+        images: Sequence[PromptImage],
+        size: Size | None = None,
     ) -> Expanded:
         """`messages` have a bare part in the place of each video and image. `size` overrides the videos' scaling."""
-        text = self._render(*map(self._escaped, messages))
+        if len(images) > 1:  # SmolVLM2 enlarges and tiles even a tiny image, which takes 150 MB for each
+            self._family.room_after(len(self.ids_by_shape(messages, videos, images)), is_part=True)
+        return self._expand(messages, videos, images, size, by_shape=False)
+
+    def ids_by_shape(
+        self, messages: Sequence[Message], videos: Sequence[HasShape], images: Sequence[PromptImage]
+    ) -> list[int]:
+        """The ids of `prompt`, with no work on any pixel where the processor allows that."""
+        takes_tensors = getattr(self._processor.image_processor, "backend", None) == "torchvision"
+        return self._expand(messages, videos, images, None, by_shape=takes_tensors).ids
+
+    def _expand(
+        self,
+        messages: Sequence[Message],
+        videos: Sequence[HasShape],
+        images: Sequence[PromptImage],
+        size: Size | None,
+        by_shape: bool,
+    ) -> Expanded:
+        lead = self.answer_lead() if any(message["role"] == "assistant" for message in messages) else ""
+        text = self._render(*(self._as_shown(message, lead) for message in messages))
         if len(text) > (enough := LONG_TOKEN * self._family.context):  # so that a huge text is refused quickly
             self._family.room_after(len(self._encode(text[:enough])) - 1, is_part=True)
         opens = not (self._tokenizer.bos_token and text.startswith(self._tokenizer.bos_token))
         with self._lock:
             if len(videos) == 1 and not images:
                 ids, inputs = self._with_video(text, videos[0], size, opens)
-                expanded = Expanded(ids, [inputs], None)
+                expanded = Expanded(ids, [inputs])
             else:
-                expanded = self._with_media(text, videos, images, opens)
+                expanded = self._with_media(text, videos, images, opens, by_shape)
             return expanded._replace(ids=self._unescape(expanded.ids)) if LITERAL.search(text) else expanded
 
-    def _escaped(self, message: Message) -> Message:
+    def _as_shown(self, message: Message, lead: str) -> Message:
+        """An answer that is sent back begins with the `lead` that the template also writes before it."""
         parts = [part | {"text": self._escape(part["text"])} if "text" in part else part for part in message["content"]]
+        if message["role"] == "assistant":
+            parts[0] = parts[0] | {"text": parts[0]["text"].removeprefix(lead)}
         return {"role": message["role"], "content": parts}
 
     def _process(self, text: str, what: str, **arguments: Any) -> tuple[list[int], Inputs]:
@@ -166,7 +201,7 @@ class Template:
             raise VideoError(f"the model cannot take these {what}: {first_line(error)}") from error
         return inputs.pop("input_ids")[0].tolist(), dict(inputs)
 
-    def _with_video(self, text: str, video: VideoShape, size: Size | None, opens: bool) -> tuple[list[int], Inputs]:
+    def _with_video(self, text: str, video: HasShape, size: Size | None, opens: bool) -> tuple[list[int], Inputs]:
         timestamps = video.timestamps
         if len(timestamps) == 1:  # Qwen3-VL refuses less than a pair
             timestamps = timestamps * self._family.pictures_per_frame
@@ -183,50 +218,67 @@ class Template:
             **({} if self._family.size_shapes_prompt and not size else {"do_resize": False}),
         )
 
-    def _with_media(self, text: str, videos: Sequence[VideoShape], images: Sequence[Any], opens: bool) -> Expanded:
+    def _with_media(
+        self, text: str, videos: Sequence[HasShape], images: Sequence[PromptImage], opens: bool, by_shape: bool
+    ) -> Expanded:
         """Processors cannot take videos of different lengths together, so each expands its own piece of the text.
 
-        The images go together, since LLaVA-OneVision tiles an image only if it is alone.
+        Images go together as far as they have one form, since LLaVA-OneVision tiles an image only if it is alone.
         """
         image_token, video_token = str(self._processor.image_token), str(self._processor.video_token)
         opener = re.escape(getattr(self._processor, "vision_start_token", ""))
         marks = list(re.finditer(f"(?:{opener})?({re.escape(video_token)}|{re.escape(image_token)})", text))
-        are_videos = [mark[1] == video_token for mark in marks]
-        if (are_videos.count(True), are_videos.count(False)) != (len(videos), len(images)):
+        video_places = [place for place, mark in enumerate(marks) if mark[1] == video_token]
+        image_places = [place for place, mark in enumerate(marks) if mark[1] != video_token]
+        if (len(video_places), len(image_places)) != (len(videos), len(images)):
             raise ParallelVLMError("the model's chat template leaves out some of these videos or images")
-        lead, *pieces = (
-            text[start:stop] for start, stop in pairwise([0, *(mark.start() for mark in marks), len(text)])
-        )
+        edges = [0, *(mark.start() for mark in marks), len(text)]
+        lead, *pieces = (text[start:stop] for start, stop in pairwise(edges))
 
-        def as_text(ids: list[int]) -> str:
-            return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        written: dict[int, tuple[int, str]] = {}  # by a piece's place: the number of its medium, and its expanded text
+        video_inputs, groups = list[Inputs](), list[ImageGroup]()
+        for place, video in zip(video_places, videos, strict=True):
+            ids, inputs = self._with_video(pieces[place], video, None, False)
+            written[place] = len(video_inputs), self._as_text(ids)
+            video_inputs.append(inputs)
+        formed = [(place, image, self._form(image)) for place, image in zip(image_places, images, strict=True)]
+        for _, neighbours in groupby(formed, lambda each: each[0] if each[2].as_video else each[2].arguments):
+            places, members, forms = zip(*neighbours, strict=True)
+            ids, inputs = self._with_images(CUT.join(pieces[place] for place in places), members, forms, by_shape)
+            for place, piece in zip(places, self._as_text(ids).split(CUT), strict=True):
+                written[place] = len(videos) + len(groups), piece
+            groups.append(ImageGroup(members, inputs))
 
-        each_video = [
-            self._with_video(*pair, None, False) for pair in zip(compress(pieces, are_videos), videos, strict=True)
-        ]
-        image_ids, image_inputs = list[int](), None
-        if images:
-            joined = CUT.join(piece for piece, is_video in zip(pieces, are_videos, strict=True) if not is_video)
-            self._check_images_fit(joined, images)
-            image_ids, image_inputs = self._process(joined, "images", images=[list(images)], add_special_tokens=False)
-        written = {True: (as_text(ids) for ids, _ in each_video), False: iter(as_text(image_ids).split(CUT))}
-        pieces = [next(written[is_video]) for is_video in are_videos]
-        runs = [
-            (is_video, piece.count(image_token) + piece.count(video_token))
-            for is_video, piece in zip(are_videos, pieces, strict=True)
-        ]
-        ids = self._tokenizer.encode(lead + "".join(pieces), add_special_tokens=opens)
-        return Expanded(ids, [inputs for _, inputs in each_video], image_inputs, runs)
+        in_order = [written[place] for place in range(len(marks))]
+        runs = [(number, piece.count(image_token) + piece.count(video_token)) for number, piece in in_order]
+        ids = self._tokenizer.encode(lead + "".join(piece for _, piece in in_order), add_special_tokens=opens)
+        return Expanded(ids, video_inputs, groups, runs)
 
-    def _check_images_fit(self, text: str, images: Sequence[Any]) -> None:
-        """By their shapes. SmolVLM2 enlarges and tiles even a tiny image, which takes 150 MB for each."""
-        if len(images) > 1 and getattr(self._processor.image_processor, "backend", None) == "torchvision":
-            shapes = [torch.empty(3, each.height, each.width, dtype=torch.uint8, device="meta") for each in images]
-            options = {"add_special_tokens": False, "input_data_format": "channels_first"}
-            options["resample"] = Resampling.BICUBIC  # Lanczos would warn that it runs only on a CPU
-            self._family.room_after(len(self._process(text, "images", images=[shapes], **options)[0]), is_part=True)
+    def _as_text(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
-    def check_fit(self, video: VideoShape, question: str, system: str | None) -> None:
+    def _form(self, image: PromptImage) -> ImageForm:
+        size = image.picture.shape[0], image.picture.shape[1]
+        return self._family.image_form(self._processor, size, image.max_pixels) if image.max_pixels else ImageForm(size)
+
+    def _with_images(
+        self, text: str, images: Sequence[PromptImage], forms: Sequence[ImageForm], by_shape: bool
+    ) -> tuple[list[int], Inputs]:
+        arguments = {**forms[0].arguments, "add_special_tokens": False}
+        pictures: list[Any]
+        if by_shape:
+            pictures = [torch.empty(3, *form.size, dtype=torch.uint8, device="meta") for form in forms]
+            arguments["input_data_format"] = "channels_first"
+            arguments["resample"] = Resampling.BICUBIC  # Lanczos would warn that it runs only on a CPU
+        else:
+            pictures = [fromarray(scaled(image.picture, form.size)) for image, form in zip(images, forms, strict=True)]
+        if not forms[0].as_video:
+            return self._process(text, "images", images=[pictures], **arguments)
+        text = text.replace(self._processor.image_token, self._processor.video_token)
+        frames = pictures[0][None] if by_shape else pictures
+        return self._process(text, "images", videos=[frames], do_sample_frames=False, **arguments)
+
+    def check_fit(self, video: HasShape, question: str, system: str | None) -> None:
         """Refuses a first turn that is past the context length. It needs neither frames nor weights."""
         self._family.room_after(len(self.opening(video, question, system)[0]))
 

@@ -1,21 +1,22 @@
 """A video LLM taken apart for the engine: template, vision tower and text stack."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from parallelvlm.errors import OptionError
-from parallelvlm.models.encoding import PromptEncoder
+from parallelvlm.models.encoding import Encoding, PromptEncoder
 from parallelvlm.models.families import Inputs, family_of, unsupported
-from parallelvlm.models.frame_source import FrameSource, Picture
+from parallelvlm.models.frame_choice import FrameChooser
+from parallelvlm.models.frame_source import FrameSource
 from parallelvlm.models.layout import Medium, PromptLayout
 from parallelvlm.models.lora import unwrapped
-from parallelvlm.models.template import Message, Template, first_turn, with_template
+from parallelvlm.models.template import Message, PromptImage, Template, first_turn, with_template
+from parallelvlm.models.video_shape import VideoShape
 from parallelvlm.options import PRECISIONS, check_choice
 from parallelvlm.runtime.adapters import Adapters
 from parallelvlm.runtime.backends import packer_for, text_stack
@@ -23,12 +24,11 @@ from parallelvlm.runtime.hooks import Hooks
 from parallelvlm.runtime.int4 import Int4Copy
 from parallelvlm.runtime.lru import LruCache
 from parallelvlm.runtime.placement import ModelLock, Ranks, device_of
-from parallelvlm.runtime.prompt import TEXT, Prompt
+from parallelvlm.runtime.prompt import TEXT
 from parallelvlm.runtime.stack import TextStack, run_to_end
-from parallelvlm.stats import Monitor, Progress
+from parallelvlm.stats import Monitor
 from parallelvlm.video import Video, VideoFile
 from parallelvlm.video.limits import Size
-from parallelvlm.vision.frame_cache import frame_key
 from parallelvlm.vision.tower import Tower
 
 INPUT_NAMES = {
@@ -75,6 +75,7 @@ class Vlm:
         self.stack = text_stack(model.get_decoder(), model.lm_head, self.family.axes, packer, self.ranks)
         self.int4 = Int4Copy(self.stack, model.get_decoder(), model.lm_head, self.family.axes)
         self.tower = Tower(model, packer)
+        self.chooser = FrameChooser(processor, self.family, self.template, self.stack.device.type)
         if packer and ours:  # a layer that could not be packed gets float32 activations too
             model.get_decoder().layers.float()
 
@@ -87,30 +88,36 @@ class Vlm:
         """For large batches of training data. With precision="fast" it is a copy in 8 bits, made at first use."""
         return run_to_end(self.stack.rounded(self._int8, 8)) if self._int8 else self.stack
 
-    def frame_source(self, video: Video | VideoFile) -> FrameSource:
-        inputs = self.template.opening(video, "?", None)[1] if self.family.size_shapes_prompt else {}
-        return FrameSource(video, self.family, self.processor, self.family.model_size(inputs))
+    def frame_source(self, video: Video | VideoFile, shape: VideoShape | None = None) -> FrameSource:
+        """`shape` is what to tell the processor, if that is not the video's own."""
+        shape = shape or VideoShape.of(video)
+        inputs = self.template.opening(shape, "?", None)[1] if self.family.size_shapes_prompt else {}
+        return FrameSource(video, shape, self.family, self.processor, self.family.model_size(inputs))
 
     def lay_out(
         self,
         messages: Sequence[Message],
         videos: Sequence[FrameSource],
-        images: Sequence[Picture] = (),
+        images: Sequence[PromptImage] = (),
         size: Size | None = None,
     ) -> tuple[list[int], PromptLayout]:
         """A conversation's ids, and where its videos and images are among them."""
-        family, expanded = self.family, self.template.prompt(messages, videos, list(map(Image.fromarray, images)), size)
+        family, expanded = self.family, self.template.prompt(messages, videos, images, size)
         ids = torch.tensor(expanded.ids)
         rows = self._placeholders(ids)
-        runs = expanded.runs or [(True, len(rows))] * len(videos)
-        parts = list(zip(runs, rows.split([count for _, count in runs]) if runs else (), strict=True))
-        video_rows = [own for (is_video, _), own in parts if is_video]
-        media = [Medium.of_video(family, *each) for each in zip(video_rows, expanded.videos, videos, strict=True)]
-        if expanded.images:
-            image_rows = torch.cat([own for (is_video, _), own in parts if not is_video])
-            media.append(Medium.of_inputs(family, image_rows, expanded.images, frame_key(images, (0, 0))))
-        shapes = {**family.joined([*expanded.videos, expanded.images or {}]), **family.token_types(ids)}
-        return expanded.ids, PromptLayout.of(ids, family.positions(self.tower.model, ids, shapes), media)
+        owners = torch.zeros_like(rows)  # for each placeholder, the number of its medium
+        if expanded.runs:
+            owners = torch.repeat_interleave(*torch.tensor(expanded.runs).T)
+        media = [
+            Medium.of_video(family, rows[owners == number], inputs, source)
+            for number, (inputs, source) in enumerate(zip(expanded.videos, videos, strict=True))
+        ]
+        for group in expanded.images:
+            key = tuple(image.key for image in group.images)
+            media.append(Medium.of_inputs(family, rows[owners == len(media)], group.inputs, key))
+        shapes = family.joined([*expanded.videos, *(group.inputs for group in expanded.images)])
+        positions = family.positions(self.tower.model, ids, {**shapes, **family.token_types(ids)})
+        return expanded.ids, PromptLayout.of(ids, positions, media)
 
     def lay_out_some(
         self, messages: Sequence[Message], source: FrameSource, frames: Sequence[int]
@@ -165,7 +172,7 @@ class Vlm:
         lane: str = "target",
         cache: LruCache | None = None,
         others_wait: Callable[[], bool] = bool,
-    ) -> Generator[Progress | None, None, Prompt]:
+    ) -> Encoding:
         """The prompt with its frames encoded, in chunks. With `keep` [rows], only those rows, and only their frames."""
         shown = None
         if keep is not None:

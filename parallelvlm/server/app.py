@@ -4,7 +4,9 @@ import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
+from ipaddress import ip_address
 from typing import Any
+from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
@@ -19,6 +21,7 @@ from parallelvlm.server.options import ServerOptions
 from parallelvlm.server.replies import Reply
 from parallelvlm.server.service import Service
 
+LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")  # the last two from a container
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # the second is for nginx
 
 
@@ -50,6 +53,17 @@ async def _refusal(_: Request, error: Exception) -> Response:
     return _json(known.body, known.status, known.headers)
 
 
+def _is_local(host: str, own_name: str) -> bool:
+    """Whether a `Host` header names this machine in a way that DNS cannot change."""
+    try:
+        name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
+        if name in (*LOCAL_NAMES, own_name.lower()) or name.endswith(".localhost"):
+            return True
+        return ip_address(name).is_loopback or ip_address(name).is_unspecified
+    except ValueError:
+        return False
+
+
 def create_app(decoder: VideoSpecDecoder, options: ServerOptions) -> FastAPI:
     service = Service(decoder, options)
     card = {"id": options.served_model_name, "object": "model", "created": int(time.time()), "owned_by": "parallelvlm"}
@@ -62,8 +76,18 @@ def create_app(decoder: VideoSpecDecoder, options: ServerOptions) -> FastAPI:
             service.metrics.requests.labels(401).inc()
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
+    async def check_host(http: Request) -> None:
+        """A web page can point a name of its own at 127.0.0.1, and a browser then lets it read the replies."""
+        host = http.headers.get("Host", "localhost")
+        if options.loopback_name and not options.api_key and not _is_local(host, options.loopback_name):
+            service.metrics.requests.labels(403).inc()
+            remedy = "use localhost or 127.0.0.1, or start the server with --api-key"
+            raise ApiError(403, f"this server does not answer to the host {host!r:.100}; {remedy}")
+
     handlers: dict[Any, Any] = dict.fromkeys((ApiError, HTTPException), _refusal)
-    app = FastAPI(lifespan=service.running, openapi_url=None, exception_handlers=handlers)
+    app = FastAPI(
+        lifespan=service.running, openapi_url=None, exception_handlers=handlers, dependencies=[Depends(check_host)]
+    )
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
 
     @v1.post("/chat/completions")

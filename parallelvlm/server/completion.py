@@ -1,16 +1,18 @@
 """One request, from its body to its last token. It runs as a task of its own, whether or not the client is reading."""
 
 import asyncio
+import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import anyio
 from starlette.requests import ClientDisconnect, Request
 
 from parallelvlm import Stream
+from parallelvlm.decoder import streams_of
 from parallelvlm.server.choice import Choice, Delta
 from parallelvlm.server.errors import ApiError
 from parallelvlm.server.fetch import Fetcher
@@ -18,6 +20,7 @@ from parallelvlm.server.media import Media
 from parallelvlm.server.protocol import ChatRequest
 from parallelvlm.server.replies import Reply
 from parallelvlm.server.service import Service
+from parallelvlm.video.cancelling import cancelled_by
 
 Result = TypeVar("Result")
 DISCONNECTED = 499  # nginx's status for it
@@ -79,7 +82,7 @@ class Completion:
     async def _request(self, held: ExitStack) -> ChatRequest:
         options, body = self._service.options, await self._body()
         held.callback(asyncio.create_task(self._cancel_on_disconnect()).cancel)
-        request = await self._on_thread(ChatRequest.parse, body)
+        request = await self._on_thread("text", partial(ChatRequest.parse, body))
         if request.model not in (None, options.served_model_name):
             problem = f"this server has the model {options.served_model_name}, and not {request.model!r:.100}"
             raise ApiError(404, problem, "model", "model_not_found")
@@ -115,20 +118,30 @@ class Completion:
         await media.locate(Fetcher(service.client, service.options))
 
         def streams() -> list[Stream]:
-            prompt = media.read()
-            return [service.decoder.stream(**prompt, **own) for own in options]
+            return streams_of(service.decoder, options, cache_salt=request.cache_scope, **media.read(service.chooser))
 
         def send(item: Delta | Exception) -> None:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(news.put_nowait, item)
 
-        for index, stream in enumerate(await self._on_thread(streams)):
+        kind = "videos" if media.has_video_files else "pictures" if media else "text"
+        for index, stream in enumerate(await self._on_thread(kind, streams)):
             service.worker.submit(stream, Choice(index, request.stop, service.tokenizer, send))
             held.callback(service.worker.cancel, stream)
         return news
 
-    async def _on_thread(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._service.readers, work, *arguments)
+    async def _on_thread(self, kind: str, work: Callable[[], Result]) -> Result:
+        """If the client leaves meanwhile, whatever `work` is reading stops."""
+        stop = threading.Event()
+
+        def run() -> Result:
+            with cancelled_by(stop):
+                return work()
+
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._service.threads[kind], run)
+        finally:
+            stop.set()
 
 
 async def _next(news: asyncio.Queue[Delta | Exception]) -> Delta:

@@ -1,17 +1,17 @@
-"""A request's messages as the decoder takes them, with their videos and images counted against the limits."""
+"""A request's messages as the decoder takes them. Its videos and images are counted before any is decoded."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
 from parallelvlm.messages import MAX_MEDIA, pixels_for, resolve_source, with_defaults
+from parallelvlm.models.frame_choice import ChosenVideo, FrameChooser
 from parallelvlm.options import FrameOptions
 from parallelvlm.server.errors import ApiError
 from parallelvlm.server.fetch import Fetcher, local_file
 from parallelvlm.server.options import ServerOptions
 from parallelvlm.server.protocol import ChatRequest, ImagePart, Text, Url, VideoPart
-from parallelvlm.video import open_video
-from parallelvlm.video.load import read_picture, reading_frames
+from parallelvlm.video.load import declared_pixels
 from parallelvlm.video.source import Source
 
 MAX_PICTURE_PIXELS = 1 << 28  # in all of a request's images. A few bytes of PNG can declare a hundred million
@@ -32,20 +32,35 @@ def _media(request: ChatRequest) -> Iterator[tuple[str, Medium]]:
         yield from ((_place(number, at), part) for at, part in enumerate(message.content) if not isinstance(part, Text))
 
 
+def _is_frame_list(part: Medium) -> bool:
+    return isinstance(part, VideoPart) and part.video_url.url.startswith(FRAME_LIST)
+
+
 class Media:
     """Of one request. `locate` waits for the network, and `read` then works on a thread."""
 
     def __init__(self, request: ChatRequest, options: ServerOptions) -> None:
         self._request, self._options, self._parts = request, options, dict(_media(request))
-        asked = request.media_io_kwargs.video.model_dump(exclude_none=True)
-        self._frame_options = FrameOptions(**with_defaults(asked, asdict(options.frames)))
+        self._asked = request.media_io_kwargs.video.model_dump(exclude_none=True)
+        self._frame_options = FrameOptions(**with_defaults(self._asked, asdict(options.frames)))
+        self._asked.pop("max_visual_tokens", None)  # it is the whole prompt's
         self._sources: dict[str, Any] = {}
         self._frames = self._pixels = 0  # so far
-        if asked.get("num_frames", 0) > options.max_frames:
+        if self._asked.get("num_frames", 0) > options.max_frames:
             problem = f"num_frames is more than this server's limit of {options.max_frames}"
             raise ApiError(400, problem, "media_io_kwargs.video.num_frames")
         if len(self._parts) > (most := min(options.max_frames, MAX_MEDIA)):
             raise ApiError(400, f"the messages have {len(self._parts):,} videos and images; the limit is {most}")
+        self._files = [where for where, part in self._parts.items() if isinstance(part, VideoPart)]
+        self._files = [where for where in self._files if not _is_frame_list(self._parts[where])]
+        self._count(sum(_address(part).url.count(",") if _is_frame_list(part) else 1 for part in self._parts.values()))
+
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
+    @property
+    def has_video_files(self) -> bool:
+        return bool(self._files)
 
     async def locate(self, fetcher: Fetcher) -> None:
         for where, part in self._parts.items():
@@ -58,42 +73,54 @@ class Media:
             else:
                 raise ApiError(400, f"the URL in {where} must start with data:, file:, http: or https:", where)
 
-    def read(self) -> dict[str, Any]:
-        """The decoder's arguments for the prompt. They can be used several times."""
+    def read(self, chooser: FrameChooser) -> dict[str, Any]:
+        """The decoder's arguments for the prompt. The decoder then decodes the pictures."""
+        given = {where: self._pictures(where) for where in self._parts if where not in self._files}
+        given |= {where: {"type": "video", "video": video} for where, video in self._videos(chooser).items()}
         messages = [
             {
                 "role": message.role,
-                "content": [self._part(_place(number, at), part) for at, part in enumerate(message.content)],
+                "content": [
+                    given.get(_place(number, at)) or part.model_dump() for at, part in enumerate(message.content)
+                ],
             }
             for number, message in enumerate(self._request.messages)
         ]
         is_one_video = [type(part) for part in self._parts.values()] == [VideoPart]
-        return {"messages": messages, **(asdict(self._options.redundancy) if is_one_video else {})}
+        redundancy = asdict(self._options.redundancy) if is_one_video else {}
+        return {"messages": messages, "max_visual_tokens": self._frame_options.max_visual_tokens, **redundancy}
 
-    def _part(self, where: str, part: Text | Medium) -> dict[str, Any]:
-        if isinstance(part, Text):
-            return part.model_dump()
-        source, detail = self._sources.pop(where), _address(part).detail
+    def _pictures(self, where: str) -> dict[str, Any]:
+        """The part for an image, or for a list of frames. The server's own frame count does not apply to a list."""
+        part, source = self._parts[where], self._sources.pop(where)
+        detail = _address(part).detail
         if isinstance(part, ImagePart):
-            self._count(1)
-            return {"type": "image", "image": self._picture(where, source, detail)}
-        options = replace(self._frame_options, max_pixels=pixels_for(detail, self._frame_options.max_pixels))
-        if isinstance(source, str) and source.startswith(FRAME_LIST):
-            self._count(source.count(","))
-            frames = [self._picture(where, FRAME_LIST + frame, detail) for frame in source.split(",")[1:]]
-            asked = self._request.media_io_kwargs.video.model_dump(exclude_none=True)  # else a list is used whole
-            return {"type": "video", "video": frames, **asked, "max_pixels": options.max_pixels}
-        with reading_frames():
-            video = open_video(Source(resolve_source(where, source), is_fixed=True), options)
-        self._count(len(video.timestamps))
-        return {"type": "video", "video": video, **asdict(options)}
+            max_pixels = pixels_for(detail, self._options.frames.max_pixels)
+            return {"type": "image", "image": self._picture(where, source), "detail": detail, "max_pixels": max_pixels}
+        frames = [self._picture(where, FRAME_LIST + frame) for frame in source.split(",")[1:]]
+        max_pixels = pixels_for(detail, self._frame_options.max_pixels)
+        return {"type": "video", "video": frames, **self._asked, "max_pixels": max_pixels}
 
-    def _picture(self, where: str, source: Any, detail: str) -> Any:
-        picture = read_picture(resolve_source(where, source))
-        self._pixels += picture.shape[0] * picture.shape[1]
+    def _picture(self, where: str, source: Any) -> Any:
+        file = resolve_source(where, source)
+        self._pixels += declared_pixels(Source(file))
         if self._pixels > MAX_PICTURE_PIXELS:
             raise ApiError(400, f"with {where}, the images are over the limit of {MAX_PICTURE_PIXELS:,} pixels", where)
-        return read_picture(picture, pixels_for(detail, self._options.frames.max_pixels))
+        return file
+
+    def _videos(self, chooser: FrameChooser) -> dict[str, ChosenVideo]:
+        """If no count was asked for, the videos share the frames that the limit leaves, the shortest first."""
+        videos = {}
+        for where in self._files:
+            max_pixels = pixels_for(_address(self._parts[where]).detail, self._frame_options.max_pixels)
+            source = Source(resolve_source(where, self._sources.pop(where)), is_fixed=True)
+            videos[where] = chooser.choose(source, replace(self._frame_options, max_pixels=max_pixels))
+        for done, where in enumerate(sorted(videos, key=lambda where: len(videos[where]))):
+            if not self._frame_options.sets_count:
+                share = (self._options.max_frames - self._frames) // (len(videos) - done)
+                videos[where] = chooser.at_most(videos[where], 1 + share)
+            self._count(len(videos[where]) - 1)  # it has counted as one so far
+        return videos
 
     def _count(self, frames: int) -> None:
         self._frames += frames

@@ -20,6 +20,7 @@ class ServerOptions:
     transfer_seconds: float = 60  # for a body to arrive, and again for its media to be fetched
     frames: FrameOptions = field(default_factory=FrameOptions)  # unless a request chooses others
     redundancy: RedundancyOptions = field(default_factory=RedundancyOptions)  # for a prompt with one video
+    loopback_name: str | None = "localhost"  # as --host gave it; None if other machines can connect
 
     def __post_init__(self) -> None:
         check_text("served_model_name", self.served_model_name)

@@ -1,16 +1,19 @@
 """The body of a chat completion request, and the decoder's options for it. Whatever it does not know is refused."""
 
+import hashlib
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from parallelvlm.messages import MAX_MESSAGES
 from parallelvlm.server.errors import ApiError
+from parallelvlm.server.json_limits import check_structure
 
 MAX_CHOICES, MAX_STOPS, MAX_STOP_LENGTH, MAX_TOP_LOGPROBS = 16, 16, 256, 20
 # These cannot change an answer.
 IGNORED = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "parallel_tool_calls"),
-    *("prompt_cache_key", "prompt_cache_retention"),
+    *("metadata", "store", "service_tier", "prediction", "parallel_tool_calls", "prompt_cache_retention"),
 }
 # Nor can these, at the values that turn them off.
 OFF: dict[str, tuple[Any, ...]] = {
@@ -73,6 +76,7 @@ class Frames(Part):
     start: float | str | None = None
     end: float | str | None = None
     max_pixels: int | None = None
+    max_visual_tokens: int | None = None
 
 
 class MediaOptions(Part):
@@ -110,7 +114,7 @@ class StreamOptions(Part):
 
 
 class ChatRequest(Part):
-    messages: list[Message]
+    messages: list[Message] = Field(max_length=MAX_MESSAGES, fail_fast=True)
     model: str | None = None
     media_io_kwargs: MediaOptions = MediaOptions()
     stream: bool = False
@@ -133,6 +137,10 @@ class ChatRequest(Part):
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs | None = None
+    cache_salt: str | None = None
+    prompt_cache_key: str | None = None
+    user: str | None = None
+    safety_identifier: str | None = None  # OpenAI's newer name for `user`
 
     @model_validator(mode="before")
     @classmethod
@@ -143,6 +151,7 @@ class ChatRequest(Part):
 
     @classmethod
     def parse(cls, body: bytes) -> "ChatRequest":
+        check_structure(body)
         try:
             request = cls.model_validate_json(body)
         except ValidationError as invalid:
@@ -154,6 +163,12 @@ class ChatRequest(Part):
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         return request
+
+    @property
+    def cache_scope(self) -> str | None:
+        """Requests share work only if they agree in all of these, or reuse would tell one of another's prompt."""
+        names = [self.cache_salt, self.prompt_cache_key, self.user, self.safety_identifier]
+        return hashlib.sha256(json.dumps(names).encode()).hexdigest() if any(names) else None
 
     def generation(self, choice: int, token_limit: int) -> dict[str, Any]:
         """The decoder's options for one of the `n` answers. What the request leaves out is the checkpoint's."""

@@ -2,35 +2,38 @@
 
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 import httpx
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from parallelvlm import VideoSpecDecoder
+from parallelvlm.decoder import chooser_of
 from parallelvlm.server.errors import ApiError
 from parallelvlm.server.metrics import Metrics
 from parallelvlm.server.options import ServerOptions
 from parallelvlm.server.worker import Worker
-from parallelvlm.session import default_frames
 
-READERS = 2  # threads that parse bodies and decode frames. With one, a long video would hold up every short request
+# Each kind of work has threads of its own, so that no request queues behind a slower kind. Their counts bound memory.
+THREADS = {"text": 2, "pictures": 2, "videos": 8}
 BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}  # all four families have byte-level BPE
 
 
 class Service:
     def __init__(self, decoder: VideoSpecDecoder, options: ServerOptions) -> None:
-        frames = options.frames.with_default_count(min(default_frames(decoder.device), options.max_frames))
-        self.decoder, self.options, self.metrics = decoder, replace(options, frames=frames), Metrics()
+        self.decoder, self.options, self.metrics = decoder, options, Metrics()
+        self.chooser = chooser_of(decoder)
         self.tokenizer, self._taken = decoder.processor.tokenizer, 0
         self._added = {token: own.content.encode() for token, own in self.tokenizer.added_tokens_decoder.items()}
-        self.worker, self.readers = Worker(), ThreadPoolExecutor(READERS, "parallelvlm-media")
+        self.worker = Worker()
+        self.threads = {kind: ThreadPoolExecutor(count, f"parallelvlm-{kind}") for kind, count in THREADS.items()}
         self.client = httpx.AsyncClient(timeout=None)  # a `Fetcher` has a deadline of its own
 
     @asynccontextmanager
     async def running(self, _: object) -> AsyncIterator[None]:
-        with self.worker, self.readers:
+        with self.worker, ExitStack() as pools:
+            for pool in self.threads.values():
+                pools.enter_context(pool)
             async with self.client:
                 yield
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from parallelvlm.errors import VideoError
 from parallelvlm.options import FrameOptions
 from parallelvlm.video.arrays import ArrayTrack
-from parallelvlm.video.frames import Video, sample, stacked
-from parallelvlm.video.limits import Size, check_kept
+from parallelvlm.video.frames import Rule, Video, sample, stacked
+from parallelvlm.video.limits import Size, check_count, check_kept
 from parallelvlm.video.source import Source
 
 
@@ -25,6 +25,8 @@ class Track(Protocol):
 
     size: Size  # as they are given
     stored_pixels: int
+
+    def __init__(self, source: Source, max_pixels: int | None) -> None: ...
 
     @property
     def times(self) -> NDArray[np.float64]: ...
@@ -51,37 +53,37 @@ def _open_track(source: Source, max_pixels: int | None) -> Track:
 class VideoFile:
     """Opening gives `timestamps`, `duration` and `size` for the price of one frame; `read` decodes the rest."""
 
-    def __init__(self, source: Source, options: FrameOptions) -> None:
-        self.source, self._options = source, options
-        self._track = _open_track(source, options.max_pixels)
+    def __init__(
+        self, source: Source, options: FrameOptions, rule: Rule | None = None, track: Track | None = None
+    ) -> None:
+        self.source, self._options, self._rule = source, options, rule
+        self._track = track or _open_track(source, options.max_pixels)
         self.size, self.stored_pixels = self._track.size, self._track.stored_pixels
         self._choose()
 
-    def choosing(self, options: FrameOptions) -> "VideoFile":
-        """Other frames of the same size, with no second pass over the file."""
-        assert options.max_pixels == self._options.max_pixels
-        other = copy.copy(self)
-        other._options, other._track = options, copy.copy(self._track)  # each may have to index it anew
-        other._choose()
-        return other
+    def choosing(self, options: FrameOptions, rule: Rule | None = None) -> "VideoFile":
+        """Other frames. At the same size, they take no second pass over the file."""
+        if options.max_pixels != self._options.max_pixels:
+            return VideoFile(self.source, options, rule, type(self._track)(self.source, options.max_pixels))
+        return VideoFile(self.source, options, rule, copy.copy(self._track))  # each may have to index it anew
 
     def _choose(self) -> None:
         times = self._track.times
-        self._chosen, self.frame_count = sample(times, self._options), len(times)
-        check_kept(len(self._chosen), self.size)
-        self.timestamps: list[float] = times[self._chosen].tolist()
-        self.duration = max(float(times[-1]), round(float(times[-1]) + self._track.last_seconds, 6))
+        duration = float(times[-1]) + self._track.last_seconds
+        self.numbers, self.frame_count = sample(times, self._options, duration, self._rule), len(times)
+        check_count(len(self.numbers))
+        self.timestamps: list[float] = times[self.numbers].tolist()
+        self.duration = max(float(times[-1]), round(duration, 6))
 
-    def read(self) -> Generator[NDArray[np.uint8], None, None]:
-        """A picture for each timestamp. Raises `Reindexed` if it turns out that there are none at those times."""
-        done = 0
+    def read(self, done: int = 0) -> Generator[NDArray[np.uint8], None, None]:
+        """A picture for each timestamp after the first `done`. Raises `Reindexed` if there are none at those times."""
         while True:
-            with closing(self._track.pictures(self._chosen[done:])) as pictures:
+            with closing(self._track.pictures(self.numbers[done:])) as pictures:
                 for picture in pictures:
                     self.source.check_unchanged()
                     yield picture
                     done += 1
-            if done == len(self._chosen):
+            if done == len(self.numbers):
                 return
             planned = (self.timestamps, self.duration)
             self.source.check_unchanged()
@@ -92,6 +94,7 @@ class VideoFile:
                 raise Reindexed
 
     def load(self) -> Video:
+        check_kept(len(self.numbers), self.size)
         try:
             return Video(stacked(self.read(), len(self.timestamps), self.size), self.timestamps, self.duration)
         except Reindexed:

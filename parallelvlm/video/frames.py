@@ -2,8 +2,9 @@
 
 import hashlib
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import pairwise
 from typing import Any
 
@@ -13,11 +14,14 @@ from PIL import Image
 
 from parallelvlm.errors import VideoError, first_line
 from parallelvlm.options import FrameOptions
+from parallelvlm.video.cancelling import check_cancelled
 from parallelvlm.video.limits import Size, check_frame, check_kept, fitted
 from parallelvlm.video.rgb import as_shown
 
 DEFAULT_FRAMES = 8
 SLACK = 1e-6  # seconds: times that differ by rounding alone are the same time
+RATE_DENOMINATOR = 10**6
+Rule = Callable[[int, Fraction], Sequence[int]]  # a model's: from a video's frame count and rate, which frames to take
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -92,19 +96,27 @@ def fingerprint(video: Video) -> tuple[object, ...]:
     return digest.digest(), video.frames.shape, tuple(video.timestamps), video.duration
 
 
-def within(times: NDArray[np.float64], options: FrameOptions) -> NDArray[np.intp]:
-    """The frames from `start` to `end`; if that is all inside a pause, the one that is on screen."""
+def within(times: NDArray[np.float64], options: FrameOptions, duration: float = 0) -> NDArray[np.intp]:
+    """The frames from `start` to `end`; if that is all inside a pause, the one that is on screen.
+
+    The last frame stays on screen until `duration`.
+    """
     start, end = options.span
-    if start > times[-1] + SLACK or end < times[0] - SLACK:
+    is_past_the_end = start > times[-1] + SLACK and start > duration - SLACK
+    if is_past_the_end or end < times[0] - SLACK:
         where = f"after {start:g} s" if options.end is None else f"between {start:g} s and {end:g} s"
         raise VideoError(f"there is no frame {where}; the last one is at {times[-1]:.2f} s")
     first, last = times.searchsorted(start - SLACK), times.searchsorted(end + SLACK, "right")
     return np.arange(min(first, last - 1), last)
 
 
-def sample(times: NDArray[np.float64], options: FrameOptions) -> list[int]:
-    """The frames nearest to evenly spaced times, none of them twice."""
-    inside = within(times, options)
+def sample(
+    times: NDArray[np.float64], options: FrameOptions, duration: float = 0, rule: Rule | None = None
+) -> list[int]:
+    """The frames nearest to evenly spaced times, none of them twice. If the options give no count, `rule` chooses."""
+    inside = within(times, options, duration)
+    if rule and not options.sets_count:
+        return _by_rule(times, inside, duration, rule)
     shown = times[inside] - times[inside[0]]
     borders, count = (shown[1:] + shown[:-1]) / 2, options.num_frames or DEFAULT_FRAMES
     if options.fps:  # those between whose borders a beat falls
@@ -118,6 +130,15 @@ def sample(times: NDArray[np.float64], options: FrameOptions) -> list[int]:
         nearest = borders.searchsorted(np.linspace(0, shown[-1], count)[:-1]).tolist()
         chosen = _filled(shown, sorted({*nearest, len(shown) - 1}), count)
     return [int(index) for index in inside[chosen]]
+
+
+def _by_rule(times: NDArray[np.float64], inside: NDArray[np.intp], duration: float, rule: Rule) -> list[int]:
+    """The rule takes the stretch for a whole video, at its average frame rate."""
+    after = inside[-1] + 1
+    seconds = (times[after] if after < len(times) else duration) - times[inside[0]]
+    # Rules round down, so a rate that is off in its last bit would cost a frame.
+    rate = Fraction(len(inside) / max(seconds, SLACK)).limit_denominator(RATE_DENOMINATOR)
+    return [int(index) for index in inside[np.unique(rule(len(inside), rate))]]
 
 
 def _filled(times: NDArray[np.float64], chosen: list[int], count: int) -> list[int]:
@@ -148,7 +169,7 @@ def scaled(picture: NDArray[np.uint8], size: Size) -> NDArray[np.uint8]:
 def subsample(video: Video, options: FrameOptions) -> Video:
     """A video that is already decoded is used whole, unless the options ask for less."""
     times, size = np.asarray(video.timestamps), fitted(video.size, options.max_pixels)
-    chosen = sample(times, options) if options.num_frames or options.fps else within(times, options).tolist()
+    chosen = sample(times, options) if options.sets_count else within(times, options).tolist()
     check_kept(len(chosen), size)
     if len(chosen) == len(video) and size == video.size:
         return video
@@ -160,5 +181,6 @@ def stacked(pictures: Iterable[NDArray[np.uint8]], count: int, size: Size) -> ND
     """As one array, with no second copy of them all on the way."""
     frames = np.empty((count, *size, 3), np.uint8)
     for number, picture in enumerate(pictures):
+        check_cancelled()
         frames[number] = picture
     return frames

@@ -31,9 +31,13 @@ def check_animation(name: str, size: Size) -> None:
         raise VideoError(f"{problem}; the limit for those is {MAX_ANIMATION_PIXELS:,} pixels")
 
 
-def check_kept(count: int, size: Size) -> None:
+def check_count(count: int) -> None:
     if count > MAX_FRAMES:
         raise VideoError(f"{count:,} frames are more than the limit of {MAX_FRAMES:,}; lower fps, or give num_frames")
+
+
+def check_kept(count: int, size: Size) -> None:
+    check_count(count)
     if (needed := 3 * count * math.prod(size)) > MAX_KEPT_BYTES:
         problem = f"{count:,} frames of {size[1]}x{size[0]} take {needed / 2**30:.1f} GiB"
         raise VideoError(f"{problem}; the limit is {MAX_KEPT_BYTES / 2**30:g}, so lower num_frames, fps or max_pixels")

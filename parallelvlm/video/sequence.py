@@ -1,8 +1,9 @@
-"""A folder or a list of picture files as a video. They have no times, so they stand a second apart."""
+"""A folder or a list of pictures as a video. They have no times, so by default they stand a second apart."""
 
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from decimal import Decimal
 from functools import partial
 from itertools import pairwise
@@ -14,11 +15,12 @@ from numpy.typing import NDArray
 
 from parallelvlm.errors import VideoError
 from parallelvlm.options import FrameOptions
-from parallelvlm.video.frames import Video, sample, scaled, stacked, subsample, within
+from parallelvlm.video.frames import Rule, Video, sample, scaled, stacked, subsample, within
 from parallelvlm.video.limits import check_kept, fitted
 from parallelvlm.video.source import VideoSource
 
 SUFFIXES = {".avif", ".bmp", ".heic", ".heif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+MAX_SECONDS = 1e9
 Picture = NDArray[np.uint8]
 
 
@@ -56,17 +58,27 @@ def _pictures_in(folder: Path) -> list[Path]:
     return _in_order(files)
 
 
-def read_sequence(given: Any, options: FrameOptions, read: Callable[[VideoSource], Picture]) -> Video:
-    """A folder is sampled as a file is. A list is used whole, as a `Video` is, unless the options ask for less."""
+def read_sequence(
+    given: Any, options: FrameOptions, rule: Rule | None, read: Callable[[VideoSource], Picture]
+) -> Video:
+    """A folder is sampled as a file is. A list is used whole, as a `Video` is, unless the options ask for less.
+
+    For a list, `fps` is the rate at which its frames were taken.
+    """
     is_list = isinstance(given, list | tuple)
     files: Sequence[Any] = given if is_list else _pictures_in(Path(given).expanduser())
     if not files:
         raise VideoError("a list of frames must have at least one")
+    rate = 1.0
+    if is_list and options.fps:
+        rate, options = options.fps, replace(options, fps=None)
+    if (duration := len(files) / rate) > MAX_SECONDS:
+        raise VideoError(f"at fps={rate:g}, these frames would last for over {MAX_SECONDS:,.0f} seconds")
+    times = np.arange(len(files)) / rate
     if not any(isinstance(file, str | os.PathLike) or hasattr(file, "read") for file in files):
-        return subsample(Video(files), options)
-    times = np.arange(len(files), dtype=float)
-    is_whole = is_list and not (options.num_frames or options.fps)
-    chosen = within(times, options).tolist() if is_whole else sample(times, options)
+        return subsample(Video(files, times.tolist(), duration), options)
+    is_whole = is_list and not options.sets_count
+    chosen = within(times, options).tolist() if is_whole else sample(times, options, duration, rule)
     first = read(files[chosen[0]])
     size = fitted((first.shape[0], first.shape[1]), options.max_pixels)
     check_kept(len(chosen), size)
@@ -79,4 +91,4 @@ def read_sequence(given: Any, options: FrameOptions, read: Callable[[VideoSource
                 raise VideoError(f"frames {chosen[0] + 1} and {index + 1} are {sizes}; a video's are all of one size")
             yield scaled(picture, size)
 
-    return Video(stacked(pictures(), len(chosen), size), times[chosen].tolist(), len(files))
+    return Video(stacked(pictures(), len(chosen), size), times[chosen].tolist(), duration)

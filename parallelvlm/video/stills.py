@@ -3,8 +3,8 @@
 import re
 import struct
 import warnings
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -14,11 +14,14 @@ from PIL import Image, ImageSequence
 from parallelvlm.errors import VideoError, first_line
 from parallelvlm.options import FrameOptions
 from parallelvlm.video import hdr, limits
-from parallelvlm.video.frames import Video, sample, scaled, stacked
+from parallelvlm.video.cancelling import check_cancelled
+from parallelvlm.video.file import VideoFile
+from parallelvlm.video.frames import Rule, Video, scaled, within
 from parallelvlm.video.mjpeg import is_mjpeg
 from parallelvlm.video.rgb import as_shown
 from parallelvlm.video.source import Source
 
+HEAD_BYTES = 1 << 16
 LOOK_AHEAD = 16 << 20
 STILL_SECONDS = 0.04  # as FFmpeg has it
 SIGNATURES = {b"\xff\xd8": "JPEG", b"\x89PNG": "PNG", b"II*": "TIFF", b"MM\0*": "TIFF", b"BM": "BMP"}
@@ -83,14 +86,14 @@ def _is_ours(picture: Image.Image, source: Source) -> bool:
         return not 0 < length < LOOK_AHEAD or source.head(length + 2)[length:] != b"BM"
     if picture.format == "JPEG2000":
         return source.head(LOOK_AHEAD).count(JP2_SIGNATURE) == 1
-    if picture.format == "WEBP" and b"ANIM" not in source.head(1 << 16):  # Pillow takes as much as for an animation
+    if picture.format == "WEBP" and b"ANIM" not in source.head(HEAD_BYTES):  # Pillow takes as much as for an animation
         return picture.width * picture.height <= limits.MAX_ANIMATION_PIXELS
     return True
 
 
-def read_still(source: Source, options: FrameOptions) -> Video | None:
+def open_still(source: Source, options: FrameOptions, rule: Rule | None) -> Video | VideoFile | None:
     """None if the file is of another kind, or one that FFmpeg may make more of."""
-    if not (kind := _kind(source.head(1 << 16))):
+    if not (kind := _kind(source.head(HEAD_BYTES))):
         return None
     with source.open() as file:
         try:
@@ -104,24 +107,21 @@ def read_still(source: Source, options: FrameOptions) -> Video | None:
             return None
         if kind == "WEBP" or _is_animation(picture):
             limits.check_animation(source.name, (picture.height, picture.width))
+        if _is_animation(picture):
+            return VideoFile(source, options, rule, AnimationTrack(source, options.max_pixels))
+        within(np.zeros(1), options)
         try:
-            return _frames(picture, _colours(picture, source), options)
+            return Video(_fitted(picture, _colours(picture, source), options.max_pixels)[None], [0.0], STILL_SECONDS)
         except UNREADABLE as error:
             if kind in SIGNATURES.values() and "jpeg" not in picture.info.get("compression", ""):
                 return None
             raise VideoError(f"{source.name} is damaged: {first_line(error)}") from error
 
 
-def _seconds(animation: Image.Image) -> Iterator[float]:
-    for frame in ImageSequence.Iterator(animation):
-        frame.load()
-        yield frame.info["duration"] / 1000
-
-
 def _colours(picture: Image.Image, source: Source) -> Colours | None:
     if profile := picture.info.get("nclx_profile"):
         return Colours(profile["color_primaries"], profile["transfer_characteristics"])
-    return _avif_colours(source.head(1 << 16)) if picture.format == "AVIF" else None
+    return _avif_colours(source.head(HEAD_BYTES)) if picture.format == "AVIF" else None
 
 
 def _rgb(picture: Image.Image, colours: Colours | None) -> NDArray[np.uint8]:
@@ -132,18 +132,56 @@ def _rgb(picture: Image.Image, colours: Colours | None) -> NDArray[np.uint8]:
     return shown
 
 
-def _frames(picture: Image.Image, colours: Colours | None, options: FrameOptions) -> Video:
-    animated = _is_animation(picture)
-    times = np.cumsum([0, *(_seconds(picture) if animated else [STILL_SECONDS])])
-    chosen = sample(times[:-1], options)
+def _fitted(picture: Image.Image, colours: Colours | None, max_pixels: int | None) -> NDArray[np.uint8]:
+    upright = _rgb(picture, colours)
+    return scaled(upright, limits.fitted((upright.shape[0], upright.shape[1]), max_pixels))
 
-    def frame(number: int) -> NDArray[np.uint8]:
-        if animated:
-            picture.seek(number)
-        upright = _rgb(picture, colours)
-        return scaled(upright, limits.fitted((upright.shape[0], upright.shape[1]), options.max_pixels))
 
-    first = frame(chosen[0])
-    limits.check_kept(len(chosen), size := (first.shape[0], first.shape[1]))
-    frames = stacked(chain([first], map(frame, chosen[1:])), len(chosen), size) if animated else first[None]
-    return Video(frames, times[chosen].tolist(), times[-1])
+class AnimationTrack:
+    """An animated WebP, or an animated AVIF that FFmpeg would misread."""
+
+    def __init__(self, source: Source, max_pixels: int | None) -> None:
+        self._source, self._max_pixels = source, max_pixels
+        with self._open() as animation:
+            self._colours = _colours(animation, source)
+            first = _fitted(animation, self._colours, max_pixels)
+            self.size, self.stored_pixels = (first.shape[0], first.shape[1]), animation.width * animation.height
+            seconds = [_seconds_of(frame) for frame in ImageSequence.Iterator(animation)]
+        self.times, self.last_seconds = np.cumsum([0.0, *seconds[:-1]]), seconds[-1]
+
+    @contextmanager
+    def _open(self) -> Iterator[Image.Image]:
+        kind = _kind(self._source.head(HEAD_BYTES))
+        with self._source.open() as file:
+            try:
+                yield _open(file, str(kind))
+            except UNREADABLE as error:
+                raise VideoError(f"{self._source.name} is damaged: {first_line(error)}") from error
+
+    def reindex(self) -> bool:
+        return False
+
+    def pictures(self, numbers: Sequence[int]) -> Generator[NDArray[np.uint8], None, None]:
+        wanted = set(numbers)
+        with self._open() as animation:
+            for number in range(numbers[-1] + 1):  # each frame is drawn over the one before
+                animation.seek(number)
+                _seconds_of(animation)
+                if number in wanted:
+                    yield _fitted(animation, self._colours, self._max_pixels)
+
+
+def _seconds_of(frame: Image.Image) -> float:
+    """Pillow tells it only once the frame is decoded."""
+    check_cancelled()
+    frame.load()
+    return float(frame.info["duration"] / 1000)
+
+
+def declared_size(source: Source) -> limits.Size | None:
+    """From the header alone. None if the file is not a picture that Pillow opens."""
+    if kind := _kind(source.head(HEAD_BYTES)):
+        with source.open() as file, suppress(*UNREADABLE, Image.DecompressionBombError):
+            picture = _open(file, kind)
+            return picture.height, picture.width
+    return None

@@ -18,7 +18,7 @@ import numpy as np
 from parallelvlm.errors import OptionError, VideoError
 from parallelvlm.options import FrameOptions
 from parallelvlm.video.file import VideoFile
-from parallelvlm.video.frames import DEFAULT_FRAMES, Video, scaled, within
+from parallelvlm.video.frames import DEFAULT_FRAMES, Rule, Video, scaled, within
 from parallelvlm.video.limits import check_kept, fitted
 from parallelvlm.video.source import Source
 
@@ -28,17 +28,19 @@ FRAMES_TO_EACH, PIXELS_A_SECOND = 300, 5e7
 CHILD = "import sys; from parallelvlm.video.with_decord import child; child(*sys.argv[1:])"
 
 
-def read_with_decord(source: Source, options: FrameOptions) -> Video:
+def read_with_decord(source: Source, options: FrameOptions, rule: Rule | None) -> Video:
     if not find_spec("decord"):
         raise OptionError('reader="decord" needs the package decord, which the extra `decord` installs')
     # Our own look comes first: it refuses playlists, which decord would follow, and whatever is past a limit.
-    file = VideoFile(source, options)
+    file = VideoFile(source, options, rule)
+    check_kept(len(file.numbers), file.size)
+    by_rule = file.numbers if rule and not options.sets_count else None
     decoded = min(file.frame_count, FRAMES_TO_EACH * len(file.timestamps))
     seconds = START_SECONDS + decoded * file.stored_pixels / PIXELS_A_SECOND
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         _place(source, folder / "video")  # under a name in which FFmpeg can find no address or pattern
-        command = [sys.executable, "-c", CHILD, name, json.dumps(asdict(options), default=float)]
+        command = [sys.executable, "-c", CHILD, name, json.dumps(asdict(options), default=float), json.dumps(by_rule)]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         try:
             done = subprocess.run(
@@ -62,15 +64,17 @@ def _place(source: Source, path: Path) -> None:
             shutil.copyfileobj(file, copy)
 
 
-def child(folder: str, settings: str) -> None:
+def child(folder: str, settings: str, by_rule: str) -> None:
     import decord
 
     options = FrameOptions(**json.loads(settings))
     reader = decord.VideoReader(str(Path(folder, "video")), num_threads=1)
     rate = reader.get_avg_fps()
     times = np.arange(len(reader)) / rate
-    inside = within(times, options)
-    if options.fps:
+    inside = within(times, options, len(reader) / rate)
+    if chosen := json.loads(by_rule):
+        numbers = np.unique(np.minimum(chosen, len(reader) - 1))
+    elif options.fps:
         numbers = inside[:: max(1, round(rate / options.fps))]
     else:
         numbers = inside[

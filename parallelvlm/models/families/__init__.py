@@ -3,13 +3,13 @@
 from typing import Any
 
 from parallelvlm.errors import ParallelVLMError
-from parallelvlm.models.families.base import Family, Inputs
+from parallelvlm.models.families.base import Family, ImageForm, Inputs
 from parallelvlm.models.families.llava_onevision import LlavaOneVision
 from parallelvlm.models.families.qwen2_5_vl import Qwen25Vl
 from parallelvlm.models.families.qwen3_vl import Qwen3Vl
 from parallelvlm.models.families.smolvlm import SmolVlm
 
-__all__ = ["FAMILIES", "Family", "Inputs", "family_of", "unsupported"]
+__all__ = ["FAMILIES", "Family", "ImageForm", "Inputs", "family_of", "unsupported"]
 
 FAMILIES: dict[str, type[Family]] = {
     "llava_onevision": LlavaOneVision,

@@ -1,15 +1,43 @@
 """What a model family has to say: how a video is cut into frames, and how rows are placed."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.image_utils import SizeDict
+from transformers.video_utils import VideoMetadata
 
 from parallelvlm.errors import ParallelVLMError
+from parallelvlm.models.video_shape import VideoShape
+from parallelvlm.video.frames import Rule
+from parallelvlm.video.limits import Size
 
 Inputs = Mapping[str, Any]  # a processor's output, or the visual part of one
+
+
+class ImageForm(NamedTuple):
+    """How to give an image to the processor."""
+
+    size: Size  # to scale it to first
+    arguments: Mapping[str, Any] = {}
+    as_video: bool = False  # of one frame
+
+
+def layer_flops(config: Any, rows: int, keys: float, mlp_matrices: int) -> float:
+    """Of one transformer layer, in which each row attends to `keys` others."""
+    width = config.hidden_size
+    weights = 4 * width**2 + mlp_matrices * width * config.intermediate_size
+    return float(2 * rows * (weights + 2 * keys * width))
+
+
+def processors_rule(video_processor: Any, **options: Any) -> Rule:
+    def rule(count: int, rate: Fraction) -> Sequence[int]:
+        metadata = VideoMetadata(count, float(rate), duration=float(count / rate))
+        return list(video_processor.sample_frames(metadata, **options))
+
+    return rule
 
 
 class Family:
@@ -49,6 +77,46 @@ class Family:
             problem = f"the prompt has {count} tokens and the model's context holds {self.context}"
             raise ParallelVLMError(f"{problem}; use fewer frames or less text")
         return self.context - prompt_tokens
+
+    @property
+    def frame_pixels(self) -> int:
+        """Of one frame of video in the tower. An image at low detail gets no more."""
+        return self.geometry[0] ** 2
+
+    def frame_tokens(self, size: Size) -> int:
+        """The visual tokens of one frame, whose `model_size` is `size`."""
+        raise NotImplementedError
+
+    def tower_flops(self, frame_tokens: int) -> float:
+        """Roughly, for one frame of that many visual tokens."""
+        vision = self.config.vision_config
+        patches = (vision.image_size // vision.patch_size) ** 2
+        return float(vision.num_hidden_layers * layer_flops(vision, patches, keys=patches, mlp_matrices=2))
+
+    def prefill_flops(self, tokens: int) -> float:
+        """Roughly, for a prompt of this length."""
+        text = self.config.get_text_config()
+        return float(text.num_hidden_layers * layer_flops(text, tokens, keys=tokens / 2, mlp_matrices=3))
+
+    def sampling_rule(self, processor: Any) -> Rule | None:
+        """How the model card's script chooses a video's frames, if it has a rule."""
+        return None
+
+    def as_sampled(self, shape: VideoShape, seconds: float, max_pixels: int | None) -> VideoShape:
+        """What that script tells the processor of the frames that it took from `seconds` of video."""
+        return shape
+
+    def scale_sampled(self, pictures: Tensor, size: Size) -> Tensor:
+        """How it scales them, uint8 [count, 3, height, width], if `as_sampled` changed their size."""
+        raise NotImplementedError
+
+    def least_useful_pixels(self, processor: Any) -> int:
+        """To save tokens, frames are scaled down this far before any is left out."""
+        return self.frame_pixels
+
+    def image_form(self, processor: Any, size: Size, max_pixels: int) -> ImageForm:
+        """For the tower to get at most `max_pixels` of an image, or else the least that it can take."""
+        raise NotImplementedError
 
     def grid(self, inputs: Inputs) -> tuple[int, int, int] | None:
         """Frames, and tokens down and across each; None unless the inputs hold exactly one video."""

@@ -1,8 +1,12 @@
 """LLaVA-OneVision."""
 
 import math
+from typing import Any
 
-from parallelvlm.models.families.base import Family, Inputs
+from transformers.image_processing_utils import select_best_resolution
+
+from parallelvlm.models.families.base import Family, ImageForm, Inputs
+from parallelvlm.video.limits import Size, fitted
 
 
 class LlavaOneVision(Family):
@@ -16,9 +20,25 @@ class LlavaOneVision(Family):
     pixel_names = ("pixel_values_videos",)
     closing_rows = 1  # a learnt newline
 
+    def frame_tokens(self, size: Size) -> int:
+        return self._side**2
+
+    @property
+    def _side(self) -> int:
+        """Of a frame, in tokens."""
+        size, patch = self.geometry
+        return math.ceil(size // patch / 2)
+
+    def image_form(self, processor: Any, size: Size, max_pixels: int) -> ImageForm:
+        """The tower gets an overview of a lone image, and then the tiles of whichever grid suits its size."""
+        tile, grids = self.frame_pixels, processor.image_processor.image_grid_pinpoints
+        while tile + math.prod(select_best_resolution(size, grids)) > max_pixels:
+            if max_pixels < 2 * tile or math.prod(size) < tile / 2:
+                return ImageForm(size, as_video=True)
+            size = fitted(size, int(0.9 * math.prod(size)))
+        return ImageForm(size)
+
     def grid(self, inputs: Inputs) -> tuple[int, int, int] | None:
         if "pixel_values" in inputs or len(inputs.get("pixel_values_videos", ())) != 1:
             return None
-        size, patch = self.geometry
-        side = math.ceil(size // patch / 2)
-        return inputs["pixel_values_videos"].shape[1], side, side
+        return inputs["pixel_values_videos"].shape[1], self._side, self._side

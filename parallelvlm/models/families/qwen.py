@@ -8,7 +8,11 @@ from torch import Tensor
 from transformers import BaseVideoProcessor
 from transformers.image_utils import SizeDict
 
-from parallelvlm.models.families.base import Family, Inputs
+from parallelvlm.models.families.base import Family, ImageForm, Inputs, layer_flops
+from parallelvlm.options import LOW_DETAIL_PIXELS
+from parallelvlm.video.limits import Size
+
+FEWEST_TOKENS, MOST_TOKENS = 128, 768  # of a frame, in Qwen's own scripts
 
 
 class Qwen(Family):
@@ -27,6 +31,35 @@ class Qwen(Family):
     def geometry(self) -> tuple[int, ...]:
         vision = self.config.vision_config
         return vision.patch_size, vision.spatial_merge_size, vision.temporal_patch_size
+
+    @property
+    def token_side(self) -> int:
+        """In pixels."""
+        patch, merge, _ = self.geometry
+        return patch * merge
+
+    @property
+    def frame_pixels(self) -> int:
+        return LOW_DETAIL_PIXELS
+
+    def frame_tokens(self, size: Size) -> int:
+        return size[0] * size[1] // self.token_side**2
+
+    def tower_flops(self, frame_tokens: int) -> float:
+        vision = self.config.vision_config
+        patches = frame_tokens * vision.spatial_merge_size**2
+        return float(vision.depth * layer_flops(vision, patches, keys=patches, mlp_matrices=2))
+
+    def least_useful_pixels(self, processor: Any) -> int:
+        """A checkpoint that is set up for small frames gets the same range below its largest."""
+        largest = min(processor.video_processor.size["longest_edge"], MOST_TOKENS * self.token_side**2)
+        return int(largest * FEWEST_TOKENS // MOST_TOKENS)
+
+    def image_form(self, processor: Any, size: Size, max_pixels: int) -> ImageForm:
+        bounds = processor.image_processor.size
+        least, most = bounds["shortest_edge"], min(bounds["longest_edge"], max_pixels)
+        least = least if 2 * least <= most else 1  # enlarging rounds both sides up, which could pass the limit
+        return ImageForm(size, {"size": {"shortest_edge": least, "longest_edge": most}})
 
     def grid(self, inputs: Inputs) -> tuple[int, int, int] | None:
         if "pixel_values" in inputs or len(inputs.get("video_grid_thw", ())) != 1:

@@ -1,6 +1,29 @@
-"""Qwen2.5-VL."""
+"""Qwen2.5-VL. Its model card's script samples and scales a video with qwen-vl-utils, and not with the processor."""
 
-from parallelvlm.models.families.qwen import Qwen
+from collections.abc import Sequence
+from contextlib import suppress
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchvision.transforms.functional import InterpolationMode, resize
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+from parallelvlm.models.families.base import layer_flops
+from parallelvlm.models.families.qwen import FEWEST_TOKENS, MOST_TOKENS, Qwen
+from parallelvlm.models.video_shape import VideoShape
+from parallelvlm.video.frames import Rule
+from parallelvlm.video.limits import Size
+
+FPS, FEWEST_FRAMES, MOST_FRAMES = 2, 4, 768
+TOTAL_TOKENS = 24_576  # of a video, as in the releases of qwen-vl-utils that came with the model
+
+
+def _sample(count: int, rate: Fraction) -> Sequence[int]:
+    wanted = min(max(count / float(rate) * FPS, FEWEST_FRAMES), MOST_FRAMES, count)
+    whole_pairs = int(wanted // 2 * 2)
+    return torch.linspace(0, count - 1, max(whole_pairs, 1)).round().long().tolist()
 
 
 class Qwen25Vl(Qwen):
@@ -9,7 +32,33 @@ class Qwen25Vl(Qwen):
     renamed = ((r"^visual", "model.visual"), (r"^model\.(?=layers|embed_tokens|norm)", "model.language_model."))
     times_are_positions = True
 
+    def tower_flops(self, frame_tokens: int) -> float:
+        """Most layers attend only within small windows."""
+        vision = self.config.vision_config
+        patches = frame_tokens * vision.spatial_merge_size**2
+        mean_keys = patches * len(vision.fullatt_block_indexes) / vision.depth
+        return float(vision.depth * layer_flops(vision, patches, mean_keys, mlp_matrices=3))
+
+    def sampling_rule(self, processor: Any) -> Rule:
+        return _sample
+
+    def as_sampled(self, shape: VideoShape, seconds: float, max_pixels: int | None) -> VideoShape:
+        """The frames share a budget of pixels, and each stands for an equal part of the time."""
+        count, token = len(shape.timestamps), self.token_side**2
+        least = FEWEST_TOKENS * token
+        share = TOTAL_TOKENS * token / count * self.pictures_per_frame
+        most = max(min(MOST_TOKENS * token, share), int(least * 1.05))
+        if max_pixels and max_pixels < most:
+            least, most = (least if 2 * least <= max_pixels else 1), max_pixels
+        size = shape.size
+        with suppress(ValueError):  # too narrow, for which the processor has an error
+            size = smart_resize(*size, self.token_side, least, most)  # type: ignore[arg-type]
+        return VideoShape([number * seconds / count for number in range(count)], shape.duration, size)
+
+    def scale_sampled(self, pictures: Tensor, size: Size) -> Tensor:
+        scaled: Tensor = resize(pictures, list(size), InterpolationMode.BICUBIC, antialias=True)
+        return scaled
+
     def coordinate_extents(self, grid: tuple[int, int, int]) -> tuple[int, int]:
         """It writes pixels of the resized frame."""
-        patch, merge, _ = self.geometry
-        return grid[2] * patch * merge, grid[1] * patch * merge
+        return grid[2] * self.token_side, grid[1] * self.token_side

@@ -1,6 +1,11 @@
 """SmolVLM2."""
 
-from parallelvlm.models.families.base import Family, Inputs
+import math
+from typing import Any
+
+from parallelvlm.models.families.base import Family, ImageForm, Inputs, processors_rule
+from parallelvlm.video.frames import Rule
+from parallelvlm.video.limits import Size
 
 
 class SmolVlm(Family):
@@ -11,6 +16,24 @@ class SmolVlm(Family):
     @property
     def geometry(self) -> tuple[int, ...]:
         return *super().geometry, self.config.scale_factor
+
+    def frame_tokens(self, size: Size) -> int:
+        side, patch, scale = self.geometry
+        return (side // patch // scale) ** 2
+
+    def sampling_rule(self, processor: Any) -> Rule | None:
+        videos = processor.video_processor
+        return processors_rule(videos) if videos.fps and videos.num_frames else None
+
+    def image_form(self, processor: Any, size: Size, max_pixels: int) -> ImageForm:
+        """The processor scales every image to one longer side, even a thumbnail, and cuts tiles beside an overview."""
+        images = processor.image_processor
+        tile, longest = images.max_image_size["longest_edge"], images.size["longest_edge"]
+        for along in range(math.ceil(longest / tile), 1, -1):
+            across = math.ceil((along * tile * min(size) / max(size) + 1) / tile)  # it rounds a side up to an even one
+            if (1 + along * min(across, along)) * tile**2 <= max_pixels:
+                return ImageForm(size, {"size": {"longest_edge": min(along * tile, longest)}})
+        return ImageForm(size, {"do_image_splitting": False})
 
     def in_one_row(self, inputs: Inputs) -> Inputs:
         """The model sees one run of pictures, whichever video they are of. It skips blank ones, which are padding."""
