@@ -94,5 +94,7 @@ def test_a_failed_build_names_python_h_if_that_is_missing(llava, monkeypatch, tm
     monkeypatch.setattr("parallelvlm.runtime.triton_check.check", build)
     monkeypatch.setenv("PARALLELVLM_KERNELS", "triton")
     backends._warn_once.cache_clear()
-    with pytest.warns(RuntimeWarning, match="driver.c" if has_headers else r"Triton needs Python.h; .*python3\.\d+-dev"):
+    with pytest.warns(
+        RuntimeWarning, match="driver.c" if has_headers else r"Triton needs Python.h; .*python3\.\d+-dev"
+    ):
         VideoSpecDecoder.from_pretrained(llava, "none", device="cpu")

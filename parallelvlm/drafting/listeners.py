@@ -15,12 +15,17 @@ class ListenerTap(Recorder):
     def __init__(self, listeners: Sequence[Listener]) -> None:
         super().__init__(sorted({layer for listener in listeners for layer in listener.taps}))
         self._listeners = [listener for listener in listeners if listener.taps]
+        self._states: dict[int, Tensor] = {}  # by listener, [rows, taps, width]: filled in place, and then given away
 
     def __call__(self, layer: int, hidden: Tensor) -> None:
-        super().__call__(layer, hidden)
-        for listener in self._listeners:
+        for index, listener in enumerate(self._listeners):
+            if layer == min(listener.taps):
+                self._states[index] = hidden.new_empty(len(hidden), len(listener.taps), hidden.shape[1])
+            for place, tap in enumerate(listener.taps):
+                if tap == layer:
+                    self._states[index][:, place] = hidden
             if layer == max(listener.taps):
-                listener.observe(self.states(listener.taps))
+                listener.observe(self._states.pop(index).flatten(1))
 
 
 class StateRecorder:
@@ -37,4 +42,4 @@ class StateRecorder:
 
     def states(self) -> Tensor:
         """[rows, taps * width]"""
-        return torch.cat(self._states)
+        return torch.cat(self._states) if len(self._states) > 1 else self._states[0]

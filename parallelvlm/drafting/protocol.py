@@ -12,6 +12,7 @@ from torch import Tensor
 from parallelvlm.drafting.history import AnswerHistory
 from parallelvlm.models import PromptLayout, Vlm
 from parallelvlm.runtime.cache import KVCache
+from parallelvlm.runtime.memory import Need
 from parallelvlm.stats import Monitor
 
 if TYPE_CHECKING:
@@ -203,6 +204,11 @@ class Drafter(ABC):
     def shared_model(cls, target: Vlm, loaded: Any) -> Any:
         """What all requests share. It is made once for an engine."""
         return loaded if cls.needs_model else target
+
+    @classmethod
+    def needs(cls, target: Vlm, model: Any, keep_ratio: float) -> list[Need]:
+        """The memory that it has yet to take for a request. `model` is its `shared_model`."""
+        return []
 
     @abstractmethod
     def __init__(self, model: Any, context: DraftContext) -> None: ...

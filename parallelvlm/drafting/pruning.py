@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from parallelvlm.runtime.cache import KVCache
+from parallelvlm.runtime.memory import Need
 from parallelvlm.runtime.prompt import Prompt
 from parallelvlm.runtime.stack import TextStack
 
@@ -51,18 +52,28 @@ def attention_scores(stack: TextStack, layer: int, prompt: Prompt, inputs: Tenso
     queries = stack.layers[layer].queries(*(tensor.to(keys.device) for tensor in arguments))
     future = (torch.arange(count) > text[:, None]).to(keys.device)
     total = keys.new_zeros(count, dtype=torch.float32)
-    for group, head in zip(queries.chunk(len(keys)), keys, strict=True):
-        logits = (group @ head.T).float() * stack.layers[layer].scale
-        total += logits.masked_fill(future, -math.inf).softmax(-1).sum((0, 1))
+    for index, head in enumerate(queries):
+        logits = (head @ keys[index * len(keys) // len(queries)].T).float().mul_(stack.layers[layer].scale)
+        total += logits.masked_fill_(future, -math.inf).softmax(-1).sum(0)
     return total[prompt.visual]
 
 
-def frame_likeness(prompt: Prompt) -> Tensor:
+def selector_needs(stack: TextStack, selector: str) -> list[Need]:
+    """The attention selector keeps a layer's inputs, and one head's mask, logits and weights."""
+    return [stack.states_need(1), Need(stack.device, SCORING_ROWS * (1 + 4 + 4))] if selector == "attention" else []
+
+
+def frame_likeness(prompt: Prompt, chunk_rows: int) -> Tensor:
     """The mean cosine between the same patches of two frames, less what all patches have in common."""
-    patches = prompt.embeddings[prompt.visual].float()
-    count = int(prompt.frames.max()) + 1
-    frames = normalize(patches - patches.mean(0), dim=-1).view(count, -1)
-    return frames @ frames.T / (len(patches) // count)
+    embeddings, count = prompt.embeddings, int(prompt.frames.max()) + 1
+    rows = prompt.visual.nonzero().view(count, -1).to(embeddings.device)  # [frames, patches]
+    chunks = rows.split(max(1, chunk_rows // count), 1)  # since they pass through float32
+    mean = sum(embeddings[chunk].sum((0, 1), dtype=torch.float32) for chunk in chunks) / rows.numel()
+    total = embeddings.new_zeros(count, count, dtype=torch.float32)
+    for chunk in chunks:
+        frames = normalize(embeddings[chunk].float().sub_(mean), dim=-1).flatten(1)
+        total += frames @ frames.T
+    return total / rows.shape[1]
 
 
 class TokenScorer:
@@ -83,7 +94,7 @@ class TokenScorer:
             scores = uv_scores(self._stack, prompt, hidden, question_rows(prompt)).cpu()
         elif self._selector == "attention":
             scores = attention_scores(self._stack, layer, prompt, self._inputs, self._cache).cpu()
-        return PruneScores(prompt.frames[prompt.visual], scores, frame_likeness(prompt).cpu())
+        return PruneScores(prompt.frames[prompt.visual], scores, frame_likeness(prompt, self._stack.chunk_rows).cpu())
 
 
 def evenly(count: int, total: int) -> Tensor:

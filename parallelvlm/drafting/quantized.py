@@ -22,6 +22,7 @@ from parallelvlm.errors import OptionError, first_line
 from parallelvlm.models import Vlm
 from parallelvlm.runtime import int4, ops
 from parallelvlm.runtime.cache import KVCache
+from parallelvlm.runtime.memory import Need
 from parallelvlm.runtime.placement import free_bytes
 from parallelvlm.runtime.stack import Ids, TextStack
 
@@ -58,6 +59,11 @@ class QuantizedDrafter(ChainDrafter):
             return True
         is_quick = copy.is_packed or stack.device.type == "cuda"
         return is_quick and not models.get("block") and not copy.obstacle
+
+    @classmethod
+    def needs(cls, target: Vlm, model: Any, keep_ratio: float) -> list[Need]:
+        is_to_come = not (target.int4.stack or target.int4.obstacle) and has_room_for_copy(target)
+        return [Need(target.stack.device, fixed=int4.SIZE * target.stack.nbytes)] if is_to_come else []
 
     def __init__(self, target: Vlm, context: DraftContext) -> None:
         super().__init__(target.stack.device, context)

@@ -14,6 +14,7 @@ from parallelvlm.drafting.protocol import DraftContext
 from parallelvlm.drafting.pruning import frames_to_keep
 from parallelvlm.models import Vlm
 from parallelvlm.runtime.cache import KVCache
+from parallelvlm.runtime.memory import Need
 from parallelvlm.runtime.prompt import shared_prefix
 from parallelvlm.runtime.stack import Ids, run_to_end
 
@@ -53,6 +54,13 @@ class SmallDrafter(ChainDrafter):
     @classmethod
     def shared_model(cls, target: Vlm, loaded: Any) -> SmallModel:
         return SmallModel(loaded, target, time_passes(loaded.stack, (1,))[1])
+
+    @classmethod
+    def needs(cls, target: Vlm, model: SmallModel, keep_ratio: float) -> list[Need]:
+        """It lays out the whole prompt, and prefills the kept rows."""
+        stack, tower = model.small.stack, model.small.tower
+        prefill = [need.for_share(keep_ratio) for need in stack.prefill_needs()]
+        return [stack.states_need(1 + tower.deepstack_layers), *prefill]
 
     def __init__(self, model: SmallModel, context: DraftContext) -> None:
         super().__init__(model.small.stack.device, context)

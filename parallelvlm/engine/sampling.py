@@ -90,11 +90,16 @@ class Sampler:
         missing = self.vocabulary - len(scores)
         return torch.nn.functional.pad(scores, (0, missing), value=-math.inf) if missing else scores
 
-    def scores(self, logits: Tensor, answer: Sequence[int]) -> Tensor:
-        """[vocabulary]: the next token is the highest. Raises if the logits are not finite."""
+    def check_finite(self, logits: Tensor) -> Tensor:
+        """Returns a copy of one row on the host, or raises if no token can be picked from it."""
         scores = self._raw(logits)
         if not (self._repairs_logits or is_finite(scores)):
             raise NonFiniteLogits.of(logits.dtype)
+        return scores
+
+    def scores(self, logits: Tensor, answer: Sequence[int]) -> Tensor:
+        """[vocabulary]: the next token is the highest."""
+        scores = self.check_finite(logits)
         if self.processors:
             ids, batch = self._ids(answer), scores[None]
             for processor in self.processors:

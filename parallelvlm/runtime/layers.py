@@ -58,6 +58,11 @@ class ModuleLayer:
     def nbytes(self) -> int:
         return sum(parameter.nbytes for parameter in self._module.parameters())
 
+    def mask_bytes(self, dtype: torch.dtype) -> int:
+        """For each key, the size of attention's mask in a prefill, as booleans and as numbers. CUDA builds none."""
+        masked_rows: int = ops.MASKED_ROWS * self._attention.num_key_value_groups
+        return 0 if self.device.type == "cuda" else masked_rows * (1 + dtype.itemsize)
+
     def _heads(self, projected: Tensor, norm_name: str = "") -> Tensor:
         """[1, rows, heads * head size] to [heads, rows, head size]."""
         heads: Tensor = projected.unflatten(-1, (-1, self.head_size))
@@ -122,6 +127,9 @@ class PackedLayer(ModuleLayer):
     @property
     def nbytes(self) -> int:
         return sum(matrix.nbytes for matrix in self._fused.matrices)
+
+    def mask_bytes(self, dtype: torch.dtype) -> int:
+        return 0
 
     def rounded(self, backend: Int8Backend, bits: int) -> "PackedLayer":
         twin, matrices = copy.copy(self), [RoundedMatrix(backend, matrix, bits) for matrix in self._fused.matrices]

@@ -1,7 +1,7 @@
 """The language model's layer loop. It keeps no state: the caller owns the cache."""
 
 import copy
-from collections import Counter
+from bisect import bisect_left
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -17,6 +17,7 @@ from parallelvlm.kernels.cpu.int8 import Int8Backend, RoundedMatrix
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.cache import KVCache, Segment
 from parallelvlm.runtime.layers import ModuleLayer, PackedLayer, Rows
+from parallelvlm.runtime.memory import Need, peak_bytes
 from parallelvlm.runtime.packing import Packer, is_plain_linear
 from parallelvlm.runtime.placement import device_of, free_bytes, is_resident, whole_weight
 from parallelvlm.runtime.prompt import Prompt, text_positions
@@ -28,7 +29,9 @@ Result = TypeVar("Result")
 # Long work that can be put aside between its chunks. After each it yields how many layers are done.
 Chunks = Generator[int, None, Tensor]
 CHUNK_ROWS = {"cpu": 1024, "other": 4096}  # a layer takes a longer prompt in parts, which bounds its activations
-STATE_COPIES = 4  # of a prompt's hidden states in a prefill: the embeddings, the residual stream and two for taps
+STATE_COPIES = 2  # of a prompt's hidden states in a prefill: the embeddings and the residual stream
+CHUNK_STATES, CHUNK_INNER_STATES = 6, 3  # a layer holds this many for a chunk, at the model's width and at its MLP's
+MOST_ROWS = 2**31  # more than any prompt has
 EXACT_OPENING_ROWS = 16  # every later row attends heavily to a prompt's first few, so those are never rounded
 
 
@@ -82,6 +85,7 @@ class TextStack:
         self.is_whole = all(is_resident(weight) and weight.device == self.device for weight in weights)
         self.vocabulary: int = head.out_features
         self.width: int = decoder.config.hidden_size
+        self._inner_width: int = decoder.config.intermediate_size
         self._embedding_rows: int = decoder.config.vocab_size
         self.layers = [
             PackedLayer(layer, packer) if packer and PackedLayer.fits(layer, packer.backend) else ModuleLayer(layer)
@@ -116,12 +120,36 @@ class TextStack:
         """Of one row in a KV cache."""
         return self.new_cache(1).nbytes
 
-    def rows_in_free_memory(self) -> int:
-        """The longest prompt whose KV cache and hidden states would fit, on whichever device is fullest."""
-        needs = Counter({self.device: STATE_COPIES * self.width * self.dtype.itemsize})
-        for layer in self.new_cache(1).layers:
-            needs[layer.device] += layer.nbytes
-        return min(free_bytes(device) // size for device, size in needs.items())
+    @property
+    def chunk_rows(self) -> int:
+        return CHUNK_ROWS["cpu" if self.device.type == "cpu" else "other"]
+
+    def states_need(self, copies: float) -> Need:
+        """For this many copies of a prompt's hidden states."""
+        return Need(self.device, copies * self.width * self.dtype.itemsize)
+
+    def prefill_needs(self) -> list[Need]:
+        """The KV cache, the hidden states, and what a layer holds while it runs."""
+        size = self.dtype.itemsize
+        chunk = (CHUNK_STATES * self.width + CHUNK_INNER_STATES * self._inner_width) * size
+        needs = [Need(rows.device, rows.nbytes) for rows in self.new_cache(1).layers]
+        needs.append(self.states_need(STATE_COPIES))
+        for device, layer in {layer.device: layer for layer in self.layers}.items():
+            rotation = 2 * layer.head_size * size
+            residual = 0 if device == self.device else self.width * size
+            needs.append(Need(device, rotation + residual + layer.mask_bytes(self.dtype)))
+            needs.append(Need(device, chunk, most_rows=self.chunk_rows))
+        return needs
+
+    def rows_in_free_memory(self, others: Sequence[Need] = ()) -> int:
+        """The longest prompt whose prefill would fit on every device, along with the `others`."""
+        needs = [*self.prefill_needs(), *others]
+        free = {device: free_bytes(device) for device in {need.device for need in needs}}
+
+        def is_too_long(rows: int) -> bool:
+            return any(peak_bytes(needs, device, rows) > room for device, room in free.items())
+
+        return bisect_left(range(1, MOST_ROWS), True, key=is_too_long)
 
     @torch.inference_mode(False)
     def new_cache(self, capacity: int) -> KVCache:
@@ -163,9 +191,10 @@ class TextStack:
         self, embeddings: Tensor, positions: Tensor, cache: KVCache, tap: Tap | None, rounded: range = range(0)
     ) -> Chunks:
         """`forward` for one sequence, a layer at a time. It returns the logits after the last row, [1, vocabulary]."""
-        hidden, (cos, sin) = embeddings.clone(), self.rotation(positions)
+        cos, sin = self.rotation(positions)  # first, so that its temporaries are gone before the copy is made
+        hidden = embeddings.clone()
         parts = []
-        for part, is_rounded in _parts(len(hidden), rounded, CHUNK_ROWS["cpu" if hidden.is_cpu else "other"]):
+        for part, is_rounded in _parts(len(hidden), rounded, self.chunk_rows):
             ahead = replace(cache, length=cache.length + part.start)
             parts.append((part, Rows(cos[part], sin[part], [ahead.segment(part.stop - part.start)], is_rounded)))
         for index, layer in enumerate(self.layers):
@@ -196,7 +225,8 @@ class TextStack:
 
         def after_layer(index: int, hidden: Tensor) -> None:
             if index < len(prompt.deepstack):
-                hidden[prompt.visual] += prompt.deepstack[index].to(hidden.device)
+                visual = ops.to_device(prompt.visual.nonzero()[:, 0], hidden.device)
+                hidden.index_add_(0, visual, prompt.deepstack[index].to(hidden))
             if tap:
                 tap(index, hidden)
 
@@ -220,4 +250,4 @@ class TextStack:
         cache.keep_path(start, rows)
 
     def uv_scores(self, before: Tensor, after: Tensor, visual: Tensor, directions: Tensor) -> Tensor:
-        return ops.uv_scores(before, after, visual, directions)
+        return torch.cat([ops.uv_scores(before, after, rows, directions) for rows in visual.split(self.chunk_rows)])

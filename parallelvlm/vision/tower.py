@@ -142,6 +142,7 @@ class Tower:
         embedding = model.get_input_embeddings()
         self._device, self._dtype = device_of(embedding), torch.float32 if packer else embedding.weight.dtype
         self.parameters, self._packed = 0, packer is not None
+        self.deepstack_layers = len(getattr(model.config.vision_config, "deepstack_visual_indexes", ()))
         self.can_pause = self._packed  # between its layers; see pausing.py
         for name, child in model.base_model.named_children():
             if child is model.get_decoder():

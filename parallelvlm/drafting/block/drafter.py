@@ -12,7 +12,9 @@ from parallelvlm.drafting.block.context import video_context
 from parallelvlm.drafting.block.model import BlockModel, Noise, Rejection, rejection_of
 from parallelvlm.drafting.device import DeviceDraft
 from parallelvlm.drafting.protocol import Draft, DraftContext, Drafter
+from parallelvlm.models import Vlm
 from parallelvlm.runtime import ops
+from parallelvlm.runtime.memory import Need
 
 
 class Memory(NamedTuple):
@@ -29,6 +31,11 @@ class BlockDrafter(Drafter):
     """Its context has a few rows of the video, and one for each of the target's after the video."""
 
     name, needs_model = "block", True
+
+    @classmethod
+    def needs(cls, target: Vlm, model: BlockModel, keep_ratio: float) -> list[Need]:
+        """It is given every row's states at its taps, before pruning has chosen among them."""
+        return [target.stack.states_need(len(model.config.taps))]
 
     def __init__(self, model: BlockModel, context: DraftContext) -> None:
         self._model, self._context, self.taps = model, context, model.config.taps
