@@ -63,7 +63,7 @@ def _checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
     samples: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
     for name, values in tensors.items():
         samples[values.device][name] = _sample(values)
-    checksums = {}
+    checksums: dict[str, int] = {}
     for named in samples.values():
         on_host = torch.cat(list(named.values())).cpu().split([len(sample) for sample in named.values()])
         checksums |= {name: zlib.crc32(sample.numpy().data) for name, sample in zip(named, on_host, strict=True)}
