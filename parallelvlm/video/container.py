@@ -1,9 +1,9 @@
 """FFmpeg's view of a source: opening it so that it can reach nothing else, and decoding past damage."""
 
 import io
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
 
 import av
 from av.container import InputContainer
@@ -19,6 +19,8 @@ DECODER_OPTIONS = {"max_pixels": str(MAX_FRAME_PIXELS)}
 PLAYLISTS = (b"#EXTM3U", b"ffconcat", b"[playlist]", b"<MPD", b"v=0")
 LIBVPX = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 SMALL_FRAME_PIXELS = 1 << 24  # each decoding thread holds frames of its own, so larger ones get a single thread
+
+Packet: TypeAlias = "av.Packet[av.VideoStream]"
 
 
 class _Nameless:
@@ -66,12 +68,16 @@ def open_container(source: Source) -> Iterator[InputContainer]:
             yield container
 
 
-def packets(container: InputContainer, *streams: av.VideoStream) -> Iterator[av.Packet]:  # type: ignore[type-arg]
+def packets(container: InputContainer, *streams: av.VideoStream) -> Iterator[Packet]:
     """Up to any damage that stops the demuxer. A stream that appears in mid-file can make PyAV raise IndexError."""
     with suppress(av.FFmpegError, IndexError):
         for packet in container.demux(*streams):
             check_cancelled()
             yield packet
+
+
+def tick_of(packet: Packet) -> int | None:
+    return packet.dts if packet.pts is None else packet.pts
 
 
 def _decoder(stream: av.VideoStream) -> av.VideoCodecContext:
@@ -90,9 +96,10 @@ def decode(
     container: InputContainer,
     number: int,
     wanted: Container[int] | None = None,
+    given: Iterable[Packet] | None = None,
     on_error: Callable[[av.FFmpegError], None] = lambda _: None,
 ) -> Iterator[av.VideoFrame]:
-    """The frames from where the container stands, without those that do not decode.
+    """The frames of the `given` packets, or from where the container stands, without those that do not decode.
 
     Given the ticks that are `wanted`, it uses every core, and may leave out others that no frame is built from.
     """
@@ -104,7 +111,7 @@ def decode(
         if wanted is not None and codec.width * codec.height <= SMALL_FRAME_PIXELS:
             codec.thread_type = "AUTO"
             codec.thread_count = min(usable_cores() + (usable_cores() > 1), 16)  # FFmpeg's choice, which knows no quota
-    for packet in packets(container, stream):
+    for packet in packets(container, stream) if given is None else given:
         if wanted is not None and codec.name == "h264":  # in HEVC, a higher layer may need a "non-reference" frame
             codec.skip_frame = "DEFAULT" if packet.pts is None or packet.pts in wanted else "NONREF"
         if not (packet.is_corrupt and is_last(container, packet)):
@@ -116,6 +123,6 @@ def decode(
                 on_error(error.with_traceback(None))
 
 
-def is_last(container: InputContainer, packet: av.Packet) -> bool:  # type: ignore[type-arg]
+def is_last(container: InputContainer, packet: Packet) -> bool:
     """It runs up to the end of the file. If it is corrupt too, that is where the file was cut."""
     return packet.pos is not None and container.size is not None and packet.pos + packet.size >= container.size

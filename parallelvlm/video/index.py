@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from parallelvlm.errors import VideoError
 from parallelvlm.video.clock import Clock
-from parallelvlm.video.container import decode, is_last, open_container, packets, why_unreadable
+from parallelvlm.video.container import decode, is_last, open_container, packets, tick_of, why_unreadable
+from parallelvlm.video.keyframes import Keyframes
 from parallelvlm.video.limits import check_animation, check_frame
 from parallelvlm.video.source import Source
 
@@ -33,7 +34,7 @@ ORDER_BLIND_FORMATS = ("avi", "asf")  # they store no time of showing, so FFmpeg
 class Index:
     stream: int
     ticks: NDArray[np.int64]  # of the frames that are shown, ascending
-    keyframes: NDArray[np.int64]
+    keyframes: Keyframes
     clock: Clock
     last_tick_seconds: float  # how long the last frame is shown, by its packet
     rates: tuple[Fraction, ...]  # the header's: the average, if it has one, and then FFmpeg's guess
@@ -65,8 +66,8 @@ class _Tally:
     """One stream's packets, in eight bytes each, however long the file."""
 
     is_vp8: bool
+    keyframes: Keyframes
     ticks: "array[int]" = field(default_factory=lambda: array("q"))
-    keyframes: "array[int]" = field(default_factory=lambda: array("q"))
     latest: tuple[int, int] = (-(1 << 63), 0)  # the last frame's tick and duration
     untimed: int = 0
     corrupt: int = 0
@@ -74,11 +75,11 @@ class _Tally:
 
     def add(self, packet: Any, tick: int | None) -> None:
         self.corrupt += packet.is_corrupt
+        is_keyframe = self.keyframes.add(packet, tick)
         if tick is None:
             self.untimed += 1
             return
-        if packet.is_keyframe:
-            self.keyframes.append(tick)
+        if is_keyframe or (packet.is_keyframe and not self.keyframes.all_flagged):
             self.restarts |= tick < self.latest[0]  # a keyframe is shown after all that is stored before it
         hidden = self.is_vp8 and not memoryview(packet)[0] & VP8_SHOW_FRAME  # other codecs give these no packet
         if not (packet.is_discard or hidden):
@@ -92,7 +93,7 @@ def _scan(container: InputContainer, tallies: dict[int, _Tally]) -> tuple[float,
     for packet in packets(container):
         if not packet.size or (cut := packet.is_corrupt and is_last(container, packet)):
             continue
-        tick = packet.dts if packet.pts is None else packet.pts
+        tick = tick_of(packet)
         if tick is not None and (base := packet.time_base):
             reached = max(reached, (tick + (packet.duration or 0)) * base.numerator / base.denominator)
         if tally := tallies.get(packet.stream_index):
@@ -116,7 +117,10 @@ def index_packets(source: Source) -> Index:
         streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
         if not streams:
             raise VideoError(f"{source.name} has sound only") if container.streams.audio else why_unreadable(source)
-        tallies = {each.index: _Tally(getattr(each.codec_context, "name", "") == "vp8") for each in streams}
+        tallies = {
+            each.index: _Tally(getattr(each.codec_context, "name", "") == "vp8", Keyframes(each.codec_context))
+            for each in streams
+        }
         reached, cut = _scan(container, tallies)
         # A cover may be a track of one frame.
         stream = max(streams, key=lambda stream: len(tallies[stream.index].ticks) + tallies[stream.index].untimed)
@@ -134,7 +138,7 @@ def index_packets(source: Source) -> Index:
                 f"{source.name} has a break in its data: the frames after it may be only partly right", stacklevel=2
             )
 
-        stored, keyframes = np.asarray(tally.ticks, np.int64), np.sort(np.asarray(tally.keyframes, np.int64))
+        stored = np.asarray(tally.ticks, np.int64)
         ticks, base, rate = np.unique(stored), stream.time_base or Fraction(1), stream.guessed_rate or Fraction(25)
         last = tally.latest[1] * float(base) or float(int(ticks[-1] - ticks[-2]) * base if len(ticks) > 1 else 1 / rate)
         clock = Clock(base, broadcast=Flags.ts_discont in Flags(container.format.flags))
@@ -144,7 +148,7 @@ def index_packets(source: Source) -> Index:
         unsure = tally.untimed or tally.restarts or misordered or shared or clock.is_doubtful(stored)
         seekable, rates = bool(len(ticks) and timed and not unsure), (stream.average_rate or rate, rate)
         aspect = stream.sample_aspect_ratio
-        timing = (ticks, keyframes, clock, max(last, 0), rates)
+        timing = (ticks, tally.keyframes, clock, max(last, 0), rates)
         return Index(stream.index, *timing, aspect, seekable, tally.restarts, timed)
 
 

@@ -1,22 +1,23 @@
 """The video stream of a file: its frames' times, and any of them as a picture."""
 
 import warnings
-from collections.abc import Generator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 
 import av
 import numpy as np
-from av.container import InputContainer
 from numpy.typing import NDArray
 
 from parallelvlm.errors import VideoError
-from parallelvlm.video.container import decode, open_container
+from parallelvlm.video.container import Packet, decode, open_container, packets, tick_of
 from parallelvlm.video.index import index_frames, index_packets
+from parallelvlm.video.keyframes import BadSeek
 from parallelvlm.video.limits import check_frame
 from parallelvlm.video.picture import Painter
 from parallelvlm.video.source import Source
 
 Frames = Generator[av.VideoFrame, None, None]
+RUN_LENGTH_CODECS = ("qtrle", "msrle", "msvideo1", "camtasia")  # their decoders keep nothing but the last picture
 
 
 class DecodedTrack:
@@ -31,6 +32,10 @@ class DecodedTrack:
             self._paint = Painter(first, codec, self.index.pixel_aspect, max_pixels)
         self.size, self.stored_pixels = self._paint.size, first.width * first.height
         check_frame(source.name, self.size)
+        keyframes = self.index.keyframes
+        self._marks_keyframes = first.key_frame  # some decoders never do
+        has_table = not keyframes.all_flagged and codec.name in RUN_LENGTH_CODECS
+        self._may_seek = keyframes.are_checked or self._marks_keyframes or has_table
         if not self.index.seekable or first.pts != self.index.ticks[0]:
             self.index = index_frames(source, self.index)
 
@@ -48,7 +53,7 @@ class DecodedTrack:
         return was_seekable
 
     def pictures(self, numbers: Sequence[int]) -> Generator[NDArray[np.uint8], None, None]:
-        with closing(self._seek_each(numbers) if self.index.seekable else self._count_to_each(numbers)) as frames:
+        with closing(self._find_each(numbers) if self.index.seekable else self._count_to_each(numbers)) as frames:
             for frame in frames:
                 try:
                     picture = self._paint(frame)
@@ -59,39 +64,69 @@ class DecodedTrack:
                     raise VideoError(f"FFmpeg cannot convert {self._source.name}, {coding}, to RGB") from error
                 yield picture
 
-    def _decode(self, container: InputContainer, wanted: set[int] | None = None) -> Frames:
+    def _find_each(self, numbers: Sequence[int]) -> Frames:
+        """By seeking, and from the first seek that cannot be trusted, by reading in order."""
+        ticks, done = self.index.ticks[list(numbers)].tolist(), 0
+        try:
+            with closing(self._frames_at(ticks, self._may_seek)) as frames:
+                for frame in frames:
+                    yield frame
+                    done += 1
+        except BadSeek:
+            self._may_seek = False
+            yield from self._frames_at(ticks[done:], may_seek=False)
+
+    def _frames_at(self, ticks: list[int], may_seek: bool) -> Frames:
+        index = self.index
+        wanted = set(ticks) if index.keyframes.allows_threads else None
+        reached = int(index.ticks[0])  # the latest tick that the decoder has been given
+
+        def noted(given: Iterator[Packet]) -> Iterator[Packet]:
+            nonlocal reached
+            for packet in given:
+                if (tick := tick_of(packet)) is not None:
+                    reached = max(reached, tick)
+                yield packet
+
+        with open_container(self._source) as container:
+            stream = container.streams[index.stream]
+            assert isinstance(stream, av.VideoStream)
+            frames = self._in_order(decode(container, index.stream, wanted, noted(packets(container, stream))))
+            for tick in ticks:
+                keyframe = index.keyframes.before(tick)
+                if may_seek and keyframe is not None and keyframe > reached:
+                    keyframe, following = index.keyframes.seek(container, stream, keyframe)
+                    frames = self._after_seek(decode(container, index.stream, wanted, noted(following)), keyframe)
+                frame = next((frame for frame in frames if frame.pts is None or frame.pts >= tick), None)
+                if frame is None or frame.pts != tick:
+                    return
+                yield frame
+
+    def _in_order(self, frames: Iterator[av.VideoFrame]) -> Frames:
         """Damage to any frame spreads to those that are built from it."""
-        for frame in decode(container, self.index.stream, wanted):
+        for frame in frames:
             if frame.is_corrupt and not self._warned:
                 self._warned = True
                 warnings.warn(f"{self._source.name} is damaged: some frames are only partly right", stacklevel=2)
             yield frame
 
-    def _seek_each(self, numbers: Sequence[int]) -> Frames:
-        index = self.index
-        ticks, reached = index.ticks[list(numbers)].tolist(), int(index.ticks[0])
-        wanted = set(ticks)
-        with open_container(self._source) as container, suppress(av.FFmpegError):
-            frames = self._decode(container, wanted)
-            for tick in ticks:
-                before = int(index.keyframes.searchsorted(tick, "right"))
-                if before and (keyframe := int(index.keyframes[before - 1])) > reached:
-                    container.seek(keyframe, stream=container.streams[index.stream])
-                    frames = self._decode(container, wanted)
-                frame = next((frame for frame in frames if frame.pts is None or frame.pts >= tick), None)
-                if before > 1 and (frame is None or (frame.pts or tick) > tick):
-                    # MPEG-TS seeks by decoding time, and so lands just past the keyframe. The one before will do.
-                    container.seek(int(index.keyframes[before - 2]) - 1, stream=container.streams[index.stream])
-                    frames = self._decode(container, wanted)
-                    frame = next((frame for frame in frames if frame.pts is None or frame.pts >= tick), None)
-                if frame is None or frame.pts != tick:
-                    return
-                yield frame
-                reached = tick
+    def _after_seek(self, frames: Iterator[av.VideoFrame], keyframe: int) -> Frames:
+        """Those from the keyframe's tick on. Whether any is damaged is left for reading in order to say."""
+        is_confirmed = self.index.keyframes.are_checked or not self._marks_keyframes
+        for frame in frames:
+            if frame.pts is not None and frame.pts < keyframe:
+                continue
+            is_confirmed = is_confirmed or (frame.key_frame and frame.pts == keyframe)
+            if frame.is_corrupt or not is_confirmed:
+                raise BadSeek
+            yield frame
+        if not is_confirmed:
+            raise BadSeek
 
     def _count_to_each(self, numbers: Sequence[int]) -> Frames:
         wanted = set(numbers)
         with open_container(self._source) as container:
-            for number, frame in zip(range(numbers[-1] + 1), self._decode(container), strict=False):
+            frames = self._in_order(decode(container, self.index.stream))
+            for number, frame in zip(range(numbers[-1] + 1), frames, strict=False):
                 if number in wanted:
                     yield frame
