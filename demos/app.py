@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
     from parallelvlm.demos.service import Service
 
-MAX_FRAMES = 64  # that a visitor can ask for, unless --num-frames is higher
+MAX_FRAMES = 256  # unless --num-frames is higher
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,8 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in (default: %(default)s)")
     add("--port", type=int, metavar="N", help="(default: the first free one from 7860)")
     add("--share", action="store_true", help="also serve the page at a public gradio.live address")
-    add("--num-frames", type=int, metavar="N", help="the page's first setting (default: 8 on a CPU, 32 on a GPU)")
+    add("--num-frames", type=int, metavar="N", help="the page's first setting (default: the model's own frames)")
     add("--max-new-tokens", type=int, default=256, metavar="N", help="likewise (default: %(default)s)")
+    add(
+        "--max-frames",
+        type=int,
+        metavar="N",
+        help=f"the most that a visitor can ask for, and that the model's own rule gets (default: {MAX_FRAMES})",
+    )
     add("--max-upload-mb", type=int, default=1024, metavar="N", help="(default: %(default)s)")
     add(
         "--cached-videos",
@@ -52,6 +58,8 @@ def _check(arguments: argparse.Namespace) -> None:
         check_integer(name, getattr(arguments, name), 1)
     shared.given(arguments, DraftOptions)
     shared.given(arguments, FrameOptions)
+    if arguments.max_frames is not None:
+        check_integer("max_frames", arguments.max_frames, arguments.num_frames or 1)
     if arguments.port is not None:
         check_integer("port", arguments.port, 1, 65535)
     try:
@@ -69,11 +77,10 @@ def open_service(arguments: argparse.Namespace, uploads: Path) -> "Service":
     from parallelvlm.demos.decoders import Decoders
     from parallelvlm.demos.service import Service
     from parallelvlm.demos.settings import Settings
-    from parallelvlm.session import default_frames
 
     options, decoders = DraftOptions(**shared.given(arguments, DraftOptions)), Decoders(arguments)
     defaults = Settings(
-        num_frames=arguments.num_frames or default_frames(decoders.device),
+        num_frames=arguments.num_frames,
         start="",
         end="",
         drafter=options.drafter,
@@ -83,7 +90,7 @@ def open_service(arguments: argparse.Namespace, uploads: Path) -> "Service":
         seed="",
         precision=decoders.first_precision,
     )
-    max_frames = max(defaults.num_frames, MAX_FRAMES)
+    max_frames = arguments.max_frames or max(arguments.num_frames or 0, MAX_FRAMES)
     return Service(decoders, defaults, max_frames, arguments.cached_videos, uploads, arguments.trained_to_locate)
 
 

@@ -10,6 +10,8 @@ import torch
 
 from parallelvlm import ParallelVLMError, VideoSpecDecoder
 from parallelvlm.console import arguments as shared
+from parallelvlm.console.waiting import flops_a_second
+from parallelvlm.decoder import chooser_of
 from parallelvlm.demos.model_info import describe
 from parallelvlm.demos.settings import Settings
 from parallelvlm.kernels.cpu.int8 import Int8Backend
@@ -41,7 +43,10 @@ class Decoders:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments, self.device = arguments, choose_device(arguments.device)
         self._checkpoint = shared.open_checkpoint(arguments)
+        self.dtype = choose_dtype(arguments.dtype, self.device, self._checkpoint.family.config)
         first = self._load(arguments.precision)
+        flops_a_second(self.device, self.dtype)  # which is measured once, so do it while no job is running
+        self.chooser = chooser_of(first)
         self.tokenizer = first.processor.tokenizer
         self.info = describe(self._checkpoint, first, arguments.drafter, arguments.draft_model)
         self.first_precision = first.precision
@@ -55,8 +60,7 @@ class Decoders:
     @cached_property
     def stock(self) -> Any:
         """The model as transformers runs it."""
-        dtype = choose_dtype(self._arguments.dtype, self.device, self._checkpoint.family.config)
-        return self._checkpoint.load_stock(dtype, device_map=self._arguments.device_map or {"": self.device})
+        return self._checkpoint.load_stock(self.dtype, device_map=self._arguments.device_map or {"": self.device})
 
     def _load(self, precision: str) -> VideoSpecDecoder:
         flags = argparse.Namespace(**vars(self._arguments) | {"precision": precision})

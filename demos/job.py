@@ -1,7 +1,9 @@
-"""One piece of work for the model, as the page sees it."""
+"""One piece of work for the model. It outlasts the connection of the page that asked for it."""
 
 import threading
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from time import monotonic
 
 from parallelvlm import Cancelled, Location, Progress, Video
 from parallelvlm.demos.race import NamedRun
@@ -14,14 +16,25 @@ class Job:
     """What there is to show so far."""
 
     stop: threading.Event = field(default_factory=threading.Event)
+    ended: threading.Event = field(default_factory=threading.Event)
+    future: Future[None] | None = None  # once it has been queued
+    last_shown: float = field(default_factory=monotonic)  # when a page last drew it
     stage: str = "Waiting for its turn"
     share: float | None = None  # of the stage
-    video: Video | None = None  # once it has been read
+    notice: str = ""  # of a long wait, until it is over
+    video: Video | None = None  # small copies of the frames, once they have been read
     text: str = ""
     runs: tuple[NamedRun, ...] = ()
     location: Location | None = None
+    found: str = ""  # HTML of that location on the last frame
     problem: str = ""
     warnings: list[str] = field(default_factory=list)
+
+    def cancel(self) -> None:
+        """It leaves the queue at once. If it is running, it ends at its next report."""
+        self.stop.set()
+        if self.future:
+            self.future.cancel()
 
     def report(self, stage: str, share: float | None = None) -> None:
         self.stage, self.share = stage, share
@@ -29,6 +42,8 @@ class Job:
             raise Cancelled("stopped")
 
     def on_progress(self, progress: Progress) -> None:
+        if progress.stage == "decode":
+            self.notice = ""
         count = f": {progress.done} of {progress.total}" * (progress.stage == "vision")
         self.report(
             STAGES[progress.stage] + count, None if progress.stage == "decode" else progress.done / progress.total

@@ -9,8 +9,9 @@ from typing import Any
 import gradio as gr
 
 from parallelvlm.demos import scripts, views
-from parallelvlm.demos.events import Events, Parts
+from parallelvlm.demos.events import Events, Parts, session_of
 from parallelvlm.demos.service import HEAD, MODEL, Service
+from parallelvlm.demos.settings import AUTO, MAX_TEMPERATURE
 from parallelvlm.options import QUESTION
 from parallelvlm.video.render import Mover, sample_clip, shapes_clip
 
@@ -31,22 +32,29 @@ def _examples(folder: Path) -> list[list[str]]:
 
 
 def _settings(service: Service) -> list[Any]:
-    """In the order of `Settings`, whose last is the precision beside the question."""
+    """In the order of `Settings`, whose last is the precision beside the question.
+
+    No control has bounds or a precision of its own, since Gradio would change a number to fit them without a word.
+    """
     first = service.defaults
     with gr.Accordion("Settings", open=False):
-        frames = gr.Slider(1, service.max_frames, first.num_frames, step=1, precision=0, label="Frames")
+        about = f"1 to {service.max_frames:,}, or empty for as many as the model's own rule takes"
+        count = str(first.num_frames or "")
+        frames = gr.Textbox(count, label="Frames", placeholder=AUTO, info=about, elem_id="count")
         with gr.Row():
-            start = gr.Textbox(label="From", placeholder="0:00", min_width=80)
-            end = gr.Textbox(label="To", placeholder="the end", min_width=80)
+            start = gr.Textbox(label="From", placeholder="0:00", min_width=80, elem_id="start")
+            end = gr.Textbox(label="To", placeholder="the end", min_width=80, elem_id="end")
+        about = "Changes the speed, never the answer"
         drafter = gr.Dropdown(
-            service.info.drafters, value=first.drafter, label="Drafter", info="Changes the speed, never the answer"
+            service.info.drafters, value=first.drafter, label="Drafter", info=about, elem_id="drafter"
         )
-        keep = gr.Slider(0, 1, first.keep_ratio, step=0.05, label="Keep ratio", info="Share of patches that it sees")
-        length = gr.Slider(
-            1, service.max_new_tokens, first.max_new_tokens, step=1, precision=0, label="Length, in tokens"
-        )
-        temperature = gr.Slider(0, 2, first.temperature, step=0.05, label="Temperature", info="0 takes the best token")
-        seed = gr.Textbox(label="Seed", placeholder="random")
+        about = "The share of patches that the drafter sees, 0 to 1"
+        keep = gr.Number(first.keep_ratio, step=0.05, label="Keep ratio", info=about, elem_id="keep")
+        about = f"In tokens, 1 to {service.max_new_tokens:,}"
+        length = gr.Number(first.max_new_tokens, label="Length", info=about, elem_id="length")
+        about = f"0 to {MAX_TEMPERATURE}, where 0 takes the best token"
+        temperature = gr.Number(first.temperature, step=0.05, label="Temperature", info=about, elem_id="temperature")
+        seed = gr.Textbox(label="Seed", placeholder="random", elem_id="seed")
     return [frames, start, end, drafter, keep, length, temperature, seed]
 
 
@@ -88,23 +96,40 @@ def _locating(service: Service) -> tuple[list[Any], gr.Button, gr.HTML]:
     no_paths = (
         "The model was trained to draw boxes, but not paths" if MODEL in writers and not service.fine_tuned else None
     )
-    about_head = "The shape head is not verified, and knows only the kinds of scene that it was trained on"
+    about_head = (
+        "The shape head is not verified, and knows only the kinds of scene that it was trained on. "
+        f"It always reads {service.info.head_frames} frames"
+    )
     with gr.Accordion("Boxes and paths", open=False, visible=bool(writers)):
-        query = gr.Textbox(label="What to locate", placeholder="the red ball")
-        shape = gr.Radio(shapes, value=next(iter(shapes), None), label="As", info=no_paths)
+        query = gr.Textbox(label="What to locate", placeholder="the red ball", elem_id="query")
+        shape = gr.Radio(shapes, value=next(iter(shapes), None), label="As", info=no_paths, elem_id="shape")
         writer = gr.Radio(
-            writers, value=next(iter(writers), None), label="Written by", info=about_head, visible=HEAD in writers
+            writers,
+            value=next(iter(writers), None),
+            label="Written by",
+            info=about_head,
+            visible=HEAD in writers,
+            elem_id="writer",
         )
         return [query, shape, writer], gr.Button("Locate", interactive=False, size="md"), gr.HTML(elem_id="found")
 
 
-def _keep_visit(page: gr.Blocks, events: Events, parts: Parts) -> None:
-    """Gradio never reopens the connection that tells it that a tab is open, so the tab says so itself."""
+def _keep_visit(page: gr.Blocks, events: Events, parts: Parts, controls: list[Any]) -> None:
+    """A reload loses nothing: the tab remembers the values of its controls, and the server remembers the rest."""
+    for control in controls:
+        control.change(None, control, js=scripts.remember(control.elem_id), **PRIVATE)
+    choices = {
+        control.elem_id: [value for _, value in control.choices] if hasattr(control, "choices") else None
+        for control in controls
+    }
     session = gr.Textbox(visible=False)
-    resumed = page.load(events.resume, session, list(parts), js=scripts.RECALL_SESSION, **QUICK)
-    resumed.then(events.session, None, session, **QUICK).then(None, session, js=scripts.STORE_SESSION, **PRIVATE)
+    recalled = page.load(None, None, controls, js=scripts.recall(choices), **PRIVATE)
+    named = recalled.then(session_of, None, session, **QUICK)
+    named.then(events.resume, session, list(parts), js=scripts.SWAP_SESSIONS, **QUICK)
+
+    # Gradio never reopens the connection that tells it that a tab is open, so the tab says so itself.
     clock = gr.HTML(js_on_load=scripts.KEEP_ALIVE, elem_classes="unseen")
-    clock.tick(events.session, None, session, queue=False, **PRIVATE)
+    clock.tick(events.keep_alive, queue=False, **PRIVATE)
     page.unload(events.disconnect)
 
 
@@ -132,15 +157,22 @@ def build(service: Service, examples: Path) -> gr.Blocks:
                 _recorder(file)
                 settings = _settings(service)
             with gr.Column(scale=3, min_width=300):
-                chat = gr.HTML(views.WELCOME, elem_id="chat", container=True, padding=True, min_height=150)
+                chat = gr.HTML(
+                    views.WELCOME,
+                    html_template=views.CHAT,
+                    js_on_load=scripts.FOLLOW_CHAT,
+                    elem_id="chat",
+                    container=True,
+                )
                 gr.HTML(views.LEGEND)
                 settings.append(_question(service, question))
-                with gr.Row():
-                    ask = gr.Button("Ask", variant="primary", interactive=False, size="md", min_width=56)
-                    stop = gr.Button("Stop", interactive=False, size="md", min_width=56)
-                    race = gr.Button("Race", interactive=False, size="md", min_width=56)
-                    clear = gr.Button("New chat", size="md", min_width=96)
-                status = gr.HTML(views.status(), elem_id="status")
+                with gr.Column(elem_id="actions"):
+                    with gr.Row():
+                        ask = gr.Button("Ask", variant="primary", interactive=False, size="md", min_width=56)
+                        stop = gr.Button("Stop", interactive=False, size="md", min_width=56)
+                        race = gr.Button("Race", interactive=False, size="md", min_width=56)
+                        clear = gr.Button("New chat", size="md", min_width=96)
+                    status = gr.HTML(views.status(), elem_id="status")
                 result = gr.HTML(elem_id="race")
                 sought, locate, found = _locating(service)
         edit = gr.JSON(visible="hidden")
@@ -154,8 +186,9 @@ def build(service: Service, examples: Path) -> gr.Blocks:
         stop.click(events.stop, queue=False, **PRIVATE)
         clear.click(events.clear, None, outputs, **QUICK)
         file.change(events.choose, file, outputs, trigger_mode="multiple", **QUICK)
+        file.change(None, file, settings[1:3], js=scripts.FORGET_RANGE, **PRIVATE)
         edit.change(None, [question, edit], question, js=scripts.EDIT_QUESTION, trigger_mode="multiple", **PRIVATE)
-        _keep_visit(page, events, parts)
+        _keep_visit(page, events, parts, [question, *settings, *sought])
 
         hidden = [gr.File(label="video", visible=False), gr.Textbox(label="question", visible=False)]
         gr.Button(visible=False).click(
@@ -163,6 +196,23 @@ def build(service: Service, examples: Path) -> gr.Blocks:
         )
     blocks: gr.Blocks = page.queue(api_open=False, max_size=2 * WAITING)
     return blocks
+
+
+def _theme() -> gr.Theme:
+    """Gradio's own greys and its white on green have less contrast than the 4.5 to 1 of WCAG AA."""
+    theme = gr.themes.Default(primary_hue="emerald", font=FONTS, font_mono=["ui-monospace", "monospace"])
+    return theme.set(
+        body_text_color_subdued="*neutral_600",
+        body_text_color_subdued_dark="*neutral_400",
+        input_placeholder_color="*neutral_500",
+        input_placeholder_color_dark="*neutral_400",
+        error_text_color="#b91c1c",
+        error_text_color_dark="#fca5a5",
+        button_primary_background_fill="*primary_700",
+        button_primary_background_fill_dark="*primary_700",
+        button_primary_background_fill_hover="*primary_800",
+        button_primary_background_fill_hover_dark="*primary_800",
+    )
 
 
 @contextmanager
@@ -175,7 +225,7 @@ def launched(service: Service, host: str, port: int | None, share: bool, max_upl
             server_port=port,
             share=share,
             max_file_size=f"{max_upload_mb}mb",
-            theme=gr.themes.Default(primary_hue="emerald", font=FONTS, font_mono=["ui-monospace", "monospace"]),
+            theme=_theme(),
             css_paths=Path(__file__).with_name("style.css"),
             footer_links=["api"],
             enable_monitoring=False,

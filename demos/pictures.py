@@ -9,7 +9,7 @@ from urllib.parse import quote
 import numpy as np
 from PIL import Image
 
-from parallelvlm import Answer, Location, Video
+from parallelvlm import Answer, Location, Video, load_video
 from parallelvlm.console.terminal import location_figures
 
 THUMBNAIL, LARGE = 224, 720
@@ -29,6 +29,16 @@ def _picture(frame: Any, kept: list[list[bool]] | None, side: int = THUMBNAIL) -
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
+def thumbnails(video: Video) -> Video:
+    """The frames at no more than the size at which they are drawn."""
+    return load_video(video, max_pixels=THUMBNAIL**2)
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds, 1), 60)
+    return f"{minutes:.0f}:{rest:04.1f}"
+
+
 def player(path: str, video: Video) -> str:
     """Only the browser knows what it can play, so the page's script chooses between the player and the note."""
     if len(video) == 1:
@@ -42,7 +52,7 @@ def player(path: str, video: Video) -> str:
 def _grid(video: Video, caption: str, kept: list[list[list[bool]]] | None = None) -> str:
     figures = (
         f'<figure><img alt="The frame at {time:.1f} seconds" src="{_picture(frame, kept[number] if kept else None)}">'
-        f"<figcaption>{int(round(time, 1) // 60)}:{round(time, 1) % 60:04.1f}</figcaption></figure>"
+        f"<figcaption>{clock(time)}</figcaption></figure>"
         for number, (frame, time) in enumerate(zip(video.frames, video.timestamps, strict=True))
     )
     return f'<p class="hint">{caption}</p><div class="frames">{"".join(figures)}</div>'
@@ -54,6 +64,9 @@ def preview(video: Video) -> str:
 
 def frames(video: Video, answer: Answer | None = None, block_patches: int = 0) -> str:
     """They are dimmed only if the answer's drafter read the kept patches. A block drafter reads `block_patches`."""
+    if answer and len(answer.frame_times) < len(video):  # the decoder had memory for only these
+        seen = np.isin(video.timestamps, answer.frame_times)
+        video = Video(video.frames[seen], np.array(video.timestamps)[seen].tolist(), video.duration)
     caption = "The model answers from " + (f"these {len(video)} frames." if len(video) > 1 else "this frame.")
     if not (answer and answer.kept and len(answer.kept) == len(video)):
         return _grid(video, caption)
@@ -78,10 +91,10 @@ def _marks(location: Location) -> str:
     return "".join([*lines, *dots])
 
 
-def found(video: Video, location: Location) -> str:
+def found(frame: Any, location: Location) -> str:
     if not location.found:
         return f'<p class="status">Nothing found. The {location.shape} that came back has no size.</p>'
-    picture = f'<img alt="The last frame, with the {location.shape}" src="{_picture(video.frames[-1], None, LARGE)}">'
+    picture = f'<img alt="The last frame, with the {location.shape}" src="{_picture(frame, None, LARGE)}">'
     points = " ".join(f"({', '.join(f'{value:.3f}' for value in point)})" for point in location.points)
     captions = "".join(f'<p class="hint">{line}</p>' for line in (location_figures(location).replace("|", "·"), points))
     return f'<div class="marked">{picture}<svg>{_marks(location)}</svg></div>{captions}'

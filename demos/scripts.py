@@ -1,16 +1,56 @@
 """JavaScript, for what only the browser knows."""
 
+import json
+from collections.abc import Mapping, Sequence
+
 KEEP_ALIVE_SECONDS = 60  # the shortest interval that a browser grants a tab in the background
 
 # `gr.Timer` would pause while the tab is in the background.
 KEEP_ALIVE = f"setInterval(() => trigger('tick'), {KEEP_ALIVE_SECONDS * 1000});"
 
-# sessionStorage belongs to one tab, and outlasts a reload. A browser that blocks it just starts afresh.
-RECALL_SESSION = "() => { try { return sessionStorage.getItem('parallelvlm-session') ?? ''; } catch { return ''; } }"
-STORE_SESSION = "(session) => { try { sessionStorage.setItem('parallelvlm-session', session); } catch {} }"
 
-# The server cannot know what is in the box by the time that its edit arrives.
-EDIT_QUESTION = "(typed, edit) => edit && typed === edit.expected ? edit.text : { __type__: 'update' }"
+def _with_memory(arguments: str, body: str) -> str:
+    """Returns a function whose body can use what the tab has `remembered`, and `remember` more.
+
+    sessionStorage belongs to one tab, and outlasts a reload. A browser that blocks it starts afresh with each load.
+    """
+    return f"""({arguments}) => {{
+    const unchanged = {{ __type__: 'update' }};
+    try {{ window.remembered ??= JSON.parse(sessionStorage.getItem('parallelvlm')); }} catch {{}}
+    window.remembered ??= {{}};
+    const remember = (values) => {{
+        Object.assign(remembered, values);
+        try {{ sessionStorage.setItem('parallelvlm', JSON.stringify(remembered)); }} catch {{}}
+    }};
+    {body}
+}}"""
+
+
+# Gives the tab's earlier sessions, newest first. The server may never hear of one that another reload cuts short.
+SWAP_SESSIONS = _with_memory(
+    "session",
+    """const earlier = remembered.sessions ?? [];
+    remember({ sessions: [session, ...earlier].slice(0, 8) });
+    return earlier.join(' ');""",
+)
+
+# The server cannot know what is in the box by the time that its edit arrives. It sends it again after a reload.
+EDIT_QUESTION = _with_memory(
+    "typed, edit",
+    """if (!edit || edit.id === remembered.edit) return unchanged;
+    remember({ edit: edit.id });
+    return edit.expected.includes(typed) ? edit.text : unchanged;""",
+)
+
+# From and To are times in one video. Those that were typed while there was none are meant for the next.
+FORGET_RANGE = _with_memory(
+    "file",
+    """const before = remembered.video;
+    remember({ video: file?.path });
+    if (!before || before === file?.path) return [unchanged, unchanged];
+    remember({ start: '', end: '' });
+    return ['', ''];""",
+)
 
 # A file whose sound alone can be played raises no error, but has no width. These events do not bubble.
 WATCH_PLAYER = """
@@ -20,3 +60,37 @@ for (const name of ['error', 'loadedmetadata']) {
     }, true);
 }
 """
+
+# The chat shows its last line as it grows, unless the visitor has scrolled back. A new question always shows it.
+FOLLOW_CHAT = """
+let questions = 0, bottom = 0;
+new MutationObserver(() => {
+    const box = element.querySelector('.turns');
+    const asked = box.querySelectorAll('.question').length;
+    if (asked !== questions || box.scrollTop >= bottom - 8) box.scrollTop = box.scrollHeight;
+    questions = asked;
+    bottom = box.scrollHeight - box.clientHeight;
+}).observe(element, { childList: true, characterData: true, subtree: true });
+"""
+
+
+def remember(name: str) -> str:
+    """For the control whose `elem_id` is `name`."""
+    return _with_memory("value", f"remember({{ {name}: value }});")
+
+
+def recall(choices: Mapping[str, Sequence[str] | None]) -> str:
+    """Gives the values of the controls with these ids. A choice that is no longer offered is left out.
+
+    Gradio passes on no event once its connection has broken, so the controls are also read as the page is left.
+    """
+    body = f"""const controls = Object.entries({json.dumps(choices)});
+    addEventListener('pagehide', () => {{
+        for (const [id] of controls) {{
+            const box = document.querySelector(`#${{id}} :is(textarea, input:checked, input:not([type=radio]))`);
+            if (box) remember({{ [id]: box.type === 'number' ? box.valueAsNumber : box.value }});
+        }}
+    }});
+    const isValid = (id, offered) => id in remembered && (!offered || offered.includes(remembered[id]));
+    return controls.map(([id, offered]) => isValid(id, offered) ? remembered[id] : unchanged);"""
+    return _with_memory("", body)

@@ -1,27 +1,27 @@
 """The model behind the page. Visitors' answers run together, and the decoder batches them. A race runs alone."""
 
-import io
 import threading
 import traceback
-import warnings
-from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from parallelvlm import Cancelled, ParallelVLMError, Video, load_video
+from parallelvlm import Answer, Cancelled, Chat, ParallelVLMError
+from parallelvlm.demos import pictures
 from parallelvlm.demos.decoders import Decoders
 from parallelvlm.demos.job import STAGES, Job
 from parallelvlm.demos.race import Race
+from parallelvlm.demos.reading import Reader, as_sampled, decoded
 from parallelvlm.demos.settings import Settings
 from parallelvlm.demos.visits import Visit, Visits
 from parallelvlm.errors import OptionError, first_line
 from parallelvlm.locating.shapes import BOX, Shape
-from parallelvlm.options import GenerationOptions, check_choice, check_integer, check_text
+from parallelvlm.models.frame_choice import even_frames
+from parallelvlm.options import check_choice, check_text
 
 REFRESH_SECONDS = 0.25  # a browser on the same machine takes its redraws out of the model's cores
-MAX_PIXELS = 1920 * 1080  # bounds what a visitor's frames can take
 MODEL, HEAD, GUARDED = "the model, verified", "the head, in one pass", "the head, guarded"
 WRITERS: dict[str, dict[str, Any]] = {MODEL: {}, HEAD: {"one_pass": True, "guard": 0}, GUARDED: {"one_pass": True}}
 
@@ -50,9 +50,10 @@ class Service:
         self.shapes = {str(shape): shape for shape in sorted(offered.union(info.head_shapes))}
 
         self.visits = Visits(cached, uploads)
+        self.reader = Reader(decoders, max_frames)
         self._race, self._threads = Race(decoders), ThreadPoolExecutor(cached, "demo")
         self._at_once, self._places = cached, threading.Semaphore(cached)  # each running job holds a video
-        self._entering, self._reading = threading.Semaphore(), threading.Lock()
+        self._entering = threading.Semaphore()
 
     def __enter__(self) -> "Service":
         return self
@@ -62,38 +63,34 @@ class Service:
         self._threads.shutdown(cancel_futures=True)
 
     def check(self, path: str | None, question: str, settings: Settings) -> None:
-        """The page's controls have bounds too, but a client need not use them."""
         if not path:
             raise OptionError("Add a video first, or wait for its upload to end.")
         if not (question or "").strip():
             raise OptionError("Type a question first.")
         check_text("the question", question)
-        check_integer("the number of frames", settings.num_frames, 1, self.max_frames)
-        check_integer("the length", settings.max_new_tokens, 1, self.max_new_tokens)
+        settings.check(self.max_frames, self.max_new_tokens)
         check_choice("the drafter", settings.drafter, self.info.drafters)
         check_choice("the precision", settings.precision, self.decoders.precisions)
-        settings.check_range()
-        GenerationOptions(**settings.generation)
 
-    def run(self, job: Job, work: Callable[[], object], alone: bool = False) -> Generator[None, None, None]:
-        """Queues `work`, and yields each time that the page should be drawn again. Closing it stops the work."""
-        future = self._threads.submit(self._in_turn, job, work, alone)
-        try:
-            yield
-            while not wait([future], REFRESH_SECONDS).done and not (job.stop.is_set() and future.cancel()):
-                yield
-            if not future.cancelled():
-                future.result()
-        except Cancelled:
-            pass
-        except ParallelVLMError as error:
-            job.problem = str(error)
-        except Exception as error:  # the page must come back to life whatever went wrong
-            traceback.print_exc()
-            job.problem = f"Something went wrong: {first_line(error)}"
-        finally:
-            if not future.done():
-                job.stop.set()
+    def start(
+        self, job: Job, work: Callable[[], object], alone: bool = False, then: Callable[[], object] = bool
+    ) -> None:
+        """Queues `work`. However the job ends, even while it is in the queue, `then` is called."""
+
+        def end(future: Future[None]) -> None:
+            error = None if future.cancelled() else future.exception()
+            if isinstance(error, ParallelVLMError):
+                job.problem = job.problem if isinstance(error, Cancelled) else str(error)
+            elif error:  # the page must come back to life whatever went wrong
+                traceback.print_exception(error)
+                job.problem = f"Something went wrong: {first_line(error)}"
+            try:
+                then()
+            finally:
+                job.ended.set()
+
+        job.future = self._threads.submit(self._in_turn, job, work, alone)
+        job.future.add_done_callback(end)
 
     def _in_turn(self, job: Job, work: Callable[[], object], alone: bool) -> None:
         """A job that runs `alone` takes every place, and keeps later ones out while it waits for them."""
@@ -110,31 +107,19 @@ class Service:
                     take(self._places, running)
             work()
 
-    def read(self, job: Job, path: str, settings: Settings) -> Video:
-        job.report("Reading the video")
-        if not Path(path).is_file():
-            raise OptionError("That video is no longer on the server. Add it again.")
-        with self._reading, io.FileIO(path) as file, warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", UserWarning)
-            file.name = Path(path).name  # messages name it, and not the server's folder
-            job.video = load_video(file, **settings.frames, max_pixels=MAX_PIXELS)
-        job.warnings += [f"{warning.message}." for warning in caught if str(warning.message).startswith(file.name)]
-        return job.video
-
     def answer(self, job: Job, visit: Visit, path: str, question: str, settings: Settings) -> None:
         with visit.answering:  # an answer that was stopped may not have ended yet
             self._answer(job, visit, path, question, settings)
 
     def _answer(self, job: Job, visit: Visit, path: str, question: str, settings: Settings) -> None:
-        turns, chat = visit.turns, visit.chat
+        turns, chat, job.video = visit.turns, visit.chat, visit.video
         wanted = (path, *settings.frames.values(), settings.drafter, settings.keep_ratio, settings.precision)
         if not chat or visit.made_with != wanted:
-            video = self.read(job, path, settings)
-            self.visits.make_room(visit)
+            job.video = None
             history = [turn for turn in turns if turn[1].finish_reason != "cancelled"]
-            chat = self.decoders.get(settings, job.report).chat(video, history=history)
+            chat = self._open_chat(job, visit, path, question, settings, history)
             job.report(STAGES["vision"])  # the visitor may have moved on
-            visit.chat, visit.video, visit.made_with = chat, video, wanted
+            visit.chat, visit.video, visit.made_with = chat, job.video, wanted
         stream = chat.stream(question, on_progress=job.on_progress, **settings.generation)
         try:
             for piece in stream:
@@ -143,6 +128,14 @@ class Service:
             with suppress(ParallelVLMError):  # it has no answer if it ended before its first token
                 turns.append((question, stream.answer))
 
+    def _open_chat(
+        self, job: Job, visit: Visit, path: str, question: str, settings: Settings, history: list[tuple[str, Answer]]
+    ) -> Chat:
+        """The frames are held at their full size only until the chat has taken them."""
+        video: Any = self.reader.read(job, path, question, settings)
+        self.visits.make_room(visit)
+        return self.decoders.get(settings, job.report).chat(video, history=history)
+
     def locate(
         self, job: Job, visit: Visit, path: str, query: str, shape: str, writer: str, settings: Settings
     ) -> None:
@@ -150,7 +143,10 @@ class Service:
         check_choice("the writer", writer, self.writers)
         if writer != MODEL:
             settings = settings._replace(num_frames=self.info.head_frames)
-        video, wanted = self.read(job, path, settings), (path, *settings.frames.values(), settings.precision)
+        elif not settings.num_frames:  # a shape is drawn on the last frame, which a model's own rule may skip
+            settings = settings._replace(num_frames=min(even_frames(self.decoders.device.type), self.max_frames))
+        video = decoded(self.reader.read(job, path, query, settings))
+        wanted = (path, *settings.frames.values(), settings.precision)
         self.visits.make_room(visit)
         if not (finder := visit.finder) or finder[0] != wanted:
             plain = self.decoders.get(self.defaults._replace(drafter="none", precision=settings.precision), job.report)
@@ -158,8 +154,11 @@ class Service:
         kind, points, dimensions = self.shapes[shape]
         options = {"points": points, "dimensions": dimensions, **WRITERS[writer]}
         job.location = finder[1].locate(video, query, kind, on_progress=job.on_progress, **options)
+        job.found = pictures.found(video.frames[-1], job.location)
 
     def race(self, job: Job, path: str, question: str, settings: Settings) -> None:
-        video, decoder = self.read(job, path, settings), self.decoders.get(settings, job.report)
+        video = as_sampled(self.reader.read(job, path, question, settings))
+        job.notice = job.notice and f"{job.notice} After that, stock transformers reads the same frames."
+        decoder = self.decoders.get(settings, job.report)
         for named in self._race.run(decoder, video, question, settings.max_new_tokens, job.report):
             job.runs += (named,)

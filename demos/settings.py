@@ -1,4 +1,4 @@
-"""The values of the page's controls."""
+"""The values of the page's controls. A value that is out of range is refused under its label, and never changed."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 from parallelvlm.errors import OptionError
 from parallelvlm.options import FrameOptions
 
+AUTO = "auto"
+MAX_TEMPERATURE = 2
+MAX_SEED = 2**64 - 1
+
 
 class Settings(NamedTuple):
-    """As the controls give them."""
-
-    num_frames: int
+    num_frames: int | None  # None takes the model's own
     start: str | None
     end: str | None
     drafter: str
@@ -20,6 +22,11 @@ class Settings(NamedTuple):
     seed: str | None
     precision: str = "exact"
 
+    @classmethod
+    def typed(cls, frames: str | None, *others: Any) -> "Settings":
+        """As the controls give them, where the number of frames is text."""
+        return cls(None if (frames or "").strip().lower() == AUTO else _whole(frames), *others)
+
     @property
     def frames(self) -> dict[str, Any]:
         start, end = ((time or "").strip() or None for time in (self.start, self.end))
@@ -27,15 +34,35 @@ class Settings(NamedTuple):
 
     @property
     def generation(self) -> dict[str, Any]:
-        seed = (self.seed or "").strip()
-        sampling = {"temperature": self.temperature, "seed": int(seed) if seed.isdecimal() else seed or None}
+        sampling = {"temperature": self.temperature, "seed": _whole(self.seed)}
         return {"max_new_tokens": self.max_new_tokens, "do_sample": bool(self.temperature), **sampling}
 
-    def check_range(self) -> None:
-        """As `FrameOptions` does, but under the names that the page gives the fields."""
+    def check(self, max_frames: int, max_new_tokens: int) -> None:
+        if self.num_frames is not None:
+            _check_number("Frames", self.num_frames, 1, max_frames, whole=True)
         start, end = self.frames["start"], self.frames["end"]
         if _seconds("From", start or "0") >= (_seconds("To", end) if end else math.inf):
             raise OptionError(f"From ({start or '0:00'}) must come before To ({end}).")
+        _check_number("Keep ratio", self.keep_ratio, 0, 1)
+        _check_number("Length", self.max_new_tokens, 1, max_new_tokens, whole=True)
+        _check_number("Temperature", self.temperature, 0, MAX_TEMPERATURE)
+        if (seed := _whole(self.seed)) is not None:
+            _check_number("Seed", seed, 0, MAX_SEED, whole=True)
+
+
+def _whole(text: str | None) -> Any:
+    """Returns None for an empty box. Text that is not a whole number is returned as it is, for `check` to refuse."""
+    text = (text or "").strip()
+    try:
+        return int(text)
+    except ValueError:
+        return text or None
+
+
+def _check_number(label: str, value: Any, low: int, high: int, whole: bool = False) -> None:
+    if not (isinstance(value, int if whole else int | float) and low <= value <= high):
+        given = "" if value is None else f", and not {value!r:.40}"
+        raise OptionError(f"{label} must be a {'whole ' * whole}number from {low} to {high:,}{given}.")
 
 
 def _seconds(label: str, time: str) -> float:

@@ -11,6 +11,7 @@ from parallelvlm.engine.detokenizer import Detokenizer
 from parallelvlm.eval.methods import Run
 from parallelvlm.eval.report import first_difference
 
+CHAT = '<div class="turns" tabindex="0" role="region" aria-label="Conversation">${value}</div>'
 LEGEND = '<p class="legend"><span class="drafted">drafted, then verified</span> <span>written by the model</span></p>'
 WELCOME = '<p class="hint">Add a video and ask about it. Follow-up questions start at once.</p>'
 READY = '<p class="hint">Ask about the video. Follow-up questions start at once.</p>'
@@ -25,9 +26,10 @@ def escape(text: str) -> str:
     return html.escape(text).translate({ord(mark): f"&#{ord(mark)};" for mark in "${}`"})
 
 
-def status(text: str = "", share: float | None = None, problem: bool = False) -> str:
+def status(text: str = "", share: float | None = None, problem: bool = False, notice: str = "") -> str:
     bar = "" if share is None else f'<progress value="{share:.3f}"></progress>'
-    return f'<p class="status{" problem" * problem}" role="status">{escape(text)}{bar}</p>'
+    line = f'<p class="status{" problem" * problem}" role="status">{escape(text)}{bar}</p>'
+    return line + (notice and f'<p class="hint notice" role="status">{escape(notice)}</p>')
 
 
 def precision_note(precision: str) -> str:

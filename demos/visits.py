@@ -2,18 +2,20 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from time import monotonic
 
 from parallelvlm import Answer, Chat, Video, VideoSpecDecoder
-from parallelvlm.demos.job import Job
+from parallelvlm.demos.screen import Screen
+from parallelvlm.demos.tasks import Task
 
 MAX_VISITS = 1000
 GRACE_SECONDS = 30 * 60  # how long a visit outlasts its connection and its last request
-SWEEP_SECONDS = 60
+UNSEEN_SECONDS = 60  # how long a job goes on while no page shows it
+SWEEP_SECONDS = 5
 
 
 @dataclass
@@ -21,23 +23,16 @@ class Visit:
     """One browser tab. Its job's thread writes it, and the page reads it."""
 
     path: str | None = None
-    player: str = ""  # HTML, once the file has proved to be readable
-    preview: str = ""  # likewise, of its frames
+    screen: Screen = field(default_factory=Screen)  # as the last job left it
+    task: Task | None = None  # a visitor has one at a time
     turns: list[tuple[str, Answer]] = field(default_factory=list)  # as shown: with those that were stopped
     chat: Chat | None = None  # holds the encoded video
     video: Video | None = None
     made_with: Hashable = None  # the settings that `chat` and `video` are for
     finder: tuple[Hashable, VideoSpecDecoder] | None = None  # likewise: its settings, and what holds the prefill
-    job: Job | None = None  # a visitor has one at a time
     answering: threading.Lock = field(default_factory=threading.Lock)
     connected: bool = True
     last_seen: float = 0.0
-
-    def clear(self) -> None:
-        """Ends the job and the conversation."""
-        if job := self.job:
-            job.stop.set()
-        self.job, self.turns, self.chat, self.video, self.finder = None, [], None, None, None
 
 
 class Visits:
@@ -63,11 +58,46 @@ class Visits:
                 self.leave(next(iter(self._visits)))
             return visit
 
-    def begin(self, visit: Visit, job: Job) -> bool:
+    def look(self, session: str) -> tuple[Screen, Task | None]:
+        """Returns what the page is to draw now. Its job goes on for as long as a page keeps looking."""
+        with self._lock:
+            visit = self[session]
+            if visit.task:
+                visit.task.job.last_shown = monotonic()
+            return visit.screen, visit.task
+
+    def begin(self, visit: Visit, task: Task) -> bool:
         """False if the visitor has a job already."""
         with self._lock:
-            visit.job = visit.job or job
-            return visit.job is job
+            visit.task = visit.task or task
+            return visit.task is task
+
+    def end(self, visit: Visit, task: Task) -> None:
+        """Puts the task's result on the screen, unless the visitor has moved on."""
+        screen = visit.screen.saying("Something went wrong in drawing the result.", problem=True)
+        try:
+            screen = task.ended(visit.screen)
+        finally:
+            with self._lock:
+                if visit.task is task:
+                    visit.task = None
+                    if screen.refusal:
+                        self.set_video(visit, None)
+                    visit.screen = screen
+
+    def refuse(self, visit: Visit, problem: str) -> None:
+        """Says why a job was not begun."""
+        with self._lock:
+            visit.screen = visit.screen.saying(problem, problem=True)
+
+    def clear(self, visit: Visit, screen: Screen) -> None:
+        """Ends the job and the conversation, and leaves `screen`."""
+        with self._lock:
+            task, visit.task = visit.task, None
+            visit.screen, visit.turns = screen, []
+            visit.chat = visit.video = visit.finder = None
+            if task:
+                task.job.cancel()
 
     def make_room(self, visit: Visit) -> None:
         """For this visit's video."""
@@ -79,8 +109,8 @@ class Visits:
     def set_video(self, visit: Visit, path: str | None) -> None:
         """Starts afresh, and deletes the upload before it. Gradio keeps one copy of equal files for everyone."""
         with self._lock:
-            visit.clear()
-            before, visit.path, visit.player, visit.preview = visit.path, path, "", ""
+            self.clear(visit, Screen())
+            before, visit.path = visit.path, path
             if before and all(other.path != before for other in self._visits.values()):
                 upload = Path(before).resolve()
                 if upload.is_relative_to(self._uploads) and upload not in self._examples:
@@ -88,24 +118,30 @@ class Visits:
                         upload.unlink()
                         upload.parent.rmdir()
 
-    def change_video(self, visit: Visit, path: str | None, reading: Job | None) -> bool:
+    def change_video(self, visit: Visit, path: str | None, reading: Task | None) -> bool:
         """False if it has that video already. An upload and a question that waited for it arrive together."""
         with self._lock:
             if path == visit.path:
                 return False
             self.set_video(visit, path)
-            visit.job = reading
+            visit.task = reading
             return True
 
-    def resume(self, session: str, earlier: str) -> Visit:
-        """A reloaded tab has a new session. It gets a copy of its visit, since a duplicated tab looks the same."""
+    def resume(self, session: str, earlier: Sequence[str]) -> Visit:
+        """A reloaded tab has a new session, which takes over its visit, job and all. `earlier` has the newest first.
+
+        A duplicated tab looks the same, so the old session is left a copy that has no job and no encoded video.
+        """
         with self._lock:
-            old = self._visits.get(earlier)
-            if old and old.player and old.path and Path(old.path).is_file():
-                new = self._visits[session] = replace(old, turns=list(old.turns), job=None, connected=True)
-                old.chat = old.video = old.finder = None
-                if old.job:  # which may yet add a turn to the chat
-                    new.chat = new.video = None
+            old = next((name for name in earlier if name in self._visits), session)
+            visit = self[old]
+            if not self[session].path and visit.path and Path(visit.path).is_file():
+                left = replace(visit, task=None, turns=list(visit.turns), chat=None, video=None, finder=None)
+                if visit.task:
+                    left.screen = left.screen.saying("The work goes on in another tab.")
+                    left.answering = threading.Lock()
+                self._visits[old] = left if visit.screen.player else Visit(connected=visit.connected)
+                self._visits[session], visit.connected = visit, True
             return self[session]
 
     def disconnect(self, session: str) -> None:
@@ -119,6 +155,9 @@ class Visits:
             for session, visit in list(self._visits.items()):
                 if not visit.connected and monotonic() - visit.last_seen > GRACE_SECONDS:
                     self.leave(session)
+                elif visit.task and monotonic() - visit.task.job.last_shown > UNSEEN_SECONDS:
+                    visit.task.job.problem = "Stopped, because this page was out of reach for too long."
+                    visit.task.job.cancel()
 
     def _sweep_until_closed(self) -> None:
         while not self._closed.wait(SWEEP_SECONDS):

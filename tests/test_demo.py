@@ -2,23 +2,22 @@
 
 import re
 import shutil
-from time import monotonic
 
 import pytest
 import tiny
 import torch
-from browsing import chromium, running_demo, shown, until
+from browsing import PHONE, SOME_TEXT, chromium, one_test_of, running_demo, shown, until
 from PIL import Image
 from playwright.sync_api import expect
 from test_demo_views import MARKUP
 
 from parallelvlm import VideoSpecDecoder
-from parallelvlm.demos import scripts, visits
+from parallelvlm.console import waiting
+from parallelvlm.demos import visits
 from parallelvlm.engine.sampling import Sampler
 from parallelvlm.video.render import write_clip
 
 LENGTH = {"max_new_tokens": 24}
-SOME_TEXT = re.compile(r"\S")
 COUNT_RECORDED_CHUNKS = """
 window.chunks = 0;
 window.MediaRecorder = class extends MediaRecorder {
@@ -38,9 +37,7 @@ def running(smol):
 
 @pytest.fixture
 def demo(running, capfd):
-    yield running
-    running.send_visitors_away()
-    assert "Traceback" not in capfd.readouterr().err
+    yield from one_test_of(running, capfd)
 
 
 @pytest.fixture(scope="module")
@@ -48,15 +45,19 @@ def plain(smol):
     return VideoSpecDecoder.from_pretrained(smol, "none")
 
 
-def test_a_visit(demo, plain, clip):
+def test_a_visit(demo, plain, clip, monkeypatch):
+    monkeypatch.setattr(waiting, "LONG_SECONDS", 0)
     guest, chat = demo.visitor(), plain.chat(clip)
     page = guest.page
     expect(page.get_by_label("Seed")).to_be_hidden()
     guest.upload(clip)
     demo.hold = "Encoding frames: 3"
     guest.ask("Why?")
-    expect(guest.status).to_contain_text("Encoding frames: 3 of 8")
-    expect(page.locator("#frames")).to_contain_text("The model answers from these 8 frames.")
+    times = plain.generate(clip, "Why?", max_new_tokens=1).frame_times
+    expect(guest.status).to_contain_text(f"Encoding frames: 3 of {len(times)}")
+    expect(page.locator("#frames figcaption")).to_have_text([f"0:{time:04.1f}" for time in times])
+    notice = rf"Reading {len(times)} frames of 12 s of video .* will take about \d+ .* set fewer Frames, or From and To"
+    expect(page.locator("#status .notice")).to_contain_text(re.compile(notice))
     expect(guest.question).to_have_value("")
     guest.press("Stop")
     expect(guest.status).to_have_text("Stopped.")
@@ -65,6 +66,7 @@ def test_a_visit(demo, plain, clip):
     demo.hold = "Answering"
     guest.press("Ask")
     expect(guest.answers).to_have_text(SOME_TEXT)
+    expect(page.locator("#status .notice")).to_have_count(0)
     so_far, wanted = guest.answers.text_content(), chat.ask("Why?", **LENGTH)
     demo.hold = None
     assert shown(guest.answer(0)) == shown(wanted) != shown(so_far)
@@ -155,6 +157,7 @@ def test_one_control_takes_any_file_and_holds_questions_until_it_has_arrived(dem
     guest.question.fill("Why?")
     guest.question.press("Enter")  # the question waits for the upload, and then for the file to be read
     demo.hold = "Reading the video"
+    until(lambda: page.evaluate("true") and held)  # Playwright calls a route's handler only during a call of its own
     held[0].continue_()
     expect(guest.status).to_contain_text("Reading the video")
     expect(guest.button("Ask")).to_be_disabled()
@@ -168,9 +171,7 @@ def test_one_control_takes_any_file_and_holds_questions_until_it_has_arrived(dem
 
 
 def test_on_a_phone_the_player_is_whole_and_the_camera_records(demo, tmp_path):
-    guest = demo.visitor(
-        lambda page: page.add_init_script(COUNT_RECORDED_CHUNKS), viewport={"width": 360, "height": 740}
-    )
+    guest = demo.visitor(lambda page: page.add_init_script(COUNT_RECORDED_CHUNKS), **PHONE)
     page = guest.page
     with (tall := tmp_path / "50% tall.mp4").open("wb") as file:
         write_clip(file, tiny.pictures(0, 4, (96, 400)), 2, "libx264")
@@ -202,26 +203,15 @@ def test_settings_and_an_example(demo):
     page.get_by_text("A bouncing ball").click()
     expect(page.locator("#frames img")).to_have_count(8)
     guest.expand("Settings")
-    page.get_by_label("From", exact=True).fill("soon")
-    guest.press("Ask")
-    expect(guest.status).to_contain_text("From must be seconds")
-    for label, value in {
-        "From": "0:01",
-        "number input for Frames": "3",
-        "number input for Temperature": "1",
-        "Seed": "7",
-    }.items():
-        page.get_by_label(label, exact=True).fill(value)
-    page.get_by_label("Drafter").click()
-    page.get_by_role("option", name="self").click()
+    guest.fill({"From": "0:01", "Frames": "3", "Temperature": "1", "Seed": "7"})
+    guest.choose_drafter("self")
     guest.press("Ask")
     expect(page.locator("#chat .figures")).to_contain_text("drafter self · seed 7")
     expect(page.locator("#frames figcaption")).to_have_text(["0:01.0", re.compile(r"0:02\.[45]"), "0:03.9"])
     expect(page.locator("#frames")).to_contain_text("sees only the 5 bright patches, of 48.")
     assert page.locator("#chat .drafted").count() > 0
 
-    page.get_by_label("Drafter").click()
-    page.get_by_role("option", name="lookup").click()
+    guest.choose_drafter("lookup")
     guest.ask("And?")
     expect(page.locator("#frames .hint")).to_have_text("The model answers from these 3 frames.")
 
@@ -274,36 +264,43 @@ def test_shapes_are_drawn_where_they_were_located_and_a_speck_is_not(demo, plain
     assert [dot.get_attribute("cx") for dot in dots.all()] == [f"{x:.2%}" for x, _, _ in path]
 
 
-def test_a_broken_connection_loses_nothing(demo, plain, clip, tmp_path, monkeypatch):
-    guest, chat = demo.visitor(lambda page: page.clock.install()), plain.chat(clip)
-    guest.upload(shutil.copy(clip, tmp_path / "kept.mp4"))
+def test_a_number_out_of_range_is_refused_and_stays_as_it_was_typed(demo, clip):
+    guest = demo.visitor()
+    guest.upload(clip)
+    guest.expand("Settings")
+    for label, typed, bounds in [
+        ("Temperature", "-1", "number from 0 to 2"),
+        ("Length", "2.5", "whole number from 1 to 1,024"),
+        ("Keep ratio", "10", "number from 0 to 1"),
+        ("Frames", "5000", "whole number from 1 to 256"),
+    ]:  # each is checked before those that are wrong already
+        guest.fill({label: typed})
+        guest.ask("Why?")
+        expect(guest.status).to_have_text(f"{label} must be a {bounds}, and not {typed}.")
+        expect(guest.field(label)).to_have_value(typed)
+    assert (guest.answers.count(), guest.question.input_value()) == (0, "Why?")
+
+
+def test_from_and_to_belong_to_one_video(demo, clip):
+    guest = demo.visitor()
+    guest.expand("Settings")
+    guest.fill({"Frames": "2", "From": "1", "To": "2"})  # before there is any
+    guest.upload(clip)
     guest.ask("Why?")
-    assert shown(guest.answer(0)) == shown(chat.ask("Why?", **LENGTH))
+    expect(guest.page.locator("#frames figcaption")).to_have_text(["0:01.0", "0:02.0"])
+    guest.remove()
+    for label, value in {"From": "", "To": "", "Frames": "2"}.items():
+        expect(guest.field(label)).to_have_value(value)
 
-    visit = demo.visit(guest)
-    demo.break_connections()
-    until(lambda: not visit.connected)
-    demo.service.visits.sweep()
-    later = monotonic() + 2 * visits.GRACE_SECONDS  # the tab stays open and idle for longer than the grace period
-    monkeypatch.setattr(visits, "monotonic", lambda: later)
-    guest.page.clock.fast_forward(scripts.KEEP_ALIVE_SECONDS * 1000)
-    until(lambda: visit.last_seen == later)
-    demo.service.visits.sweep()
-    demo.hold = "Encoding"  # it would wait here if the prefill had been lost
-    guest.ask("And?")
-    assert shown(guest.answer(1)) == shown(chat.ask("And?", **LENGTH))
-
-    demo.hold = "Answering"
-    guest.ask("Never mind.")
-    expect(guest.answers.nth(2)).to_have_text(SOME_TEXT)
-    with guest.page.expect_navigation():  # in the middle of an answer, Gradio reloads the page
-        demo.break_connections()
-    expect(guest.page.locator("#file")).to_contain_text("kept")
-    expect(guest.page.locator("#chat .question")).to_contain_text(["Why?", "And?"])
-    turns = guest.answers.count()  # with the interrupted one, if it had ended before the page was reloaded
-    demo.hold = None
-    guest.ask("So?")
-    assert shown(guest.answer(turns)) == shown(chat.ask("So?", **LENGTH))
+    guest.upload(clip)
+    guest.fill({"From": "1"})
+    guest.reload()  # which closes the settings
+    expect(guest.button("Ask")).to_be_enabled()
+    guest.page.get_by_text("A bouncing ball").click()  # which replaces the video in one step
+    expect(guest.status).to_contain_text("Ready: ball.mp4")
+    guest.reload()
+    guest.ask("Why?")
+    expect(guest.page.locator("#frames figcaption")).to_have_text(["0:00.0", "0:03.9"])
 
 
 def test_two_visitors_have_a_chat_each_and_leave_nothing(demo, plain, clip, other_clip, tmp_path, monkeypatch):
@@ -316,13 +313,12 @@ def test_two_visitors_have_a_chat_each_and_leave_nothing(demo, plain, clip, othe
         guest.ask("Why?")
         expect(guest.status).to_contain_text("Answering")
 
-    visit = demo.visit(guests[0])
-    guests[0].page.close()  # which ends its job, and not the other's
-    expect(guests[1].status).to_contain_text("Answering")
+    visit, (abandoned, other) = demo.visit(guests[0]), demo.jobs[-2:]
+    guests[0].page.close()
+    until(lambda: not visit.connected)
+    monkeypatch.setattr(visits, "GRACE_SECONDS", -1)
+    demo.service.visits.sweep()  # which ends its job, and not the other's
+    assert (abandoned.stop.is_set(), other.stop.is_set()) == (True, False)
     demo.hold = None
     assert shown(guests[1].answer(0)) == shown(plain.generate(paths[1], "Why?", **LENGTH))
-
-    until(lambda: not visit.connected)
-    monkeypatch.setattr(visits, "monotonic", lambda: monotonic() + 2 * visits.GRACE_SECONDS)
-    demo.service.visits.sweep()
     assert [len(list(demo.uploads.rglob(name))) for name in ("mine.mp4", "yours.bin")] == [0, 1]

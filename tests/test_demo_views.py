@@ -35,12 +35,20 @@ def test_the_models_own_markup_stays_text(smol):
 def test_frames_are_dimmed_only_if_the_drafter_read_the_kept_patches(drafter, block_patches, words):
     video = Video(np.full((2, 16, 16, 3), 200, np.uint8))
     stats = SimpleNamespace(drafter=drafter, kept_visual_tokens=2, visual_tokens=4)
-    html = pictures.frames(video, SimpleNamespace(kept=[[[True, False]]] * 2, stats=stats), block_patches)
+    html = pictures.frames(
+        video, SimpleNamespace(kept=[[[True, False]]] * 2, stats=stats, frame_times=[0, 1]), block_patches
+    )
     if words:
         assert words in html
         assert set(re.findall('src="[^"]*', html)).isdisjoint(re.findall('src="[^"]*', pictures.frames(video)))
     else:
         assert html == pictures.frames(video)
+
+
+def test_a_frame_that_the_decoder_left_out_is_not_drawn():
+    video = Video(np.zeros((3, 16, 16, 3), np.uint8), [0, 30, 59.96])
+    html = pictures.frames(video, SimpleNamespace(kept=None, frame_times=[0, 59.96]))
+    assert (re.findall("<figcaption>(.*?)<", html), "these 2 frames" in html) == (["0:00.0", "1:00.0"], True)
 
 
 @pytest.mark.parametrize(
