@@ -21,6 +21,17 @@ class Stream(Iterator[str], AsyncIterator[str]):
         self._is_closing = False
         self._thread: ThreadPoolExecutor | None = None  # for `async for`
 
+    def __iter__(self) -> Iterator[str]:
+        """Ctrl-C can strike on the way into `__next__`, and its traceback would then keep an open stream alive."""
+        try:
+            while (piece := next(self, None)) is not None:
+                yield piece
+        except GeneratorExit:  # a loop was left, and another may go on
+            raise
+        except BaseException:
+            self.close()
+            raise
+
     def __next__(self) -> str:
         call = self._call
         with self._reading:

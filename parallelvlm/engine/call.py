@@ -78,10 +78,10 @@ class Call:
         return ""
 
     def _add(self, verdict: Verdict, request: Request) -> str:
-        self._verdicts.append(verdict)
         self.tokens += verdict.tokens
         self.logprobs += verdict.logprobs
         piece = self._text.piece(self.tokens, final=verdict.finish_reason is not None)
+        self._verdicts.append(verdict)  # last, so that an answer which an interrupt cut short never counts as whole
         with suppress(Cancelled) if verdict.finish_reason else nullcontext():  # too late to cancel
             self._report(Progress("decode", len(self.tokens), request.sampler.max_new_tokens))
         return piece
