@@ -174,11 +174,12 @@ def run(arguments: argparse.Namespace) -> int:
     from parallelvlm.eval.ledger import Ledger, lock, questions_digest
     from parallelvlm.eval.methods import Lineup
     from parallelvlm.eval.outputs import write_outputs
-    from parallelvlm.session import default_frames
+    from parallelvlm.resuming.frames import frames_of_run
 
     processes, device = start_processes(arguments.device)
     lineup = Lineup.from_arguments(arguments, shared.given(arguments, DraftOptions), device)
     named = contenders(methods, ratios, sizes)
+    follows_rule = bool(lineup.checkpoint.family.sampling_rule(lineup.checkpoint.processor))
 
     def make() -> Evaluator:
         evaluator = Evaluator(lineup, named, frames, redundancy)
@@ -190,7 +191,7 @@ def run(arguments: argparse.Namespace) -> int:
             benchmark = own or _named_set(set_name or "", arguments)
             benchmark = as_descriptions(benchmark) if arguments.describe else benchmark
             ledger = Ledger(arguments.out, benchmark.samples, processes.process_index)
-            frames = frames.with_default_count(default_frames(device))
+            frames = frames_of_run(frames, ledger.record.begun, follows_rule, device.type)
             settings = _settings(arguments, lineup, frames) | {"questions": questions_digest(benchmark.samples)}
             ledger.resume(settings, _models(lineup, methods), lambda: _plain_samples(arguments) if own else [])
         processes.wait_for_everyone()

@@ -5,14 +5,16 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from parallelvlm import Chat, ParallelVLMError, Video, VideoSpecDecoder
 from parallelvlm.errors import first_line
 from parallelvlm.eval.methods import Lineup, Run, run_of
 from parallelvlm.eval.sets.sample import Sample
+from parallelvlm.models.frame_choice import FrameChooser, PromptMedia
+from parallelvlm.models.template import first_turn
 from parallelvlm.options import FrameOptions, RedundancyOptions
-from parallelvlm.video.load import read_video
 
 WARM_UP_TOKENS = 4
 Ask = Callable[[str, int], Run]  # a prompt, and max_new_tokens
@@ -61,6 +63,7 @@ class Evaluator:
         self, lineup: Lineup, named: Mapping[str, Contender], frames: FrameOptions, redundancy: RedundancyOptions
     ) -> None:
         self._lineup, self._frames, self._redundancy, self._warm = lineup, frames, redundancy, False
+        self._chooser = FrameChooser(lineup.checkpoint.processor, lineup.checkpoint.family, lineup.device.type)
         self._stock = {
             name: lineup.method(each.method) for name, each in named.items() if each.method.startswith("stock")
         }
@@ -69,6 +72,16 @@ class Evaluator:
             for name, each in named.items()
             if name not in self._stock
         }
+
+    def _read(self, path: Path, frames: FrameOptions, longest_question: str) -> Video:
+        """What a decoder would take of the file, so that every method gets the same."""
+        chooser, prompt = self._chooser, first_turn(longest_question, None)
+        media = PromptMedia([chooser.choose(path, frames)])
+        if frames.max_visual_tokens:
+            media = chooser.within_budget(prompt, media, frames.max_visual_tokens)
+        if not self._redundancy.skip_static:
+            media = chooser.fitted(prompt, media)
+        return media.videos[0].as_told()
 
     def _about(self, name: str, video: Video) -> Ask:
         """Every method's clock starts at the decoded frames."""
@@ -126,7 +139,9 @@ class Evaluator:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             try:
-                video = read_video(samples[first].path, frames)
+                video = self._read(
+                    samples[first].path, frames, max((each.prompt for each in samples.values()), key=len)
+                )
             except ParallelVLMError as error:
                 problem = str(error)
         about = {"warnings": sorted({str(each.message) for each in caught if each.category is UserWarning})}

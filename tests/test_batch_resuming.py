@@ -165,3 +165,15 @@ def test_a_later_format_is_refused(batch, capsys):
     SETTINGS.write_text(json.dumps(SETTINGS_OF_VERSION_1 | {"format_version": 3}))
     assert (batch(), lines()) == ((2, ""), answers)
     assert "has format 3" in capsys.readouterr().err
+
+
+def test_a_run_keeps_the_frames_that_it_began_with(batch, checkpoint):
+    shutil.copytree(checkpoint("qwen3"), "model", dirs_exist_ok=True)
+    np.save("clips/c.npy", np.zeros((12, 32, 32, 3), np.uint8))
+    store_version_1("a")
+    for name in "bc":  # the second finds a record that the first has migrated
+        assert batch(videos=f"clips/{name}.npy") == (0, name)
+    assert len(lines()[-1]["frame_times"]) == 8
+    Path("out.jsonl").unlink()
+    assert (batch(videos="clips/c.npy"), lines()[0]["frame_times"]) == ((0, "c"), list(range(12)))
+    assert (batch(), batch("--num-frames=8"), batch("--max-visual-tokens=9")) == ((0, "ab"), (2, ""), (2, ""))

@@ -26,16 +26,16 @@ class Folder:
         self._asked, run = [], Evaluator.run
 
         def noted(evaluator, samples, wanted):
-            self._asked.extend(*wanted.values())
+            self._asked.extend(number for numbers in wanted.values() for number in numbers)
             return run(evaluator, samples, wanted)
 
         monkeypatch.setattr(Evaluator, "run", noted)
         monkeypatch.setattr("parallelvlm.eval.outputs.plot", lambda *_: None)  # it takes longer than the rest
 
-    def run(self, *more):
+    def run(self, *more, frames=("--num-frames=2",)):
         """The exit status, and the samples that were asked."""
         self._asked.clear()
-        options = ["--model", self.model, "--num-frames=2", "--max-new-tokens=4", "--device=cpu", "--methods=none"]
+        options = ["--model", self.model, *frames, "--max-new-tokens=4", "--device=cpu", "--methods=none"]
         status = main(list(map(str, ["eval", self.root / "set.csv", "--out", self.out, *options, *more])))
         return status, sorted(self._asked)
 
@@ -45,7 +45,7 @@ class Folder:
     def forget_digests(self):
         """Leaves the ledger as the first release wrote it."""
         settings = json.loads((self.out / "ledger/settings.json").read_text())
-        for name in ("model_files", "precision", "skip_static", "video_pruning_rate"):
+        for name in ("model_files", "precision", "skip_static", "video_pruning_rate", "max_visual_tokens"):
             del settings[name]
         (self.out / "ledger/settings.json").write_text(json.dumps(settings))
         lines = map(json.loads, (self.out / "ledger/0.jsonl").read_text().splitlines())
@@ -226,3 +226,22 @@ def test_a_second_run_on_the_same_folder_is_refused(folder, monkeypatch, capsys)
     assert (folder.run(), second) == ((0, [0, 1]), [(2, [])])
     assert f"another run is writing to {folder.out}" in capsys.readouterr().err
     assert folder.run() == (0, [])
+
+
+def test_every_method_gets_the_models_own_frames_unless_the_run_began_with_others(folder, checkpoint, clip):
+    def answers():
+        return [[own["token_ids"] for own in sample["results"].values()] for sample in folder.samples()]
+
+    folder.model, options = checkpoint("qwen2_5"), {"max_new_tokens": 4}
+    (folder.root / "set.csv").write_text(f"video,question\n{clip},Why?\n{clip},And?\n")
+    decoder = VideoSpecDecoder.from_pretrained(folder.model, "none", device="cpu")
+    for budget in (None, 50):
+        flags = ["--methods=stock,none", *[f"--max-visual-tokens={budget}"] * bool(budget)]
+        assert folder.run(*flags, frames=())[0] == 0
+        wanted = decoder.generate(clip, ["Why?", "And?"], max_visual_tokens=budget, **options)
+        assert answers() == [[answer.token_ids] * 2 for answer in wanted]
+        shutil.rmtree(folder.out)
+    assert folder.run("--limit=1", frames=["--num-frames=8"]) == (0, [0])
+    folder.forget_digests()
+    assert folder.run(frames=()) == (0, [1])
+    assert answers()[1] == [decoder.generate(clip, "And?", num_frames=8, **options).token_ids]

@@ -82,4 +82,5 @@ def _result(update: Update) -> Line:
     if update.error:
         raise update.error
     answer = update.stream.answer
-    return {"text": answer.text, "finish_reason": answer.finish_reason, **structured(answer)}
+    plain = {"text": answer.text, "finish_reason": answer.finish_reason, "frame_times": answer.frame_times}
+    return plain | structured(answer)

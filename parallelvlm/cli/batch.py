@@ -121,8 +121,8 @@ def run(arguments: argparse.Namespace) -> int:
     from parallelvlm.batch.answering import Answering
     from parallelvlm.console.processes import main_first, start_processes
     from parallelvlm.models.loading import choose_dtype
+    from parallelvlm.resuming.frames import frames_of_run
     from parallelvlm.resuming.model_files import models_of
-    from parallelvlm.session import default_frames
 
     processes, device = start_processes(arguments.device)
     checkpoint = shared.open_checkpoint(arguments)
@@ -138,10 +138,12 @@ def run(arguments: argparse.Namespace) -> int:
         return Answering(decoder, frames, bool(arguments.window), options)
 
     is_main = processes.is_main_process
+    # A model's rule is for a whole video. Of a short window it would take only the frames at the edges.
+    follows_rule = bool(checkpoint.family.sampling_rule(checkpoint.processor)) and not arguments.window
     with lock(arguments.out) if is_main else nullcontext():
         with main_first(processes):
             results = Results(arguments.out, bool(arguments.window), processes.process_index)
-            frames = frames.with_default_count(default_frames(device))
+            frames = frames_of_run(frames, results.record.begun, follows_rule, device.type)
             results.begin(_settings(arguments, options, frames) | {"dtype": str(dtype)}, models_of(checkpoint))
         jobs = (
             [job for video in videos for job in windows(video, frames, arguments.window)]

@@ -193,10 +193,10 @@ def _check_prompt(
     from parallelvlm.console.waiting import expected_wait
     from parallelvlm.models.frame_choice import FrameChooser, PromptMedia
     from parallelvlm.models.loading import choose_device, choose_dtype
-    from parallelvlm.models.template import Template, first_turn
+    from parallelvlm.models.template import first_turn
 
-    family, processor, device = checkpoint.family, checkpoint.processor, choose_device(arguments.device)
-    chooser = FrameChooser(processor, family, Template(processor, family), device.type)
+    family, device = checkpoint.family, choose_device(arguments.device)
+    chooser = FrameChooser(checkpoint.processor, family, device.type)
     prompt, may_skip = first_turn(question, arguments.system), getattr(arguments, "skip_static", False)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the decoder will give them

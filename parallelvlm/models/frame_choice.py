@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from parallelvlm.errors import OptionError
 from parallelvlm.models.families import Family
@@ -16,7 +17,7 @@ from parallelvlm.models.template import Message, PromptImage, Template
 from parallelvlm.models.video_shape import VideoShape
 from parallelvlm.options import FrameOptions
 from parallelvlm.video import Video, VideoFile, open_video
-from parallelvlm.video.frames import DEFAULT_FRAMES, fingerprint, subsample
+from parallelvlm.video.frames import DEFAULT_FRAMES, fingerprint, stacked, subsample
 from parallelvlm.video.limits import fitted
 from parallelvlm.video.load import read_video, reading_frames
 from parallelvlm.video.sequence import is_sequence
@@ -71,6 +72,17 @@ class ChosenVideo:
         max_pixels = _lowest(self.asked.max_pixels, self.reduction.max_pixels, reduction.max_pixels)
         return self.family.as_sampled(shape, self.seconds, max_pixels)
 
+    def as_told(self) -> Video:
+        """Decoded, with the size and the times of `shape`. A processor or a decoder that gets it sees the same."""
+        loaded = self.loaded()
+        assert isinstance(loaded.video, Video)
+        frames, (timestamps, duration, size) = loaded.video.frames, loaded.shape
+        if size != loaded.video.size:
+            pictures = (torch.tensor(picture).permute(2, 0, 1) for picture in frames)
+            scaled = (self.family.scale_sampled(picture, size).permute(1, 2, 0).numpy() for picture in pictures)
+            frames = stacked(scaled, len(frames), size)
+        return Video(frames, timestamps, duration)
+
     def loaded(self) -> "ChosenVideo":
         """With its frames decoded, at their full size."""
         with reading_frames():
@@ -83,8 +95,8 @@ class PromptMedia(NamedTuple):
 
 
 class FrameChooser:
-    def __init__(self, processor: Any, family: Family, template: Template, device_type: str) -> None:
-        self.family, self.template = family, template
+    def __init__(self, processor: Any, family: Family, device_type: str) -> None:
+        self.family, self.template = family, Template(processor, family)
         self._rule = family.sampling_rule(processor)
         self._least_useful_pixels = family.least_useful_pixels(processor)
         self._even_frames = even_frames(device_type)

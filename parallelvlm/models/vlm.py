@@ -15,7 +15,7 @@ from parallelvlm.models.frame_choice import FrameChooser
 from parallelvlm.models.frame_source import FrameSource
 from parallelvlm.models.layout import Medium, PromptLayout
 from parallelvlm.models.lora import unwrapped
-from parallelvlm.models.template import Message, PromptImage, Template, first_turn, with_template
+from parallelvlm.models.template import Message, PromptImage, first_turn, with_template
 from parallelvlm.models.video_shape import VideoShape
 from parallelvlm.options import PRECISIONS, check_choice
 from parallelvlm.runtime.adapters import Adapters
@@ -65,17 +65,18 @@ class Vlm:
             raise OptionError(f"expected the model's processor (from AutoProcessor), not {type(processor).__name__}")
         self.name = str(model.name_or_path)
         self.model, self.processor, self.tokenizer = model, processor, processor.tokenizer
-        self.template, self.hooks, self.adapters = Template(processor, self.family), Hooks(model), Adapters(model)
+        self.hooks, self.adapters = Hooks(model), Adapters(model)
         self.ranks, self.lock = Ranks(model.tp_size or 1), ModelLock(model)
 
         embedding = model.get_input_embeddings()
+        self.chooser = FrameChooser(processor, self.family, device_of(embedding).type)
+        self.template = self.chooser.template
         packer = packer_for(model, device_of(embedding), dtype or embedding.weight.dtype, ours, precision)
         self.precision = "fast" if packer and packer.int8 else "exact"  # the one in effect
         self._int8 = packer.int8 if packer else None
         self.stack = text_stack(model.get_decoder(), model.lm_head, self.family.axes, packer, self.ranks)
         self.int4 = Int4Copy(self.stack, model.get_decoder(), model.lm_head, self.family.axes)
         self.tower = Tower(model, packer)
-        self.chooser = FrameChooser(processor, self.family, self.template, self.stack.device.type)
         if packer and ours:  # a layer that could not be packed gets float32 activations too
             model.get_decoder().layers.float()
 
