@@ -57,7 +57,8 @@ class Qwen(Family):
 
     def image_form(self, processor: Any, size: Size, max_pixels: int) -> ImageForm:
         bounds = processor.image_processor.size
-        least, most = bounds["shortest_edge"], min(bounds["longest_edge"], max_pixels)
+        as_strip = (max_pixels / self.token_side) ** 2 * min(size) / max(size)  # no side gets less than one token
+        least, most = bounds["shortest_edge"], int(min(bounds["longest_edge"], max_pixels, max(as_strip, 1)))
         least = least if 2 * least <= most else 1  # enlarging rounds both sides up, which could pass the limit
         return ImageForm(size, {"size": {"shortest_edge": least, "longest_edge": most}})
 
