@@ -10,7 +10,9 @@ from streams import FLASH, SIZE, encoded, headers_once, holding, muxed, units, w
 
 from parallelvlm import load_video
 from parallelvlm.video import container
+from parallelvlm.video.index import index_packets
 from parallelvlm.video.picture import Painter
+from parallelvlm.video.source import Source
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # these files are intact
 
@@ -219,9 +221,12 @@ def test_a_late_frame_is_right_and_costs_only_the_packets_near_it(tmp_path, deco
     assert 0 < len(decoded) <= 20
 
 
-def test_an_intra_picture_that_later_ones_refer_past_is_not_started_from(tmp_path):
-    path = muxed(tmp_path / "a.mp4", *plain("libx264", PLAIN_INTRA, lambda packet: packet.pts == FLASH + 1))
-    assert wrong_frames(path, in_order(path), num_frames=1, start=1, end=1.2) == []
+def test_an_intra_picture_that_later_ones_may_refer_past_is_not_started_from(tmp_path):
+    """In other containers, FFmpeg corrects the flag itself."""
+    path = muxed(tmp_path / "a.nut", *plain("libx264", PLAIN_INTRA, lambda packet: packet.pts == FLASH + 1))
+    with av.open(str(path)) as file:
+        first, false = (packet.pts for packet in file.demux() if packet.is_keyframe)
+    assert index_packets(Source(path)).keyframes.before(false) == first
 
 
 def test_a_gradual_refresh_is_not_started_from(tmp_path):

@@ -1,6 +1,5 @@
 """When each frame is shown. Headers lie or are empty, so this comes from the packets, or failing that from decoding."""
 
-import math
 import warnings
 from array import array
 from dataclasses import dataclass, field, replace
@@ -17,12 +16,12 @@ from numpy.typing import NDArray
 
 from parallelvlm.errors import VideoError
 from parallelvlm.video.clock import Clock
-from parallelvlm.video.container import decode, is_last, open_container, packets, tick_of, why_unreadable
+from parallelvlm.video.container import decode, open_container, packets, tick_of, why_unreadable
+from parallelvlm.video.ending import CUT_OFF_SECONDS, Reach, held_until
 from parallelvlm.video.keyframes import Keyframes
 from parallelvlm.video.limits import check_animation, check_frame
 from parallelvlm.video.source import Source
 
-CUT_OFF_SECONDS = 0.5  # how far short of its header a file may end before it counts as cut off
 SHARED_TICKS = 0.01  # a recorder may give a few frames the time of the one before; then only the first is read
 VP8_SHOW_FRAME = 0x10  # in a frame's first byte
 PICTURE_CODECS = ("mjpeg", "png", "bmp", "gif", "webp")
@@ -36,7 +35,7 @@ class Index:
     ticks: NDArray[np.int64]  # of the frames that are shown, ascending
     keyframes: Keyframes
     clock: Clock
-    last_tick_seconds: float  # how long the last frame is shown, by its packet
+    last_tick_seconds: float  # how long the last frame is shown
     rates: tuple[Fraction, ...]  # the header's: the average, if it has one, and then FFmpeg's guess
     pixel_aspect: Fraction | None
     seekable: bool  # frames can be told by their ticks; otherwise only by counting them
@@ -69,12 +68,17 @@ class _Tally:
     keyframes: Keyframes
     ticks: "array[int]" = field(default_factory=lambda: array("q"))
     latest: tuple[int, int] = (-(1 << 63), 0)  # the last frame's tick and duration
+    last_decode_tick: int = 0  # of the packet that is stored last
+    last_duration: int = 0
+    count: int = 0
     untimed: int = 0
     corrupt: int = 0
     restarts: bool = False
 
     def add(self, packet: Any, tick: int | None) -> None:
+        self.count += 1
         self.corrupt += packet.is_corrupt
+        self.last_decode_tick, self.last_duration = packet.dts or 0, packet.duration or 0
         is_keyframe = self.keyframes.add(packet, tick)
         if tick is None:
             self.untimed += 1
@@ -87,29 +91,27 @@ class _Tally:
             self.latest = max(self.latest, (tick, packet.duration or 0))
 
 
-def _scan(container: InputContainer, tallies: dict[int, _Tally]) -> tuple[float, bool]:
-    """The second that any stream reaches, and whether the file ends in mid-packet."""
-    reached, cut = -math.inf, False
+def _scan(container: InputContainer, tallies: dict[int, _Tally]) -> Reach:
+    reach = Reach()
     for packet in packets(container):
-        if not packet.size or (cut := packet.is_corrupt and is_last(container, packet)):
-            continue
         tick = tick_of(packet)
-        if tick is not None and (base := packet.time_base):
-            reached = max(reached, (tick + (packet.duration or 0)) * base.numerator / base.denominator)
-        if tally := tallies.get(packet.stream_index):
+        if packet.size and reach.add(container, packet, tick) and (tally := tallies.get(packet.stream_index)):
             tally.add(packet, tick)
-    return reached, cut
+    return reach
 
 
-def _warn_if_cut(name: str, container: InputContainer, stream: av.VideoStream, reached: float, cut: bool) -> None:
-    start, promised = (container.start_time or 0) / av.time_base, (container.duration or 0) / av.time_base
-    if container.format.name == "avi":  # FFmpeg scales its duration to the bytes that are there
-        promised = stream.frames * float(stream.time_base or 0)
-    # Some formats count their duration from zero, and others from their first frame.
-    short = reached - min(start, 0) < promised - CUT_OFF_SECONDS
-    if reached > start and (short or cut):
-        whole = f" of {promised:.1f} s" if short else ""
-        warnings.warn(f"{name} is cut off: {reached - start:.1f} s{whole} can be read", stacklevel=2)
+def _last_seconds(tally: _Tally, ticks: NDArray[np.int64], stream: av.VideoStream, until: float | None) -> float:
+    """How long the last frame is shown: by its packet, unless the file says in some other way that it is held."""
+    base, (last_tick, duration) = stream.time_base or Fraction(1), tally.latest
+    step = int(ticks[-1] - ticks[-2]) * base if len(ticks) > 1 else 1 / (stream.guessed_rate or Fraction(25))
+    seconds = max(float(duration * base or step), 0)
+    if not len(ticks):
+        return seconds
+    if until is not None and stream.container.format.name == "avi":  # its length is exact, in the time of decoding
+        return max(seconds, until - float(tally.last_decode_tick * base))
+    # With B-frames, the packet that is stored last may have the duration of the frame that is shown last.
+    held = max(float(tally.last_duration * base), 0 if until is None else until - float(last_tick * base))
+    return held if held > seconds + CUT_OFF_SECONDS else seconds
 
 
 def index_packets(source: Source) -> Index:
@@ -121,7 +123,7 @@ def index_packets(source: Source) -> Index:
             each.index: _Tally(getattr(each.codec_context, "name", "") == "vp8", Keyframes(each.codec_context))
             for each in streams
         }
-        reached, cut = _scan(container, tallies)
+        reach = _scan(container, tallies)
         # A cover may be a track of one frame.
         stream = max(streams, key=lambda stream: len(tallies[stream.index].ticks) + tallies[stream.index].untimed)
         tally, codec, form = tallies[stream.index], stream.codec_context, container.format.name
@@ -132,7 +134,7 @@ def index_packets(source: Source) -> Index:
         check_frame(source.name, (codec.height, codec.width))
         if codec.name in ANIMATION_CODECS and len(tally.ticks) > 1:
             check_animation(source.name, (codec.height, codec.width))
-        _warn_if_cut(source.name, container, stream, reached, cut)
+        until = held_until(source, stream, tally.count, reach)
         if tally.corrupt:
             warnings.warn(
                 f"{source.name} has a break in its data: the frames after it may be only partly right", stacklevel=2
@@ -140,7 +142,7 @@ def index_packets(source: Source) -> Index:
 
         stored = np.asarray(tally.ticks, np.int64)
         ticks, base, rate = np.unique(stored), stream.time_base or Fraction(1), stream.guessed_rate or Fraction(25)
-        last = tally.latest[1] * float(base) or float(int(ticks[-1] - ticks[-2]) * base if len(ticks) > 1 else 1 / rate)
+        last = _last_seconds(tally, ticks, stream, until)
         clock = Clock(base, broadcast=Flags.ts_discont in Flags(container.format.flags))
         timed = form != "mjpeg" and not form.endswith("_pipe")
         misordered = form in ORDER_BLIND_FORMATS and codec.has_b_frames and (np.diff(stored) >= 0).all()
@@ -148,7 +150,7 @@ def index_packets(source: Source) -> Index:
         unsure = tally.untimed or tally.restarts or misordered or shared or clock.is_doubtful(stored)
         seekable, rates = bool(len(ticks) and timed and not unsure), (stream.average_rate or rate, rate)
         aspect = stream.sample_aspect_ratio
-        timing = (ticks, tally.keyframes, clock, max(last, 0), rates)
+        timing = (ticks, tally.keyframes, clock, last, rates)
         return Index(stream.index, *timing, aspect, seekable, tally.restarts, timed)
 
 

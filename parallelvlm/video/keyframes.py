@@ -58,6 +58,8 @@ class Keyframes:
         return is_keyframe
 
     def _append(self, packet: Packet, tick: int) -> None:
+        if self._ticks and tick <= self._ticks[-1]:  # it could not be told from an earlier one
+            return
         self._ticks.append(tick)
         self._decode_ticks.append(tick if packet.dts is None else packet.dts)
         self._sizes.append(packet.size)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from parallelvlm.video import hdr
+from parallelvlm.video.crop import Crop
 from parallelvlm.video.limits import fitted
 from parallelvlm.video.rgb import as_rgb
 
@@ -32,10 +33,17 @@ class Painter:
     """Converts every frame of a stream to upright RGB, at the size and orientation of the first."""
 
     def __init__(
-        self, first: av.VideoFrame, codec: av.VideoCodecContext, pixel_aspect: Fraction | None, max_pixels: int | None
+        self,
+        first: av.VideoFrame,
+        codec: av.VideoCodecContext,
+        pixel_aspect: Fraction | None,
+        max_pixels: int | None,
+        crop: Crop | None = None,
     ) -> None:
         self._transfer, self._wide_gamut = codec.color_trc, codec.color_primaries != hdr.BT709_PRIMARIES
-        self._height, self._width = fitted((first.height, max(1, round(first.width * (pixel_aspect or 1)))), max_pixels)
+        self._crop = crop
+        shown = crop.of(first) if crop else first
+        self._height, self._width = fitted((shown.height, max(1, round(shown.width * (pixel_aspect or 1)))), max_pixels)
         a, b, c, d = _display_matrix(first)
         self._transposed = abs(b) > abs(a)
         across, down = (c, b) if self._transposed else (a, d)
@@ -54,6 +62,8 @@ class Painter:
         return self._reformatter.reformat(frame, self._width, self._height, layout, interpolation="BICUBIC", **sides)
 
     def __call__(self, frame: av.VideoFrame) -> NDArray[np.uint8]:
+        if self._crop:
+            frame = self._crop.apply(frame)
         if self._transfer in (hdr.PQ, hdr.HLG):
             green, blue, red = map(_levels, self._rgb(frame, "gbrp12le").planes)
             picture = hdr.tone_map([red, green, blue], 12, self._transfer, self._wide_gamut)

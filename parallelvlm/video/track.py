@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from parallelvlm.errors import VideoError
 from parallelvlm.video.container import Packet, decode, open_container, packets, tick_of
+from parallelvlm.video.crop import read_crop
 from parallelvlm.video.index import index_frames, index_packets
 from parallelvlm.video.keyframes import BadSeek
 from parallelvlm.video.limits import check_frame
@@ -27,14 +28,16 @@ class DecodedTrack:
             first = next(decode(container, self.index.stream), None)
             if first is None:
                 raise VideoError(f"{source.name} has no frame that can be decoded; it is damaged, or far too large")
-            codec = container.streams[self.index.stream].codec_context
-            assert isinstance(codec, av.VideoCodecContext)
-            self._paint = Painter(first, codec, self.index.pixel_aspect, max_pixels)
+            stream = container.streams[self.index.stream]
+            assert isinstance(stream, av.VideoStream)
+            codec = stream.codec_context
+            self._paint = Painter(first, codec, self.index.pixel_aspect, max_pixels, read_crop(source, stream))
+            is_run_length = codec.name in RUN_LENGTH_CODECS
         self.size, self.stored_pixels = self._paint.size, first.width * first.height
         check_frame(source.name, self.size)
         keyframes = self.index.keyframes
         self._marks_keyframes = first.key_frame  # some decoders never do
-        has_table = not keyframes.all_flagged and codec.name in RUN_LENGTH_CODECS
+        has_table = not keyframes.all_flagged and is_run_length
         self._may_seek = keyframes.are_checked or self._marks_keyframes or has_table
         if not self.index.seekable or first.pts != self.index.ticks[0]:
             self.index = index_frames(source, self.index)
