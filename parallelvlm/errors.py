@@ -11,11 +11,16 @@ NO_MEMORY = re.compile(r"out of memory|can(?:'t|not) allocate memory|bad_alloc|c
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Control characters, line separators, marks that reorder text, and the bytes of a name that is not UTF-8.
 CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# An address, also once a Path has made one slash of its two. A password may have a slash or an @ in it.
+ADDRESS = re.compile(r"(?<![\w/.+-])([a-z][a-z0-9+.-]{1,15}:/{1,2})(\S*@)?([^\s?]*)(\?[^\s'\"]+)?", re.IGNORECASE)
 LONGEST_QUOTE = 400  # characters of another library's message
 
 
 class ParallelVLMError(Exception):
     """A request that cannot be served as it stands."""
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(without_secrets(part) if isinstance(part, str) else part for part in parts))
 
 
 class OptionError(ParallelVLMError, ValueError):
@@ -28,6 +33,11 @@ class VideoError(ParallelVLMError):
 
 class Cancelled(ParallelVLMError):
     """An `on_progress` callback stopped the work."""
+
+
+def without_secrets(text: str) -> str:
+    """An address may have a password before its host, and a key in its query. Messages end up in logs."""
+    return ADDRESS.sub(lambda url: url[1] + "***@" * bool(url[2]) + url[3] + "?***" * bool(url[4]), text)
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

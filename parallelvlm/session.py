@@ -6,15 +6,13 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
-import torch
-
 from parallelvlm.engine.call import Call
 from parallelvlm.engine.core import Engine
 from parallelvlm.engine.request import Request
 from parallelvlm.errors import OptionError
 from parallelvlm.messages import Conversation, ImagePart
 from parallelvlm.models import PromptLayout
-from parallelvlm.models.frame_choice import ChosenVideo, PromptMedia, even_frames
+from parallelvlm.models.frame_choice import ChosenVideo, PromptMedia
 from parallelvlm.models.frame_source import FrameSource
 from parallelvlm.models.template import Message, PromptImage
 from parallelvlm.options import GenerationOptions, RedundancyOptions
@@ -27,10 +25,6 @@ from parallelvlm.vision.redundancy import changing_frames
 MARKUP = 32  # tokens: more than a template puts around a frame or a piece of text
 SAFETY = 1.25  # for a tokenizer that needs more for that
 LaidOut = tuple[list[int], PromptLayout]
-
-
-def default_frames(device: "torch.device") -> int:
-    return even_frames(device.type)
 
 
 class OpenVideo:

@@ -2,6 +2,7 @@ import functools
 import gc
 import os
 import threading
+from concurrent import futures
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores; PyTorch reads this when it is imported
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -101,6 +102,18 @@ def other_clip(tmp_path_factory):
 @pytest.fixture(scope="session")
 def video(clip):
     return load_video(clip, num_frames=8)
+
+
+@pytest.fixture
+def prompt_reads(monkeypatch):
+    """Frames are always read by the time that they are needed, so the order of the engine's work is fixed."""
+
+    class Reader(futures.ThreadPoolExecutor):
+        def submit(self, *given):
+            futures.wait([read := super().submit(*given)])
+            return read
+
+    monkeypatch.setattr("parallelvlm.models.encoding.ThreadPoolExecutor", Reader)
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import threading
-from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,6 +21,7 @@ from parallelvlm.vision.tower import Tower
 QUESTIONS = ["Why?", "What happens?", "What happens to the red ball?", "And then? " * 9]
 VIDEOS = [tiny.decoded_video(seed, count) for seed, count in ((1, 8), (2, 2), (3, 4))]
 LONGEST = 14
+pytestmark = pytest.mark.usefixtures("prompt_reads")
 
 
 def exactly(tokens):
@@ -245,7 +245,6 @@ def test_questions_on_a_cached_video_do_not_starve_a_new_one(plain):
     for _ in range(60):
         (cached := plain.stream(VIDEOS[0], "And?", max_new_tokens=1))._call.start()
         plain._engine.step()
-        futures.wait(plain._engine.scheduler.reads())
     assert new._call.request.is_finished
     cached.close()
 

@@ -100,7 +100,7 @@ def test_answers_to_one_prompt_go_on_reading_where_a_cancelled_one_stopped(plain
     "long", [{"messages": text("And then? " * 300)}, {"video": tiny.decoded_video(3, 30), "question": "Why?"}]
 )
 @pytest.mark.parametrize("short", [{"messages": text("Why?")}, {"video": OTHER, "question": "Why?"}])
-def test_a_short_prompt_overtakes_a_long_one(plain, monkeypatch, long, short):
+def test_a_short_prompt_overtakes_a_long_one(plain, prompt_reads, monkeypatch, long, short):
     monkeypatch.setitem(stack.CHUNK_ROWS, "cpu", 100)
     monkeypatch.setattr(plain._engine, "_prefill_seconds", 0)
     wanted = [plain.generate(**each, cache_salt="first", **SHORT).text for each in (long, short)]

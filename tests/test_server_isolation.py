@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import sys
 import threading
 
 import pytest
@@ -11,6 +12,7 @@ from PIL import Image
 from serving import asking, data_url, serving, video_part, wait_until
 
 from parallelvlm import VideoError, VideoSpecDecoder, load_video
+from parallelvlm.cli import main
 from parallelvlm.options import FrameOptions
 from parallelvlm.server.errors import ApiError
 from parallelvlm.server.json_limits import MAX_DEPTH, MAX_VALUES, check_structure
@@ -172,7 +174,11 @@ def test_a_keyless_server_on_the_loopback_refuses_a_foreign_host(library):
 @pytest.mark.parametrize(
     "address", ["rtsp://admin:s3/cr@et@camera.invalid/live", "https://camera.invalid/a?key=s3cret"]
 )
-def test_an_error_does_not_repeat_an_addresss_secrets(address):
+def test_an_error_does_not_repeat_the_secrets_of_an_address(address, tmp_path, capsys):
     with pytest.raises(VideoError, match=r"camera\.invalid/.* is an address") as caught:
         load_video(address)
-    assert "s3" not in str(caught.value) and "et@" not in str(caught.value)
+    for command in (["batch", address, "Why?", f"--out={tmp_path / 'out'}"], ["ask", "a.mp4", "Why?", address]):
+        with pytest.raises(SystemExit, match=r"^2$"):
+            sys.exit(main(command))
+    messages = f"{caught.value} {capsys.readouterr().err}"
+    assert messages.count("camera.invalid") == 3 and "s3" not in messages and "et@" not in messages

@@ -1,5 +1,6 @@
 """What the server refuses, and what one client cannot do to the others."""
 
+import asyncio
 import gc
 import json
 import socket
@@ -7,6 +8,7 @@ import threading
 import weakref
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
 import openai
 import pytest
 import tiny
@@ -16,6 +18,9 @@ from parallelvlm import Stream, VideoSpecDecoder
 from parallelvlm.cli import main
 from parallelvlm.engine.core import Engine
 from parallelvlm.options import FrameOptions
+from parallelvlm.server.errors import ApiError
+from parallelvlm.server.fetch import Fetcher
+from parallelvlm.server.options import ServerOptions
 
 LONG = {"messages": asking(), "max_tokens": 1500, "ignore_eos": True}
 
@@ -101,10 +106,11 @@ def test_the_api_key(library):
 
 
 def test_a_body_is_bounded_in_size_and_time(library):
-    with serving(library, max_body_mb=0.01, transfer_seconds=0.5) as server:
-        for length, status in ((10**9, b"413"), (1000, b"408")):
-            with server.send("{", length) as connection:
-                assert connection.recv(100).split()[1] == status
+    with serving(library, transfer_seconds=0.1) as server, server.send("{", 1000) as connection:
+        assert connection.recv(100).split()[1] == b"408"
+    with serving(library, max_body_mb=0.01) as server:
+        with server.send("{", 10**9) as connection:
+            assert connection.recv(100).split()[1] == b"413"
         pieces, as_json = iter([b" " * 6000] * 2), {"Content-Type": "application/json"}
         refused(server.http.post("/v1/chat/completions", content=pieces, headers=as_json), "limit of 0.01 MB", 413)
 
@@ -167,8 +173,16 @@ def test_fetching_needs_an_allowed_host_at_every_step(library, clip, site, monke
         refused(server.post(video_part(f"{url}/gone")), "the status is 404")
         refused(server.post(video_part(f"{url}/large")), "over the limit of 1 MB", 413)
     assert "/secret" not in asked
-    with serving(library, allowed_media_domains=("127.0.0.1",), transfer_seconds=0.5) as server:
-        refused(server.post(video_part(f"{url}/slow")), "more than 0.5 seconds")
+
+
+def test_fetching_is_bounded_in_time(site):
+    async def fetch():
+        options = ServerOptions("tiny", allowed_media_domains=("127.0.0.1",), transfer_seconds=0.1)
+        async with httpx.AsyncClient(trust_env=False) as client:
+            await Fetcher(client, options).fetch(f"{site[0]}/slow", "the video")
+
+    with pytest.raises(ApiError, match=r"more than 0\.1 seconds"):
+        asyncio.run(fetch())
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from parallelvlm import options
 from parallelvlm.console.terminal import note, quiet_loading
-from parallelvlm.errors import OptionError, first_line, printable, system_reason
+from parallelvlm.errors import OptionError, first_line, printable, system_reason, without_secrets
 from parallelvlm.options import (
     DraftOptions,
     FrameOptions,
@@ -35,7 +35,7 @@ DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {printable(message)}\n")
+        self.exit(2, f"{self.prog}: error: {printable(without_secrets(message))}\n")
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:

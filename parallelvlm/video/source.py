@@ -3,7 +3,6 @@
 import hashlib
 import io
 import os
-import re
 import stat
 import tempfile
 import weakref
@@ -32,15 +31,6 @@ class Identity(NamedTuple):
     @classmethod
     def of(cls, status: os.stat_result) -> "Identity":
         return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
-def without_secrets(text: str) -> str:
-    """For a message. An address may have a password before its host, and a key in its query."""
-    scheme, is_address, rest = text.partition("://")
-    if not is_address:
-        return text
-    rest = re.sub(r"^.*@", "***@", rest, flags=re.DOTALL)
-    return f"{scheme}://" + re.sub(r"[?#].*", "?***", rest, flags=re.DOTALL)
 
 
 def _can_seek(file: BinaryIO) -> bool:
@@ -90,10 +80,10 @@ class Source:
 
     def _check_path(self, path: Path, spelt: str) -> None:
         if "\0" in spelt or not spelt:
-            raise VideoError(f"{without_secrets(spelt)!r} is not a valid path")
+            raise VideoError(f"{spelt!r} is not a valid path")
         with self._reading():
             if "://" in spelt and not os.path.exists(path):  # noqa: PTH110 - Path's raises on long names
-                raise VideoError(f"{without_secrets(spelt)} is an address; download the video and give its path")
+                raise VideoError(f"{spelt} is an address; download the video and give its path")
             status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # opening a pipe could block for ever, and a device has no end
             kind = "a directory" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
