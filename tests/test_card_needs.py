@@ -7,7 +7,8 @@ import warnings
 import pytest
 import torch
 
-from parallelvlm import VideoSpecDecoder
+from parallelvlm import ParallelVLMError, VideoSpecDecoder
+from parallelvlm.models.loading import choose_device
 from parallelvlm.runtime import backends, cards
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -58,7 +59,9 @@ PROBLEMS = [
 def test_a_card_that_cannot_be_used_leaves_the_cpu_and_says_why(machine, setup, problem):
     machine(**setup)
     with pytest.warns(RuntimeWarning, match=f"running on the CPU, because .*{problem}"):
-        assert cards.default_device() == CPU
+        assert choose_device("auto") == CPU
+    with pytest.raises(ParallelVLMError, match=f"device 'cuda' is not available: .*{problem}"):
+        choose_device("cuda")
 
 
 @pytest.mark.parametrize(

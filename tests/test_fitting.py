@@ -76,18 +76,12 @@ def test_a_prompt_that_just_fits_keeps_its_tokens(qwen, video, tmp_path):
 
 def test_frames_are_scaled_to_fit_the_memory(qwen, clip, video, monkeypatch):
     whole = prompt_tokens(qwen, video)
-    monkeypatch.setattr(stack.TextStack, "rows_in_free_memory", lambda _: whole - 1)
+    monkeypatch.setattr(stack.TextStack, "rows_in_free_memory", lambda *_: whole - 1)
     decoder = VideoSpecDecoder.from_pretrained(qwen, "none", device="cpu")
     assert scaled(decoder, clip, "the free memory").stats.prompt_tokens < whole
     assert decoder.generate(clip, "Why?", max_pixels=10**6, **EIGHT).stats.prompt_tokens == whole
-    monkeypatch.setattr(stack.TextStack, "rows_in_free_memory", lambda _: whole)  # another program has ended
+    monkeypatch.setattr(stack.TextStack, "rows_in_free_memory", lambda *_: whole)  # another program has ended
     assert decoder.generate(clip, "Why?", **EIGHT).stats.prompt_tokens == whole
-
-
-def test_free_memory_is_counted_in_rows(decoder, monkeypatch):
-    text = decoder._engine.target.stack
-    monkeypatch.setattr(stack, "free_bytes", lambda _: 1000 * (text.row_bytes + stack.STATE_COPIES * 48 * 4))
-    assert text.rows_in_free_memory() == 1000
 
 
 @given(st.integers(1, 64), st.integers(2000, 9_000_000), st.integers(10, 300), st.integers(50, 200_000))

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
+import accelerate
 import pytest
 import tiny
 import torch
@@ -117,3 +118,10 @@ def test_running_out_of_memory_names_what_to_lower(smol, video, monkeypatch):
     monkeypatch.setattr(hf.AutoModelForImageTextToText, "from_pretrained", too_large)
     with pytest.raises(ParallelVLMError, match=r"out of memory while loading.*device_map"):
         VideoSpecDecoder.from_pretrained(smol)
+
+
+def test_an_offloaded_tower_gives_stock_tokens(stock, video):
+    own, options = tiny.Stock(stock.folder), {"max_new_tokens": 6, "min_new_tokens": 6}
+    accelerate.cpu_offload(own.model, "cpu")
+    answer = VideoSpecDecoder(own.model, own.processor, "none").generate(video, "Why?", **options)
+    assert answer.token_ids == stock.answer(video, "Why?", **options)

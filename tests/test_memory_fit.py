@@ -127,3 +127,10 @@ def test_a_small_drafters_cache_is_counted_by_the_share_that_it_keeps(llava):
     text, rows = small._models.small.stack, 100_000
     added = peak_bytes(needs_of(small), CPU, rows) - peak_bytes(needs_of(plain), CPU, rows)
     assert text.new_cache(rows // 2).nbytes < added < peak_bytes(text.prefill_needs(), CPU, rows)
+
+
+def test_the_engine_leaves_room_for_what_its_drafters_need(wide, monkeypatch):
+    decoder = VideoSpecDecoder.from_pretrained(wide("qwen3"), device="cpu")
+    free = peak_bytes(needs_of(decoder), CPU, 500)
+    monkeypatch.setattr(stack, "free_bytes", lambda _: free)
+    assert decoder.with_drafter("auto")._engine.longest_prompt(10**6) == 500

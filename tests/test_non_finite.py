@@ -162,3 +162,13 @@ def test_a_drafter_that_is_not_finite_changes_nothing(llava, tmp_path, monkeypat
     else:
         spoil_logits(monkeypatch, (decoder._models.small or decoder._engine.target.int4).stack)
     assert decoder.generate(video, "Why?", **LONG, **rules).token_ids == wanted
+
+
+@pytest.mark.parametrize("kernels", ["auto", "pytorch"])
+def test_a_first_question_that_is_not_finite_does_not_spoil_its_video(llava, monkeypatch, kernels):
+    stock, video = tiny.load_stock(llava), tiny.decoded_video(count=2)
+    monkeypatch.setenv("PARALLELVLM_KERNELS", kernels)
+    decoder = VideoSpecDecoder(with_nan_for(stock, unused_token(stock)), stock.processor)
+    with pytest.raises(ParallelVLMError, match=CLEAR):
+        decoder.generate(video, "Why~")
+    assert decoder.generate(video, "What happens?", **LONG).token_ids == stock.answer(video, "What happens?", **LONG)

@@ -189,7 +189,7 @@ def test_a_conversation_that_is_sent_again_gets_its_prefix(server, library, clip
 
 def test_an_upload_is_decoded_once_for_all_its_answers_and_turns(server, tmp_path, monkeypatch):
     reads, read = [], VideoFile.read
-    monkeypatch.setattr(VideoFile, "read", lambda self: reads.append(1) or read(self))
+    monkeypatch.setattr(VideoFile, "read", lambda *given: reads.append(1) or read(*given))
     url = data_url(tiny.save_clip(tmp_path / "a.mp4", seed=77).read_bytes(), "video/webm;codecs=vp8,opus")
     assert len(server.create(video_part(url), n=4).choices) == 4
     assert server.create(video_part(url)).usage.prompt_tokens_details.cached_tokens

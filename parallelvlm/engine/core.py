@@ -19,6 +19,7 @@ from parallelvlm.engine.batch import Pass, Verified, conclude, prefill_together,
 from parallelvlm.engine.constraints import Choices, Constraint
 from parallelvlm.engine.device_sampling import device_sampler
 from parallelvlm.engine.driver import Driver
+from parallelvlm.engine.memory import needs_beside_stack
 from parallelvlm.engine.prefill import Prefiller
 from parallelvlm.engine.prefix import PrefixCache, Tail
 from parallelvlm.engine.request import Request
@@ -62,7 +63,8 @@ class Engine:
         # A hook may do something else the next time, so with one nothing is kept.
         self.prefixes = PrefixCache(0 if target.hooks else memory.prefill_cache_mb, options.keep_ratio)
         self.adapter_state = target.adapters.state()
-        self._longest_prompt: int = target.ranks.agree(target.stack.rows_in_free_memory())
+        self._visual_taps = visual_taps
+        self._longest_prompt = self._rows_in_free_memory()
         budget = (memory.batch_memory_mb or 0) * 2**20 or KV_SHARE * free_bytes(target.stack.device)
         self.scheduler = Scheduler(
             target.ranks.agree(budget / target.stack.row_bytes),
@@ -87,7 +89,11 @@ class Engine:
         """How many tokens there is memory for. What running requests and the prefix cache hold counts as free."""
         if wanted <= self._longest_prompt:
             return self._longest_prompt
-        return max(self._longest_prompt, self.target.ranks.agree(self.target.stack.rows_in_free_memory()))
+        return max(self._longest_prompt, self._rows_in_free_memory())
+
+    def _rows_in_free_memory(self) -> int:
+        others = needs_beside_stack(self.target, self.drafters, self._visual_taps)
+        return self.target.ranks.agree(self.target.stack.rows_in_free_memory(others))
 
     def sampler(self, ids: list[int], options: GenerationOptions) -> Sampler:
         """Checks a request's options. An answer ends where the model's context does."""

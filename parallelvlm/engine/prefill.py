@@ -101,6 +101,7 @@ class Prefiller:
         if not scorer:
             policy.start(prefix.times)
         logits = yield from self._layers(request, stack.prefill(prompt, cache, tap))
+        request.sampler.check_finite(logits[0])  # else the question's NaN could be in the rows that others will share
         end = request.layout.end
         if recorder.taps and not request.layout.unpruned:  # a shape head reads whole frames
             prefix.visual_states = recorder.states()[prompt.visual]

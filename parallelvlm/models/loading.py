@@ -22,6 +22,7 @@ from parallelvlm.models.template import template_problem, with_template
 from parallelvlm.models.vlm import Vlm
 from parallelvlm.options import DTYPES, HubOptions, WeightOptions, check_choice
 from parallelvlm.runtime.backends import cpu_backend
+from parallelvlm.runtime.cards import card_problem, default_device
 from parallelvlm.runtime.weights import mark_private
 
 DeviceMap = str | dict[str, int | str | torch.device] | None
@@ -33,9 +34,11 @@ HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 def choose_device(device: str | torch.device, name: str = "device") -> torch.device:
     if device == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        return default_device()
     try:
         chosen = torch.device(device)
+        if problem := card_problem(chosen):
+            raise OptionError(f"{name} {device!r} is not available: {problem}")
         torch.zeros(1, device=chosen).item()
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise OptionError(f"{name} {device!r} is not available: {first_line(error)}") from error

@@ -124,7 +124,7 @@ def _on_kernels(module: Any, packer: Packer) -> nn.Module:
         if isinstance(packed, PackedLinear) and type(gelu).__name__ == "GELUTanh" and is_plain(gelu):
             packed.gelu_tanh = True
             setattr(shadow, activation, nn.Identity())
-    if isinstance(getattr(module, "patch_embedding", None), nn.Conv2d):
+    if isinstance(getattr(module, "patch_embedding", None), nn.Conv2d) and is_plain(module.patch_embedding):
         # Its output is transposed into rows, and every later add and norm would inherit that slow layout.
         shadow.patch_embedding = _shadow(shadow.patch_embedding)
         shadow.patch_embedding.register_forward_hook(
