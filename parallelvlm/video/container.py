@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import av
 from av.container import InputContainer
@@ -20,7 +20,7 @@ PLAYLISTS = (b"#EXTM3U", b"ffconcat", b"[playlist]", b"<MPD", b"v=0")
 LIBVPX = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 SMALL_FRAME_PIXELS = 1 << 24  # each decoding thread holds frames of its own, so larger ones get a single thread
 
-Packet: TypeAlias = "av.Packet[av.VideoStream]"
+Packet: TypeAlias = "av.Packet[Any]"
 
 
 class _Nameless:

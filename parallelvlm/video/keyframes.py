@@ -4,7 +4,7 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import av
 from av.container import InputContainer
@@ -14,7 +14,7 @@ from parallelvlm.video.container import Packet, packets, tick_of
 from parallelvlm.video.nal import H264, Hevc
 
 BITSTREAMS = {"h264": H264, "hevc": Hevc, "mpeg1video": Mpeg2, "mpeg2video": Mpeg2, "mpeg4": Mpeg4, "mjpeg": Jpeg}
-LASTING_SIDE_DATA = ("new_extradata", "palette")  # the container sends these with one packet, for all that follow
+LASTING_SIDE_DATA: Final = ("new_extradata", "palette")  # a container sends these with one packet, for all that follow
 
 
 class BadSeek(Exception):

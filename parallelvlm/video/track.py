@@ -18,12 +18,12 @@ from parallelvlm.video.picture import Painter
 from parallelvlm.video.source import Source
 
 Frames = Generator[av.VideoFrame, None, None]
-RUN_LENGTH_CODECS = ("qtrle", "msrle", "msvideo1", "camtasia")  # their decoders keep nothing but the last picture
 
 
 class DecodedTrack:
     def __init__(self, source: Source, max_pixels: int | None) -> None:
         self._source, self.index, self._warned = source, index_packets(source), False
+        keyframes = self.index.keyframes
         with open_container(source) as container:
             first = next(decode(container, self.index.stream), None)
             if first is None:
@@ -32,12 +32,10 @@ class DecodedTrack:
             assert isinstance(stream, av.VideoStream)
             codec = stream.codec_context
             self._paint = Painter(first, codec, self.index.pixel_aspect, max_pixels, read_crop(source, stream))
-            is_run_length = codec.name in RUN_LENGTH_CODECS
+            has_table = not keyframes.all_flagged and codec.name != "smc"  # whose keyframes can need earlier frames
         self.size, self.stored_pixels = self._paint.size, first.width * first.height
         check_frame(source.name, self.size)
-        keyframes = self.index.keyframes
         self._marks_keyframes = first.key_frame  # some decoders never do
-        has_table = not keyframes.all_flagged and is_run_length
         self._may_seek = keyframes.are_checked or self._marks_keyframes or has_table
         if not self.index.seekable or first.pts != self.index.ticks[0]:
             self.index = index_frames(source, self.index)
