@@ -61,15 +61,19 @@ for (const name of ['error', 'loadedmetadata']) {
 }
 """
 
-# The chat shows its last line as it grows, unless the visitor has scrolled back. A new question always shows it.
+# The chat shows its last line as it grows, unless the visitor has scrolled away. A new question always shows it.
 FOLLOW_CHAT = """
-let questions = 0, bottom = 0;
+let questions = 0, bottom = 0, height = 0;
 new MutationObserver(() => {
     const box = element.querySelector('.turns');
     const asked = box.querySelectorAll('.question').length;
     if (asked !== questions || box.scrollTop >= bottom - 8) box.scrollTop = box.scrollHeight;
+    const earlierEnd = box.getBoundingClientRect().top + height;
+    const endWasInView = height && earlierEnd > 0 && earlierEnd < innerHeight;
+    if (box.offsetHeight > height && endWasInView) box.scrollIntoView({ block: 'nearest' });
     questions = asked;
     bottom = box.scrollHeight - box.clientHeight;
+    height = box.offsetHeight;
 }).observe(element, { childList: true, characterData: true, subtree: true });
 """
 

@@ -18,6 +18,7 @@ from parallelvlm.engine.sampling import Sampler
 from parallelvlm.video.render import write_clip
 
 LENGTH = {"max_new_tokens": 24}
+FLAGS = ("--trained-to-locate", "--draft-size=3", "--schedule=sequential")  # else drafting would follow the clock
 COUNT_RECORDED_CHUNKS = """
 window.chunks = 0;
 window.MediaRecorder = class extends MediaRecorder {
@@ -31,7 +32,7 @@ window.MediaRecorder = class extends MediaRecorder {
 
 @pytest.fixture(scope="module")
 def running(smol):
-    with chromium() as browser, running_demo(browser, smol, "--trained-to-locate", "--draft-size=3") as demo:
+    with chromium() as browser, running_demo(browser, smol, *FLAGS) as demo:
         yield demo
 
 

@@ -51,7 +51,7 @@ def demo(running, capfd):
 
 
 def test_on_a_phone_stop_stays_under_the_thumb_and_the_answer_in_view(demo, clip):
-    guest = demo.visitor(**PHONE)
+    guest = demo.visitor(**PHONE | {"viewport": {"width": 390, "height": 900}})
     page, stop = guest.page, guest.button("Stop")
     guest.upload(clip)
     cross = page.locator("#file").get_by_label("Clear").bounding_box()
@@ -59,7 +59,7 @@ def test_on_a_phone_stop_stays_under_the_thumb_and_the_answer_in_view(demo, clip
     assert page.evaluate(SMALL_TARGETS, 44) == []
 
     demo.hold = "Answering"
-    guest.button("Ask").evaluate("button => button.scrollIntoView({ block: 'end' })")
+    page.locator("#promise").evaluate("note => scrollBy(0, note.getBoundingClientRect().bottom + 70 - innerHeight)")
     guest.ask("Why?")
     expect(guest.status).to_contain_text("Answering")
     job = demo.jobs[-1]
