@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from parallelvlm import Video, load_video
-from parallelvlm.console.waiting import Wait, expected_wait
+from parallelvlm.console.waiting import Wait, expected_wait, spoken
 from parallelvlm.demos import pictures
 from parallelvlm.demos.decoders import Decoders
 from parallelvlm.demos.job import Job
@@ -109,4 +109,5 @@ class Reader:
         remedies = ["set fewer Frames, or From and To, under Settings"] * (wait.frames > 1)
         remedies += ["choose Fast"] * (precision != "fast" and "fast" in self._decoders.precisions)
         advice = f" To shorten that, press Stop and {', or '.join(remedies)}." if remedies else ""
-        return f"Reading {wait}.{advice}"
+        work = wait if wait.frames > 1 else f"one picture will take about {spoken(wait.seconds)}"
+        return f"Reading {work}.{advice}"

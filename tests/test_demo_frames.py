@@ -78,6 +78,8 @@ def test_only_a_long_wait_is_announced(service, clip, monkeypatch):
     for precision, ending in {"exact": ", or choose Fast.", "fast": "."}.items():
         notice = read(service, clip, num_frames=3, start="2", end="10", precision=precision).notice
         assert re.fullmatch(opening + re.escape(advice + ending), notice)
+    notice = read(service, clip, num_frames=1, precision="fast").notice
+    assert re.fullmatch(r"Reading one picture will take about [\w ]+\.", notice)
 
 
 def test_large_frames_are_scaled_down_only_if_there_are_many(service, clip, monkeypatch):
