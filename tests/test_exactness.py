@@ -12,6 +12,7 @@ from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder, load_video
 
 QUESTION = "What happens?"
 LONG = {"max_new_tokens": 40, "min_new_tokens": 40}
+EIGHT = {"num_frames": 8, **LONG}
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +26,7 @@ def always_right(decoder, stock):
 
 
 def test_plain_decoding_from_a_file(decoder, stock, clip, expected):
-    answer = decoder.generate(clip, QUESTION, **LONG)
+    answer = decoder.generate(clip, QUESTION, **EIGHT)
     assert answer.token_ids == expected
     assert answer.text == stock.tokenizer.decode(expected, skip_special_tokens=True)
     assert len(set(expected)) > 8, "the reference is too dull to tell engines apart"
@@ -45,14 +46,16 @@ def test_gaps_are_those_of_stock_logits(decoder, stock, video):
 def test_every_drafter_on_every_back_end(stock, clip, expected, drafter, kernels, monkeypatch):
     monkeypatch.setenv("PARALLELVLM_KERNELS", kernels)
     small = stock.folder if drafter in ("auto", "small") else None
-    answer = VideoSpecDecoder.from_pretrained(stock.folder, drafter, small, 0.5, "cpu").generate(clip, QUESTION, **LONG)
+    answer = VideoSpecDecoder.from_pretrained(stock.folder, drafter, small, 0.5, "cpu").generate(
+        clip, QUESTION, **EIGHT
+    )
     assert answer.token_ids == expected
     assert (answer.stats.backend == "pytorch") == (kernels == "pytorch")
     assert drafter in ("auto", answer.stats.drafter)
 
 
 def test_a_drafter_that_is_always_right(always_right, clip, expected):
-    answer = always_right.generate(clip, QUESTION, **LONG)
+    answer = always_right.generate(clip, QUESTION, **EIGHT)
     assert answer.token_ids == expected
     assert answer.stats.accepted_tokens == answer.stats.drafted_tokens == sum(answer.drafted) == 32
     assert answer.stats.target_passes == 7
@@ -61,7 +64,7 @@ def test_a_drafter_that_is_always_right(always_right, clip, expected):
 @pytest.mark.parametrize("schedule", ["sequential", "overlapped"])
 def test_self_is_always_right_when_it_sees_everything(decoder, clip, expected, schedule):
     answer = decoder.with_drafter("self", keep_ratio=1, draft_size=4, schedule=schedule).generate(
-        clip, QUESTION, **LONG
+        clip, QUESTION, **EIGHT
     )
     assert answer.token_ids == expected
     assert answer.stats.accepted_tokens == answer.stats.drafted_tokens > 24
@@ -71,7 +74,7 @@ def test_a_drafter_that_is_never_right(decoder, stock, clip, expected):
     contrary = copy.deepcopy(stock.model)
     contrary.lm_head.weight = torch.nn.Parameter(-contrary.lm_head.weight)
     answer = decoder.with_drafter("small", contrary, keep_ratio=1, draft_size=3, schedule="sequential").generate(
-        clip, QUESTION, **LONG
+        clip, QUESTION, **EIGHT
     )
     assert answer.token_ids == expected
     assert (answer.stats.accepted_tokens, answer.stats.target_passes) == (0, 39)
@@ -81,7 +84,7 @@ def test_a_drafter_that_is_never_right(decoder, stock, clip, expected):
 @pytest.mark.parametrize("drafter", ["small", "self"])
 def test_a_drafter_in_between(decoder, stock, clip, expected, drafter):
     small = stock.folder if drafter == "small" else None
-    answer = decoder.with_drafter(drafter, small, keep_ratio=0.75, draft_size=3).generate(clip, QUESTION, **LONG)
+    answer = decoder.with_drafter(drafter, small, keep_ratio=0.75, draft_size=3).generate(clip, QUESTION, **EIGHT)
     assert answer.token_ids == expected
     assert 0 < answer.stats.accepted_tokens < answer.stats.drafted_tokens
     assert answer.stats.kept_visual_tokens == round(0.75 * answer.stats.visual_tokens)
@@ -89,7 +92,7 @@ def test_a_drafter_in_between(decoder, stock, clip, expected, drafter):
 
 @pytest.mark.parametrize("length", [1, 2, 3, 7, 9])
 def test_the_limit_falls_inside_a_block(always_right, clip, expected, length):
-    answer = always_right.generate(clip, QUESTION, max_new_tokens=length, min_new_tokens=length)
+    answer = always_right.generate(clip, QUESTION, num_frames=8, max_new_tokens=length, min_new_tokens=length)
     assert (answer.token_ids, answer.finish_reason) == (expected[:length], "length")
 
 
@@ -167,7 +170,7 @@ def test_unequal_vocabulary_widths(checkpoint, family, video, target_padding, sm
 def test_video_a_then_b_then_a(stock, clip, other_clip, expected, megabytes):
     decoder = VideoSpecDecoder(stock.model, stock.processor, "small", stock.model, prefill_cache_mb=megabytes)
     other = stock.answer(load_video(other_clip), QUESTION, **LONG)
-    answers = [decoder.generate(path, QUESTION, **LONG).token_ids for path in (clip, other_clip, clip)]
+    answers = [decoder.generate(path, QUESTION, **EIGHT).token_ids for path in (clip, other_clip, clip)]
     assert answers == [expected, other, expected]
     assert other != expected
 

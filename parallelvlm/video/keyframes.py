@@ -15,6 +15,7 @@ from parallelvlm.video.nal import H264, Hevc
 
 BITSTREAMS = {"h264": H264, "hevc": Hevc, "mpeg1video": Mpeg2, "mpeg2video": Mpeg2, "mpeg4": Mpeg4, "mjpeg": Jpeg}
 LASTING_SIDE_DATA: Final = ("new_extradata", "palette")  # a container sends these with one packet, for all that follow
+HAS_SIDE_DATA = hasattr(av.Packet, "has_sidedata")  # not in PyAV 15, which lmms-eval needs
 
 
 class BadSeek(Exception):
@@ -46,7 +47,7 @@ class Keyframes:
 
     def add(self, packet: Packet, tick: int | None) -> bool:
         """Returns whether the packet is one."""
-        for kind in LASTING_SIDE_DATA:
+        for kind in LASTING_SIDE_DATA if HAS_SIDE_DATA else ():
             if packet.has_sidedata(kind):
                 self._side_data[kind] = packet.get_sidedata(kind)
                 if kind == "new_extradata":
