@@ -101,9 +101,9 @@ class Conversation:
         is_bare = places == ["base64"] and isinstance(given, str) and not given.startswith("data:")
         source = resolve_source(where, f"data:;base64,{given}" if is_bare else given)
         if kind == "video":
-            options = FrameOptions(**with_defaults(own, asdict(frames)))
-            is_frames = isinstance(source, np.ndarray) and source.ndim > 0
-            self.videos.append((list(source) if is_frames else source, options))
+            source = list(source) if isinstance(source, np.ndarray) and source.ndim else source
+            options = asdict(frames) | own if isinstance(source, list) else with_defaults(own, asdict(frames))
+            self.videos.append((source, FrameOptions(**options)))
         else:
             self.images.append(ImagePart(source, FrameOptions(**own), detail == "low"))
         return {"type": kind}

@@ -103,8 +103,6 @@ class FrameOptions:
         if self.max_visual_tokens is not None:
             check_integer("max_visual_tokens", self.max_visual_tokens, 1)
         check_choice("reader", self.reader, READERS)
-        if self.num_frames is not None and self.fps is not None:
-            raise OptionError("give num_frames or fps, not both")
         start, end = self.span
         if start >= end:
             raise OptionError(f"start ({self.start or 0}) must come before end ({self.end})")
@@ -122,6 +120,11 @@ class FrameOptions:
     @property
     def sets_count(self) -> bool:
         return bool(self.num_frames or self.fps)
+
+    def check_one_count(self) -> None:
+        """Only a list of frames takes both, since its `fps` is the rate at which they were taken."""
+        if self.num_frames and self.fps:
+            raise OptionError("give num_frames or fps, not both")
 
     def with_default_count(self, count: int) -> "FrameOptions":
         return self if self.sets_count else replace(self, num_frames=count)

@@ -5,11 +5,18 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from itertools import chain
 from typing import NamedTuple
 
 from parallelvlm.engine.call import Call
 from parallelvlm.errors import ParallelVLMError
 from parallelvlm.stats import Answer, Logprob
+
+
+class _Pieces(chain):  # type: ignore[type-arg]
+    """A generator with a `close` of our choosing, which `yield from` calls. Its `__next__` is in C."""
+
+    close: Callable[[], None]
 
 
 class Stream(Iterator[str], AsyncIterator[str]):
@@ -22,6 +29,11 @@ class Stream(Iterator[str], AsyncIterator[str]):
         self._thread: ThreadPoolExecutor | None = None  # for `async for`
 
     def __iter__(self) -> Iterator[str]:
+        pieces = _Pieces(self._closing_on_error())
+        pieces.close = self.close
+        return pieces
+
+    def _closing_on_error(self) -> Iterator[str]:
         """Ctrl-C can strike on the way into `__next__`, and its traceback would then keep an open stream alive."""
         try:
             while (piece := next(self, None)) is not None:

@@ -2,7 +2,6 @@ import functools
 import gc
 import os
 import threading
-from concurrent import futures
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores; PyTorch reads this when it is imported
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -106,14 +105,8 @@ def video(clip):
 
 @pytest.fixture
 def prompt_reads(monkeypatch):
-    """Frames are always read by the time that they are needed, so the order of the engine's work is fixed."""
-
-    class Reader(futures.ThreadPoolExecutor):
-        def submit(self, *given):
-            futures.wait([read := super().submit(*given)])
-            return read
-
-    monkeypatch.setattr("parallelvlm.models.encoding.ThreadPoolExecutor", Reader)
+    """The engine waits for each read and does not pass over its request, so the order of its work is fixed."""
+    monkeypatch.setattr("parallelvlm.models.read_ahead.ReadAhead.is_ready", True)
 
 
 @pytest.fixture(autouse=True)

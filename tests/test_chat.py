@@ -33,7 +33,7 @@ def test_each_answer_is_stock_generate_on_the_conversations_ids(
     decoder, stock, family, clip, video, drafter, encodings
 ):
     drafting = decoder.with_drafter(drafter, stock.folder if drafter == "small" else None, keep_ratio=1)
-    chat, inputs = drafting.chat(clip), stock.inputs(video, QUESTIONS[0])
+    chat, inputs = drafting.chat(clip, num_frames=8), stock.inputs(video, QUESTIONS[0])
     for turn, question in enumerate(QUESTIONS):
         if turn:
             more = chat.history[-1][1].token_ids + stock.tokenizer.encode(TURNS[family].format(question))
@@ -146,14 +146,16 @@ def test_unrelated_questions_reuse_the_prefill(stock, clip, video, kind, encodin
     for turn, question in enumerate([*QUESTIONS, QUESTIONS[2]]):
         encodings.clear()
         with clip.open("rb") as file:
-            answer = decoder.generate({"path": clip, "video": video, "file": file}[kind], question, **LONG)
+            answer = decoder.generate(
+                {"path": clip, "video": video, "file": file}[kind], question, num_frames=8, **LONG
+            )
         assert bool(encodings) == (turn == 0) == (answer.stats.reused_tokens < answer.stats.visual_tokens)
         assert answer.token_ids == stock.answer(video, question, **LONG)
         assert answer.stats.accepted_tokens == answer.stats.drafted_tokens
 
 
 def test_a_list_of_questions_shares_one_prefill(decoder, stock, clip, video):
-    answers = decoder.generate(clip, QUESTIONS, **LONG)
+    answers = decoder.generate(clip, QUESTIONS, num_frames=8, **LONG)
     assert [answer.token_ids for answer in answers] == [stock.answer(video, each, **LONG) for each in QUESTIONS]
     assert [answer.stats.reused_tokens > 0 for answer in answers] == [False, True, True]
 

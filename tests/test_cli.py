@@ -34,7 +34,10 @@ def test_ask_prints_the_answer_and_one_line_of_figures(run, smol, clip, video):
     assert "encoding frames: 8/8" in err
     assert "tokens/s" in err.splitlines()[-1]
     record = json.loads(run("ask", clip, "Why?", "--json", "--drafter", "small", "--draft-model", smol)[1])
-    assert (list(record), record["token_ids"]) == (["text", "token_ids", "finish_reason", "stats"], wanted)
+    assert (list(record), record["token_ids"]) == (
+        ["text", "token_ids", "finish_reason", "frame_times", "stats"],
+        wanted,
+    )
     assert record["stats"].keys() >= set(STATS.split())
 
 

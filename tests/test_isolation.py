@@ -1,6 +1,8 @@
 """One request's cancel, slow read, long prompt or interrupt does nothing to another."""
 
+import io
 import itertools
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,11 +10,14 @@ from contextlib import suppress
 
 import pytest
 import tiny
+from serving import wait_until
 from test_block import random_checkpoint
 
-from parallelvlm import Cancelled, ParallelVLMError, VideoSpecDecoder
+from parallelvlm import Cancelled, ParallelVLMError, VideoSpecDecoder, load_video
+from parallelvlm.decoder import streams_of
 from parallelvlm.options import DRAFTERS
 from parallelvlm.runtime import stack
+from parallelvlm.stats import Monitor
 from parallelvlm.video.cancelling import check_cancelled
 from parallelvlm.video.track import DecodedTrack
 
@@ -82,8 +87,6 @@ def test_a_slow_read_holds_up_no_other_request_and_can_be_cancelled(plain, clip,
 
 
 def test_answers_to_one_prompt_go_on_reading_where_a_cancelled_one_stopped(plain, clip, stalled):
-    from parallelvlm.decoder import streams_of
-
     began, resume = stalled
     first, second = streams_of(
         plain, [SHORT] * 2, messages=[{"role": "user", "content": [{"type": "video", "video": clip}]}]
@@ -179,3 +182,57 @@ def test_a_second_stream_of_a_chat_is_still_refused(plain):
     with pytest.raises(ParallelVLMError, match="still answering"):
         next(second)
     assert list(first) and len(chat.history) == 1
+
+
+def test_many_short_waits_for_frames_let_the_next_video_start(plain, clip, monkeypatch):
+    """Each frame takes 0.3 s of a simulated clock."""
+    clock, frames, pictures = [0.0], threading.Semaphore(0), DecodedTrack.pictures
+    monkeypatch.setattr(Monitor, "now", lambda _: clock[0])
+    gated = lambda *given: (each for each in pictures(*given) if frames.acquire(timeout=PATIENCE))  # noqa: E731
+    monkeypatch.setattr(DecodedTrack, "pictures", gated)
+    slow, later = plain.stream(clip, "Why?", **SHORT), plain.stream(tiny.decoded_video(4, 8), "Why?", **SHORT)
+    with slow, later:
+        slow._call.start(), later._call.start()
+        first, second, started = slow._call.request, later._call.request, []
+        for _ in range(2):
+            while not first.reader or first.reader.is_ready:
+                plain._engine.step()
+            clock[0] += 0.3
+            plain._engine.step()
+            started.append(second.prefill is not None)
+            frames.release()
+            wait_until(lambda: first.reader.is_ready)
+        frames.release(8)
+    assert started == [False, True]
+
+
+def test_closing_a_generator_that_yields_from_a_stream_closes_it(plain):
+    stream = plain.stream(VIDEO, "Why?", max_new_tokens=50, min_new_tokens=50)
+    for _ in stream:
+        break
+
+    def relay():
+        yield from stream
+
+    next(pieces := relay())
+    pieces.close()
+    assert (stream.answer.finish_reason, len(stream.token_ids) > 1) == ("cancelled", True)
+
+
+def test_ctrl_c_while_ffmpeg_seeks_is_neither_lost_nor_called_damage(clip):
+    class Interrupted(io.BytesIO):
+        signals = 1
+
+        def seek(self, *given):
+            if self.signals and sys._getframe(1).f_code.co_name == "seek":
+                self.signals -= 1
+                signal.raise_signal(signal.SIGINT)
+            return super().seek(*given)
+
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            load_video(Interrupted(clip.read_bytes()))
+            wait_until(lambda: False, PATIENCE)
+    finally:
+        signal.signal(signal.SIGINT, usual)

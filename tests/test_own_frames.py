@@ -233,3 +233,19 @@ def test_for_a_list_of_frames_fps_is_the_rate_at_which_they_were_taken(decoders,
     assert answer.frame_times == [0, 2, 4, 6, 8, 10]
     with pytest.raises(VideoError, match="would last for over"):
         load_video(pictures, fps=1e-300)
+
+
+def test_a_list_takes_a_rate_and_a_count_and_a_file_only_one(decoders, clip):
+    decoder, pictures = decoders["smolvlm"], tiny.pictures(0, 5)
+    messages = [{"role": "user", "content": [{"type": "video", "video": pictures, "fps": 10}]}]
+    for prompt in ({"video": pictures, "question": "Why?", "fps": 10}, {"messages": messages}):
+        assert decoder.generate(**prompt, num_frames=3, **LONG).frame_times == [0, 0.2, 0.4]
+    with pytest.raises(ParallelVLMError, match="not both"):
+        decoder.generate(clip, "Why?", fps=10, num_frames=3)
+
+
+def test_a_folder_and_a_list_of_the_same_pictures_share_no_prefill(decoders, tmp_path):
+    for number, picture in enumerate(pictures := tiny.pictures(0, 4)):
+        picture.save(tmp_path / f"{number}.png")
+    listed, sampled = (decoders["qwen2_5"].generate(each, "Why?", **LONG).stats for each in (pictures, tmp_path))
+    assert (listed.visual_tokens, sampled.visual_tokens, sampled.reused_tokens) == (70, 280, 0)

@@ -1,6 +1,8 @@
 """Each family's prompt at the settings that its published checkpoints have, on tiny weights and a tiny tokenizer."""
 
 import functools
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,8 +12,10 @@ import transformers as hf
 
 from parallelvlm import Video, VideoSpecDecoder
 from parallelvlm.models.families import family_of
-from parallelvlm.models.fitting import Limit, ScaledVideo, scale_to_fit
-from parallelvlm.models.template import Template
+from parallelvlm.models.frame_choice import ChosenVideo, FrameChooser, PromptMedia
+from parallelvlm.models.template import first_turn
+from parallelvlm.options import FrameOptions
+from parallelvlm.video import VideoFile
 
 LONG = {"max_new_tokens": 8, "min_new_tokens": 8}
 DEFAULT_SYSTEM = "<|im_start|>system\\nYou are a helpful assistant.<|im_end|>\\n"
@@ -53,11 +57,18 @@ def parts(family):
     return hf.Qwen3VLProcessor(images, video_processor=videos, **shared), config
 
 
-def visual_tokens(family, size, max_pixels=None):
-    """Of 32 frames, which is the default on a GPU."""
+def chosen(family, size, seconds, **options):
+    """The chooser, and the frames that it takes of a file of this size with 30 frames a second."""
     processor, config = parts(family)
-    video, known = ScaledVideo([float(second) for second in range(32)], 32.0, size), family_of(config)
-    return Template(processor, known).opening(ScaledVideo.of(video, max_pixels), "Why?", None)[0].count(known.video_id)
+    chooser = FrameChooser(processor, family_of(config), "cpu")
+    track = SimpleNamespace(size=size, stored_pixels=0, times=np.arange(30 * seconds) / 30, last_seconds=1 / 30)
+    file = VideoFile(SimpleNamespace(identity=None), FrameOptions(), track=track)
+    return chooser, chooser.choose(file, FrameOptions(**options))
+
+
+def visual_tokens(family, size, seconds=32, **options):
+    chooser, video = chosen(family, size, seconds, **options)
+    return chooser.template.opening(video.shape, "Why?", None)[0].count(chooser.family.video_id)
 
 
 @pytest.mark.parametrize(
@@ -70,14 +81,26 @@ def visual_tokens(family, size, max_pixels=None):
     ],
 )
 def test_visual_tokens_at_720p_1080p_and_4k(name, counts):
-    assert tuple(visual_tokens(name, size) for size in (HD, FULL_HD, UHD)) == counts
+    assert tuple(visual_tokens(name, size, num_frames=32) for size in (HD, FULL_HD, UHD)) == counts
 
 
+def test_qwens_own_sampling_of_1080p():
+    assert visual_tokens("qwen2_5", FULL_HD, seconds=10) == 7200
+    assert len(chosen("qwen3", UHD, seconds=1800)[1]) == 768
+
+
+@pytest.mark.filterwarnings("ignore:.*would not fit")
 def test_a_4k_clip_is_scaled_for_qwen_and_a_1080p_one_is_not():
-    context = [Limit.of_context(family_of(parts("qwen2_5")[1]))]
-    assert not scale_to_fit(functools.partial(visual_tokens, "qwen2_5", FULL_HD), 1080 * 1920, context)
-    scaling = scale_to_fit(functools.partial(visual_tokens, "qwen2_5", UHD), 2160 * 3840, context)
-    assert 105_000 < scaling.tokens <= 128_000 - 4096
+    (processor, config), prompt = parts("qwen2_5"), first_turn("Why?", None)
+    chooser, tokens = FrameChooser(processor, family_of(config), "cpu"), []
+    for size in (FULL_HD, UHD):
+        frames = Video(np.broadcast_to(np.uint8(0), (32, *size, 3)))
+        video = ChosenVideo(frames, FrameOptions(), chooser.family, False, None)
+        with mock.patch.object(
+            chooser, "_reduced", lambda video, reduction: SimpleNamespace(shape=video.shape_at(reduction))
+        ):
+            tokens.append(chooser.tokens(prompt, chooser.fitted(prompt, PromptMedia([video])))[1])
+    assert tokens[0] == 43_056 and 105_000 < tokens[1] <= 128_000 - 4096
 
 
 @pytest.fixture(scope="module")

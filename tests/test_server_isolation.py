@@ -84,7 +84,7 @@ def test_a_photo_is_decoded_once_for_all_answers_and_only_after_counting(library
     monkeypatch.setattr(kind, "preprocess", lambda *given, **more: processed.append(1) or process(*given, **more))
     with serving(library, max_frames=4) as server:
         frames = "data:video/jpeg;base64," + ",".join([photo["image_url"]["url"].partition(",")[2]] * 4)
-        for parts in ([photo] * 3, [photo, video_part(frames)]):
+        for parts in ([photo] * 3, [photo, video_part(frames)], [video_part(photo["image_url"]["url"])] * 3):
             assert server.post(*parts).status_code == 400
         assert not decoded
         assert len(server.post(photo, n=16).json()["choices"]) == 16

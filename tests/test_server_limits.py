@@ -53,7 +53,7 @@ def test_bad_requests_are_refused_by_name(library, clip):
         ({"messages": asking(question="word " * 3000)}, "the model's context holds"),
         ({"messages": asking({"type": "video", "path": str(clip)})}, "messages.0.content.0"),
         ({"media_io_kwargs": {"video": {"num_frames": 11}}}, "limit of 10"),
-        ({"media_io_kwargs": {"video": {"num_frames": 2, "fps": 1}}}, "not both"),
+        ({"messages": asking(video_part(clip)), "media_io_kwargs": {"video": {"num_frames": 2, "fps": 1}}}, "not both"),
         ({"media_io_kwargs": {"video": {"reader": "decord"}}}, "reader is not supported"),
         ({"messages": asking(video_part(clip)), "media_io_kwargs": {"video": {"fps": 2}}}, "the limit is 10"),
         (

@@ -178,6 +178,7 @@ def test_the_page_draws_the_heads_box_around_the_light(smol, head, headed, tmp_p
         guest.page.get_by_label("What to locate").fill("red")
         guest.press("Locate")
         expect(guest.page.locator("#found")).to_contain_text("not verified")
+        guest.page.locator("#found img").evaluate("image => image.decode()")
         frame = guest.page.locator("#found img").bounding_box()
         x, y, width, height = guest.page.locator("#found rect").evaluate(
             "rect => (box => [box.x, box.y, box.width, box.height])(rect.getBBox())"

@@ -153,7 +153,8 @@ def given(arguments: argparse.Namespace, kind: type[Any]) -> Keywords:
     """The flags that were given for an options class, once it has checked them."""
     values = {field.name: getattr(arguments, field.name, None) for field in fields(kind)}
     values = {name: value for name, value in values.items() if value is not None}
-    kind(**values)
+    if isinstance(checked := kind(**values), FrameOptions):
+        checked.check_one_count()
     return values
 
 

@@ -4,7 +4,6 @@ import secrets
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -36,7 +35,7 @@ from parallelvlm.stats import Progress, Span
 # Between two passes, a prefill begins no new chunk after this long. It is several passes' time, since otherwise each
 # answer would end before the next video is encoded, and no pass would be shared.
 CPU_PREFILL_SECONDS, GPU_PREFILL_SECONDS = 0.2, 0.05
-IDLE_SECONDS = 0.02  # if only reads are under way, a step waits this long for one, and then looks for new requests
+IDLE_SECONDS = 0.002  # between steps, while every request is waiting for frames
 KV_SHARE = 0.5  # of the free memory, for running requests; the rest is for activations and the prefix cache
 
 
@@ -149,7 +148,7 @@ class Engine:
             if prefilling and not self._prefill_texts(prefilling):
                 self._prefill(prefilling[0], self._prefill_seconds if decoding else 0.0)
         if not (decoding or prefilling):
-            futures.wait(self.scheduler.reads(), IDLE_SECONDS, futures.FIRST_COMPLETED)
+            time.sleep(IDLE_SECONDS)
         self._last_step = time.perf_counter()
 
     def _decode(self, batch: Sequence[Request]) -> None:
@@ -223,7 +222,7 @@ class Engine:
     def _prefill(self, request: Request, seconds: float) -> None:
         deadline = time.perf_counter() + seconds
         with self._isolated(request):
-            request.prefill, request.read = request.prefill or self._prefiller.run(request), None
+            request.prefill, request.reader = request.prefill or self._prefiller.run(request), None
             while True:
                 try:
                     pause = next(request.prefill)
@@ -231,9 +230,9 @@ class Engine:
                     return self._first_token(request, end.value)
                 if isinstance(pause, Progress):
                     request.events.append(pause)
-                elif pause and not pause.done():
-                    request.read, request.read_since = pause, time.monotonic()
-                if request.read or time.perf_counter() >= deadline:
+                elif pause and not pause.is_ready:
+                    request.reader, request.waits_since = pause, request.monitor.now()
+                if request.reader or time.perf_counter() >= deadline:
                     break
         return None
 

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Generator, Hashable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -19,6 +18,7 @@ from parallelvlm.engine.prefix import Prefix, Tail
 from parallelvlm.engine.sampling import Sampler
 from parallelvlm.models import PromptLayout
 from parallelvlm.models.encoding import Pause
+from parallelvlm.models.read_ahead import ReadAhead
 from parallelvlm.options import RedundancyOptions
 from parallelvlm.runtime.cache import KVCache
 from parallelvlm.stats import Monitor, Progress
@@ -54,8 +54,8 @@ class Request:
 
     prefix: Prefix = field(init=False)  # from its submission on
     prefill: Generator[Pause, None, Tensor] | None = field(default=None, init=False)  # while under way
-    read: Future[Any] | None = field(default=None, init=False)  # the frames that its prefill needs next
-    read_since: float = field(default=0.0, init=False)
+    reader: ReadAhead[Any] | None = field(default=None, init=False)  # while its prefill waits for frames
+    waits_since: float = field(default=0.0, init=False)  # by its monitor's clock
     cache: KVCache = field(init=False)  # these three from the start of its prefill on
     policy: DraftPolicy | None = field(default=None, init=False)
     reused: int = field(default=0, init=False)  # rows that a cache already had
@@ -76,6 +76,11 @@ class Request:
     def has_frames(self) -> bool:
         """Whether its videos and images are still to be encoded."""
         return bool(self.layout.end) and not self.prefix.is_built
+
+    @property
+    def read_seconds(self) -> float:
+        """How long it has waited for frames in all, while it is waiting."""
+        return self.monitor.seconds("read") + self.monitor.now() - self.waits_since
 
     @property
     def rows_to_prefill(self) -> int:

@@ -1,16 +1,15 @@
 """Which requests run in a step, and which wait."""
 
-import time
+import weakref
 from collections import deque
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from parallelvlm.engine.request import Request
 from parallelvlm.kernels.plan import MAX_ROWS
 
 MAX_RUNNING = MAX_ROWS  # each needs a row in every pass
 OVERTAKING_TURNS = 15  # at most, for each one of the oldest prompt, whose chunks are larger
-SLOW_READ_SECONDS = 0.5  # later videos wait this long for an earlier one's frames, so that few are under way at once
+SLOW_READ_SECONDS = 0.5  # later videos wait this long in all for an earlier one's frames, so that few are begun
 
 
 class Schedule(NamedTuple):
@@ -26,7 +25,7 @@ class Scheduler:
         self._max_rows, self._spare_rows, self._in_lockstep = max_rows, spare_rows, in_lockstep
         self.waiting: deque[Request] = deque()  # any thread may append to this
         self.running: list[Request] = []
-        self._overtakers: list[int] = []  # by id, who had each turn since the oldest prompt's last
+        self._overtakers: list[weakref.ref[Request]] = []  # who had each turn since the oldest prompt's last
 
     def cancelled(self) -> list[Request]:
         return [request for request in (*self.running, *self.waiting.copy()) if request.is_cancelled]
@@ -39,10 +38,6 @@ class Scheduler:
 
     def any_decoding(self) -> bool:
         return not self._in_lockstep and any(request.is_decoding for request in self.running)
-
-    def reads(self) -> list[Future[Any]]:
-        """Those that prefills are waiting for."""
-        return [request.read for request in self.running if request.read]
 
     def schedule(self) -> Schedule:
         while self.waiting and (self.waiting[0] in self.running or self._has_room_for(self.waiting[0])):
@@ -68,10 +63,10 @@ class Scheduler:
             for request in by_length
             if 2 * request.rows_to_prefill < oldest.rows_to_prefill or request.has_frames < oldest.has_frames
         ]
-        has_ended = bool(self._overtakers) and self._overtakers[-1] not in map(id, ready)
+        has_ended = bool(self._overtakers) and self._overtakers[-1]() not in ready
         overtakes = shorter and not has_ended and len(self._overtakers) < OVERTAKING_TURNS
         first = shorter[0] if overtakes else oldest
-        self._overtakers = [*self._overtakers, id(first)] if overtakes else []
+        self._overtakers = [*self._overtakers, weakref.ref(first)] if overtakes else []
         texts = [request for request in by_length if not request.has_frames and request is not first]
         return [first] if first.has_frames else [first, *texts]
 
@@ -83,8 +78,8 @@ class Scheduler:
                 continue
             if request.has_frames:
                 building.add(request.prefix)
-            if request.read and not (request.read.done() or self._in_lockstep):
-                videos_wait |= time.monotonic() < request.read_since + SLOW_READ_SECONDS
+            if request.reader and not (request.reader.is_ready or self._in_lockstep):
+                videos_wait |= request.read_seconds < SLOW_READ_SECONDS
             elif not (videos_wait and request.has_frames and not request.prefill):
                 ready.append(request)
         return ready

@@ -1,8 +1,7 @@
 """From a prompt's layout to its embeddings: frames are read, looked up in the frame cache, and encoded."""
 
-import threading
 from collections.abc import Callable, Generator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -11,11 +10,11 @@ from torch import Tensor
 
 from parallelvlm.models.families import Inputs
 from parallelvlm.models.layout import Medium, PromptLayout
+from parallelvlm.models.read_ahead import ReadAhead
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.lru import LruCache
 from parallelvlm.runtime.prompt import TEXT, Prompt
 from parallelvlm.stats import Monitor, Progress, Span
-from parallelvlm.video.cancelling import cancelled_by
 from parallelvlm.vision.frame_cache import EncodedFrame, FrameCache
 from parallelvlm.vision.pausing import with_pauses
 from parallelvlm.vision.tower import Tower
@@ -23,10 +22,9 @@ from parallelvlm.vision.tower import Tower
 # A CPU is fastest when one frame's activations stay in its cache; a GPU needs several to be kept busy.
 FRAMES_AT_ONCE = {"cpu": 1, "other": 8}
 TOKENS_AT_ONCE = 8192  # fewer frames if they are large, which bounds the tower's activations
-STOP_SECONDS = 0.05  # a reader that takes longer to stop, as on a stalled disk, is left to end by itself
 Missing = tuple[list[int], Inputs]  # the frames of a batch that have to be encoded, and their pixels
-# After a chunk of work: a report, nothing, or a read that the next chunk would have to wait for.
-Pause = Progress | Future[Any] | None
+# After a chunk of work: a report, nothing, or a reader that the next chunk may have to wait for.
+Pause = Progress | ReadAhead[Any] | None
 Encoding = Generator[Pause, None, Prompt]
 
 
@@ -65,29 +63,21 @@ class PromptEncoder:
             step = max(1, min(step, TOKENS_AT_ONCE // (medium.grid[1] * medium.grid[2])))
         batches = [frames[first : first + step] for first in range(0, len(frames), step)]
         cache = FrameCache(medium.frame_key, self._shared, len(frames))
-        stop = threading.Event()
 
         def read(batch: list[int]) -> tuple[Missing, float]:
-            with monitor.span("reader", "read"), cancelled_by(stop):
+            with monitor.span("reader", "read"):
                 missing = cache.missing(batch)
                 return (missing, medium.pixels(missing) if missing else {}), monitor.now()
 
-        if not batches:
-            return
-        reader = ThreadPoolExecutor(1, "parallelvlm-reader")
-        upcoming = reader.submit(read, batches[0])
-        try:
-            for batch, following in zip(batches, [*batches[1:], []], strict=True):
+        with closing(ReadAhead([partial(read, batch) for batch in batches])) as reader:
+            reader.start()
+            for batch in batches:
                 needed_at = monitor.now()
-                yield upcoming
-                (missing, pixels), read_at = upcoming.result()
+                yield reader
+                (missing, pixels), read_at = reader.take()
                 monitor.timeline.append(Span(self._lane, "read", needed_at, max(needed_at, read_at)))
-                upcoming = reader.submit(read, following) if following else upcoming
                 yield from monitor.timed(self._lane, "vision", self._fill(medium, batch, missing, pixels, cache))
                 yield before._replace(done=before.done + medium.pictures_of(batch[-1]).stop)
-        finally:
-            stop.set()
-            reader.shutdown(wait=bool(wait([upcoming], STOP_SECONDS).done))
 
     def _fill(
         self, medium: Medium, batch: list[int], missing: list[int], pixels: Inputs, cache: FrameCache

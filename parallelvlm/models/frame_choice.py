@@ -40,7 +40,7 @@ class ChosenVideo:
     asked: FrameOptions
     family: Family
     follows_rule: bool  # the model's own, since no count was asked for
-    origin: Hashable  # with `asked` and `reduction`, it tells the frames from any others. None if only reading can
+    origin: Hashable  # with the other fields, it tells the frames from any others. None if only reading can
     reduction: Reduction = Reduction()  # noqa: RUF009 - a tuple
 
     def __len__(self) -> int:
@@ -48,7 +48,7 @@ class ChosenVideo:
 
     @property
     def identity(self) -> Hashable:
-        return self.origin and (self.origin, self.asked, self.reduction)
+        return self.origin and (self.origin, self.asked, self.follows_rule, self.reduction)
 
     @property
     def seconds(self) -> float:

@@ -1,5 +1,6 @@
 """A request's messages as the decoder takes them. Its videos and images are counted before any is decoded."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
@@ -13,6 +14,7 @@ from parallelvlm.server.options import ServerOptions
 from parallelvlm.server.protocol import ChatRequest, ImagePart, Text, Url, VideoPart
 from parallelvlm.video.load import declared_pixels
 from parallelvlm.video.source import Source
+from parallelvlm.video.stills import declared_size
 
 MAX_PICTURE_PIXELS = 1 << 28  # in all of a request's images. A few bytes of PNG can declare a hundred million
 FRAME_LIST = "data:video/jpeg;base64,"  # vLLM's form: the frames follow, with commas between them
@@ -103,17 +105,24 @@ class Media:
 
     def _picture(self, where: str, source: Any) -> Any:
         file = resolve_source(where, source)
-        self._pixels += declared_pixels(Source(file))
+        self._count_pixels(where, declared_pixels(Source(file)))
+        return file
+
+    def _count_pixels(self, where: str, pixels: int) -> None:
+        self._pixels += pixels
         if self._pixels > MAX_PICTURE_PIXELS:
             raise ApiError(400, f"with {where}, the images are over the limit of {MAX_PICTURE_PIXELS:,} pixels", where)
-        return file
 
     def _videos(self, chooser: FrameChooser) -> dict[str, ChosenVideo]:
         """If no count was asked for, the videos share the frames that the limit leaves, the shortest first."""
+        sources = {
+            where: Source(resolve_source(where, self._sources.pop(where)), is_fixed=True) for where in self._files
+        }
+        for where, source in sources.items():
+            self._count_pixels(where, math.prod(declared_size(source) or [0]))  # a picture is decoded as it is opened
         videos = {}
-        for where in self._files:
+        for where, source in sources.items():
             max_pixels = pixels_for(_address(self._parts[where]).detail, self._frame_options.max_pixels)
-            source = Source(resolve_source(where, self._sources.pop(where)), is_fixed=True)
             videos[where] = chooser.choose(source, replace(self._frame_options, max_pixels=max_pixels))
         for done, where in enumerate(sorted(videos, key=lambda where: len(videos[where]))):
             if not self._frame_options.sets_count:

@@ -139,7 +139,7 @@ class ChatRequest(Part):
     structured_outputs: StructuredOutputs | None = None
     cache_salt: str | None = None
     prompt_cache_key: str | None = None
-    user: str | None = None
+    user: str | int | None = None
     safety_identifier: str | None = None  # OpenAI's newer name for `user`
 
     @model_validator(mode="before")
@@ -168,7 +168,9 @@ class ChatRequest(Part):
     def cache_scope(self) -> str | None:
         """Requests share work only if they agree in all of these, or reuse would tell one of another's prompt."""
         names = [self.cache_salt, self.prompt_cache_key, self.user, self.safety_identifier]
-        return hashlib.sha256(json.dumps(names).encode()).hexdigest() if any(names) else None
+        return (
+            hashlib.sha256(json.dumps(names).encode()).hexdigest() if any(name is not None for name in names) else None
+        )
 
     def generation(self, choice: int, token_limit: int) -> dict[str, Any]:
         """The decoder's options for one of the `n` answers. What the request leaves out is the checkpoint's."""

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, BinaryIO, TypeAlias
 
 import av
@@ -11,6 +11,7 @@ from av.container import InputContainer
 from parallelvlm.cores import usable_cores
 from parallelvlm.errors import VideoError
 from parallelvlm.video.cancelling import check_cancelled
+from parallelvlm.video.interrupts import interrupts_outside
 from parallelvlm.video.limits import MAX_FRAME_PIXELS
 from parallelvlm.video.mjpeg import BareFrames, is_mjpeg
 from parallelvlm.video.source import Source
@@ -48,12 +49,14 @@ def why_unreadable(source: Source) -> VideoError:
 def open_container(source: Source) -> Iterator[InputContainer]:
     # FFmpeg gets bytes and no name: it would take "12:30.mp4" for an address. With no protocol
     # allowed, a playlist or a concat script cannot make it open anything else.
-    with source.open() as file:
+    with source.open() as file, ExitStack() as stack:
         bare = is_mjpeg(file)
         file.seek(0)
+        given = BareFrames(file) if bare else _Nameless(file)
+        stack.enter_context(interrupts_outside(given))
         try:
             container = av.open(
-                BareFrames(file) if bare else _Nameless(file),
+                given,
                 "r",
                 format="mjpeg" if bare else None,
                 options=DECODER_OPTIONS,

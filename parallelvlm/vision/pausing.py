@@ -5,7 +5,6 @@ The tower runs the model's own `forward`, which cannot yield. So it gets a threa
 
 import threading
 from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -24,25 +23,33 @@ def pause(*_: object) -> None:
 def with_pauses(function: Callable[[], Result]) -> Generator[None, None, Result]:
     """Runs `function`, and yields each time that it calls `pause`. Closing the generator stops it there."""
     has_paused, may_resume = SimpleQueue[bool](), SimpleQueue[bool]()
+    outcome: SimpleQueue[Result | BaseException] = SimpleQueue()
 
     def hand_back() -> None:
         has_paused.put(True)
         if not may_resume.get():
             raise Cancelled("the request has ended")
 
-    def run() -> Result:
+    def run() -> None:
         _thread.hand_back = hand_back
         try:
-            return function()
+            outcome.put(function())
+        except BaseException as error:
+            outcome.put(error)
         finally:
             has_paused.put(False)
 
-    with ThreadPoolExecutor(1, "parallelvlm-tower") as thread:
-        try:
-            job = thread.submit(run)
-            while has_paused.get():
-                yield
-                may_resume.put(True)
-        finally:
-            may_resume.put(False)
-        return job.result()
+    # Not an executor, whose locks Ctrl-C can leave held.
+    thread = threading.Thread(target=run, name="parallelvlm-tower", daemon=True)
+    try:
+        thread.start()
+        while has_paused.get():
+            yield
+            may_resume.put(True)
+    finally:
+        may_resume.put(False)
+        if thread.is_alive():
+            thread.join()
+    if isinstance(result := outcome.get(), BaseException):
+        raise result
+    return result
