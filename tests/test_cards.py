@@ -68,6 +68,7 @@ def test_qwens_tower_makes_a_call_for_each_size_of_window(checkpoint, video, mon
     attend = windows.scaled_dot_product_attention
     monkeypatch.setattr(windows, "scaled_dot_product_attention", lambda *x, **y: calls.append(1) or attend(*x, **y))
     inputs = stock.inputs(video, "Why?")
+    stock.model(**inputs, output_hidden_states=True)  # for which transformers leaves hooks of its own
     with AttentionCalls() as theirs:
         wanted = stock.generate(inputs, max_new_tokens=1)
     monkeypatch.setattr("parallelvlm.models.encoding.FRAMES_AT_ONCE", {"cpu": 32})

@@ -39,7 +39,7 @@ def _parts(layer: Any) -> Parts | None:
     return None
 
 
-def _is_untouched(module: nn.Module) -> bool:
+def is_untouched(module: nn.Module) -> bool:
     """transformers hooks attention only to record its weights, which nothing here asks for."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     return "forward" not in vars(module) and all(
@@ -74,7 +74,7 @@ class Int8Forward:
             type(parts.activation).__name__ in activations
             and packer.backend.fits_head(parts.attention.head_dim)
             and all(is_plain_linear(linear) for group in parts.projections for linear in group)
-            and all(_is_untouched(part) for part in layer.modules() if part is not layer)
+            and all(is_untouched(part) for part in layer.modules() if part is not layer)
         )
 
     def __call__(

@@ -12,6 +12,7 @@ from types import MethodType
 from typing import Any, NoReturn
 
 import torch
+from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -19,7 +20,7 @@ from parallelvlm.runtime import ops
 from parallelvlm.runtime.hooks import has_callers_forward
 from parallelvlm.runtime.packing import PackedLinear, Packer, is_plain, is_plain_linear
 from parallelvlm.runtime.placement import device_of
-from parallelvlm.vision.int8 import Int8Forward
+from parallelvlm.vision.int8 import Int8Forward, is_untouched
 from parallelvlm.vision.overflow import OverflowGuard, can_overflow
 from parallelvlm.vision.pausing import pause
 from parallelvlm.vision.windows import WindowedAttention
@@ -63,7 +64,7 @@ def _is_foreign(module: nn.Module) -> bool:
 
 
 def _on_pytorch(module: Any) -> nn.Module:
-    if WindowedAttention.replaces(module) and is_plain(module):
+    if WindowedAttention.replaces(module) and is_untouched(module):
         return WindowedAttention(module)
     if _is_foreign(module) or not any(map(WindowedAttention.replaces, module.modules())):
         return module  # type: ignore[no-any-return]
@@ -138,7 +139,9 @@ def _on_kernels(module: Any, packer: Packer) -> nn.Module:
 
 class Tower:
     def __init__(self, model: Any, packer: Packer | None) -> None:
-        self.model = _widen(_shadow(model.base_model)) if packer else _shadow(model.base_model)
+        with align_module_device(model.base_model):  # LLaVA's newline is its own parameter, and may be offloaded
+            self.model = _shadow(model.base_model)
+        self.model = _widen(self.model) if packer else self.model
         embedding = model.get_input_embeddings()
         self._device, self._dtype = device_of(embedding), torch.float32 if packer else embedding.weight.dtype
         self.parameters, self._packed = 0, packer is not None
