@@ -27,6 +27,10 @@ class Bitstream:
         self._carried.clear()
         return self._read(data)
 
+    def is_bare_picture(self, data: memoryview) -> bool:
+        """True if a glance shows that the packet has no header. Most have none, and a long file has millions."""
+        return False
+
     def missing_headers(self) -> tuple[bytes, ...]:
         """What to put before the packet that was last read, for a decoder that has not seen the earlier ones."""
         if len(self._carried) == len(self._headers):

@@ -4,7 +4,8 @@ import math
 import re
 import struct
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import BinaryIO
 
 import av
@@ -25,20 +26,29 @@ ASF_SIZE = re.compile(rb"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11.{32}(.{8})", re.DOTALL
 class Reach:
     """How far the packets of all streams go."""
 
-    seconds: float = -math.inf
     count: int = 0
     byte: int = 0
     is_cut: bool = False  # in mid-packet
+    _ticks: dict[int, int] = field(default_factory=dict)  # by stream. Asking each packet for its time base is slow
+    _tick_seconds: dict[int, Fraction | None] = field(default_factory=dict)
+
+    @property
+    def seconds(self) -> float:
+        ends = (float(tick * base) for stream, tick in self._ticks.items() if (base := self._tick_seconds[stream]))
+        return max(ends, default=-math.inf)
 
     def add(self, container: InputContainer, packet: Packet, tick: int | None) -> bool:
         """Returns whether the packet is whole."""
-        self.is_cut = packet.is_corrupt and is_last(container, packet)
-        if self.is_cut:
+        if packet.is_corrupt and is_last(container, packet):
+            self.is_cut = True
             return False
-        self.count += 1
         self.byte = max(self.byte, (packet.pos or 0) + packet.size)
-        if tick is not None and (base := packet.time_base):
-            self.seconds = max(self.seconds, (tick + (packet.duration or 0)) * base.numerator / base.denominator)
+        if tick is not None:
+            stream, end = packet.stream_index, tick + (packet.duration or 0)
+            if stream not in self._ticks:
+                self._ticks[stream], self._tick_seconds[stream] = end, packet.time_base
+            elif end > self._ticks[stream]:
+                self._ticks[stream] = end
         return True
 
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from parallelvlm.errors import VideoError
 from parallelvlm.video.clock import Clock
-from parallelvlm.video.container import decode, open_container, packets, tick_of, why_unreadable
+from parallelvlm.video.container import Packet, decode, open_container, packets, tick_of, why_unreadable
 from parallelvlm.video.ending import CUT_OFF_SECONDS, Reach, held_until
 from parallelvlm.video.keyframes import Keyframes
 from parallelvlm.video.limits import check_animation, check_frame
@@ -92,11 +92,19 @@ class _Tally:
 
 
 def _scan(container: InputContainer, tallies: dict[int, _Tally]) -> Reach:
-    reach = Reach()
+    reach, last_of_others = Reach(), dict[int, Packet]()
     for packet in packets(container):
-        tick = tick_of(packet)
-        if packet.size and reach.add(container, packet, tick) and (tally := tallies.get(packet.stream_index)):
+        if not packet.size:
+            continue
+        reach.count += 1
+        if (
+            tally := tallies.get(packet.stream_index)
+        ) is None:  # sound has more packets than video, and only its end counts
+            last_of_others[packet.stream_index] = packet
+        elif reach.add(container, packet, tick := tick_of(packet)):
             tally.add(packet, tick)
+    for packet in last_of_others.values():
+        reach.add(container, packet, tick_of(packet))
     return reach
 
 

@@ -15,7 +15,7 @@ from parallelvlm.video.nal import H264, Hevc
 
 BITSTREAMS = {"h264": H264, "hevc": Hevc, "mpeg1video": Mpeg2, "mpeg2video": Mpeg2, "mpeg4": Mpeg4, "mjpeg": Jpeg}
 LASTING_SIDE_DATA: Final = ("new_extradata", "palette")  # a container sends these with one packet, for all that follow
-HAS_SIDE_DATA = hasattr(av.Packet, "has_sidedata")  # not in PyAV 15, which lmms-eval needs
+HAS_SIDE_DATA = hasattr(av.Packet, "iter_sidedata")  # not in PyAV 15, which lmms-eval needs
 
 
 class BadSeek(Exception):
@@ -47,13 +47,16 @@ class Keyframes:
 
     def add(self, packet: Packet, tick: int | None) -> bool:
         """Returns whether the packet is one."""
-        for kind in LASTING_SIDE_DATA if HAS_SIDE_DATA else ():
-            if packet.has_sidedata(kind):
-                self._side_data[kind] = packet.get_sidedata(kind)
+        for side_data in packet.iter_sidedata() if HAS_SIDE_DATA else ():
+            if (kind := side_data.data_type) in LASTING_SIDE_DATA:
+                self._side_data[kind] = side_data
                 if kind == "new_extradata":
-                    self._bitstream.restart(bytes(self._side_data[kind]))
-        is_keyframe = self._bitstream.read(memoryview(packet)) and packet.is_keyframe
-        self.all_flagged &= packet.is_keyframe
+                    self._bitstream.restart(bytes(side_data))
+        data, is_flagged = memoryview(packet), packet.is_keyframe
+        self.all_flagged &= is_flagged
+        if not is_flagged and self._bitstream.is_bare_picture(data):
+            return False
+        is_keyframe = self._bitstream.read(data) and is_flagged
         if is_keyframe and tick is not None and not packet.is_discard:
             self._append(packet, tick)
         return is_keyframe

@@ -52,6 +52,11 @@ class _NalStream(Bitstream):
         if len(extradata) > self.LENGTH_SIZE_AT and not extradata.startswith((START_CODE, LONG_START_CODE)):
             self._length_size = (extradata[self.LENGTH_SIZE_AT] & 3) + 1
 
+    def is_bare_picture(self, data: memoryview) -> bool:
+        lead = self._length_size
+        is_one_unit = 0 < lead < len(data) and lead + int.from_bytes(data[:lead], "big") == len(data)
+        return is_one_unit and data[lead] in self.SLICE_BYTES
+
     def _units(self, data: memoryview) -> Iterator[memoryview]:
         self._has_start_codes = not self._length_size or data[:4] == LONG_START_CODE
         if self._has_start_codes:
