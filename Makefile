@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard kernels/cpu/*.[ch] kernels/cpu/int8/*.[ch])
 
-.PHONY: ask demo serve test lint lmms-eval
+.PHONY: ask demo serve test lint lmms-eval dflash
 
 # make ask ARGS='clip.mp4 "What happens?"'
 ask: $(VENV)/.installed
@@ -30,6 +30,10 @@ lmms-eval: $(VENV)/.installed
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$(echo $(VENV)/lmms-eval/lib/python*/site-packages)/parallelvlm.pth"
 	$(VENV)/lmms-eval/bin/python -m pip install 'lmms-eval>=0.7' 'filelock<4'
+
+# The tests compare the block drafter with its authors' package, which pins its dependencies and so is kept apart.
+dflash: | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --upgrade --target $(VENV)/dflash dflash==0.1.0
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -59,7 +59,7 @@ def _check(arguments: argparse.Namespace) -> list[str]:
 
 
 def _save(name: str, text: str) -> None:
-    from parallelvlm.storage import write_text, writing
+    from parallelvlm.system.storage import write_text, writing
 
     path = Path(name).resolve()  # a link stays a link
     if path.exists() and not path.is_file():  # a pipe or a device is written to, and not replaced

@@ -21,7 +21,7 @@ from parallelvlm.eval.sets.own import read_own, read_plain_columns
 from parallelvlm.eval.sets.sample import Benchmark, Sample, as_descriptions
 from parallelvlm.eval.sets.standard import STANDARD
 from parallelvlm.options import DraftOptions, FrameOptions, RedundancyOptions, check_integer
-from parallelvlm.tables import Span
+from parallelvlm.system.tables import Span
 
 if TYPE_CHECKING:
     from parallelvlm.eval.evaluate import Evaluator

@@ -25,7 +25,6 @@ from parallelvlm.errors import OptionError
 from parallelvlm.eval import machine
 from parallelvlm.eval.methods import stock_inputs
 from parallelvlm.eval.tables import machine_line, table
-from parallelvlm.messages import Conversation
 from parallelvlm.models.loading import Checkpoint
 from parallelvlm.models.template import first_turn
 from parallelvlm.options import (
@@ -37,8 +36,9 @@ from parallelvlm.options import (
     MemoryOptions,
     RedundancyOptions,
 )
-from parallelvlm.session import VideoSession
-from parallelvlm.stats import Monitor
+from parallelvlm.prompts.messages import Conversation
+from parallelvlm.prompts.session import VideoSession
+from parallelvlm.system.monitor import Monitor
 
 CPU = torch.device("cpu")
 

@@ -12,7 +12,7 @@ from parallelvlm.eval.sets.sample import Sample
 from parallelvlm.models.hub import Repository
 from parallelvlm.resuming.digests import Digests, VideoVersion
 from parallelvlm.resuming.record import RunRecord, exclusive
-from parallelvlm.storage import append_json, check_fields, read_json_lines, reading
+from parallelvlm.system.storage import append_json, check_fields, read_json_lines, reading
 
 FORMAT_VERSION = 1
 OUTPUTS = ("summary.json", "samples.jsonl", "table.md", "plots.png", "captions.jsonl")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from parallelvlm import Answer, Video, VideoSpecDecoder
+from parallelvlm.answer import Span
 from parallelvlm.console import arguments as shared
 from parallelvlm.draft_models import kind_of
 from parallelvlm.errors import OptionError
@@ -19,7 +20,6 @@ from parallelvlm.models.pairs import known_drafter
 from parallelvlm.models.template import video_metadata
 from parallelvlm.options import HubOptions, WeightOptions
 from parallelvlm.runtime import ops
-from parallelvlm.stats import Span
 
 LOOKUP_TOKENS = 3  # for stock prompt lookup, where every further row costs a CPU dearly
 Inputs = Mapping[str, Any]

@@ -10,7 +10,7 @@ from parallelvlm.eval.scoring.markdown import markdown
 from parallelvlm.eval.scoring.plots import plot
 from parallelvlm.eval.scoring.summary import method_summary, sample_record
 from parallelvlm.eval.sets.sample import Benchmark
-from parallelvlm.storage import write_json, write_text
+from parallelvlm.system.storage import write_json, write_text
 
 Record = dict[str, Any]
 

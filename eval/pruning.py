@@ -21,7 +21,7 @@ from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype
 from parallelvlm.options import DEFAULT_MODEL, QUESTION, SELECTORS
 from parallelvlm.runtime.prompt import Prompt, text_positions
 from parallelvlm.runtime.stack import Recorder, run_to_end
-from parallelvlm.stats import Monitor
+from parallelvlm.system.monitor import Monitor
 
 RATIOS = (0.05, 0.1, 0.25, 0.5)
 QUARTERS = 4

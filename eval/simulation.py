@@ -30,7 +30,7 @@ from parallelvlm.options import DraftOptions, GenerationOptions
 from parallelvlm.runtime.cache import KVCache
 from parallelvlm.runtime.placement import Ranks
 from parallelvlm.runtime.prompt import text_positions
-from parallelvlm.stats import Monitor
+from parallelvlm.system.monitor import Monitor
 
 PASS_SECONDS, STEP_SECONDS, PAPER_AGREEMENT = 0.420, 0.047, 0.87  # LLaVA-OneVision 72B and 7B
 PACE = 0.25  # of real time

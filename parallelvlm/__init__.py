@@ -3,9 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from parallelvlm.answer import Answer, Logprob, Progress, Stats
 from parallelvlm.errors import Cancelled, ParallelVLMError, VideoError
 from parallelvlm.locating.shapes import Location
-from parallelvlm.stats import Answer, Logprob, Progress, Stats
 
 if TYPE_CHECKING:
     from parallelvlm.chat import Chat

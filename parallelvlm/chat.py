@@ -7,17 +7,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, overload
 
+from parallelvlm.answer import Answer, OnProgress
 from parallelvlm.engine.call import Call, run
 from parallelvlm.engine.prefix import Tail
 from parallelvlm.engine.request import Request
 from parallelvlm.errors import OptionError, ParallelVLMError
-from parallelvlm.history import Turn, as_record
 from parallelvlm.models.template import first_turn
 from parallelvlm.options import GenerationOptions, check_text
-from parallelvlm.session import VideoSession
-from parallelvlm.stats import Answer, Monitor, OnProgress
-from parallelvlm.storage import write_json
+from parallelvlm.prompts.history import Turn, as_record
+from parallelvlm.prompts.session import VideoSession
 from parallelvlm.stream import Stream
+from parallelvlm.system.monitor import Monitor
+from parallelvlm.system.storage import write_json
 
 
 class Chat:

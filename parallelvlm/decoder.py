@@ -8,16 +8,15 @@ from typing import Any, Literal, overload
 
 import torch
 
+from parallelvlm.answer import Answer, OnProgress
 from parallelvlm.chat import Chat
 from parallelvlm.draft_models import DraftModels, open_draft_models
 from parallelvlm.engine.call import Call, run, run_together
 from parallelvlm.engine.core import Engine
 from parallelvlm.engine.request import Request
 from parallelvlm.errors import OptionError, ParallelVLMError
-from parallelvlm.history import History, read_history
 from parallelvlm.locating.locator import head_for, locate
 from parallelvlm.locating.shapes import Location, ShapeOptions
-from parallelvlm.messages import Conversation, with_defaults
 from parallelvlm.models import Vlm
 from parallelvlm.models.frame_choice import FrameChooser, even_frames
 from parallelvlm.models.loading import Checkpoint, DeviceMap, choose_device, choose_dtype
@@ -35,9 +34,11 @@ from parallelvlm.options import (
     check_choice,
     check_text,
 )
-from parallelvlm.session import VideoSession
-from parallelvlm.stats import Answer, Monitor, OnProgress
+from parallelvlm.prompts.history import History, read_history
+from parallelvlm.prompts.messages import Conversation, with_defaults
+from parallelvlm.prompts.session import VideoSession
 from parallelvlm.stream import Stream
+from parallelvlm.system.monitor import Monitor
 from parallelvlm.video import Reindexed, Video
 from parallelvlm.video.load import AnyVideo
 

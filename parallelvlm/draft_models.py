@@ -19,8 +19,8 @@ from parallelvlm.models import Vlm
 from parallelvlm.models.families import family_of
 from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype, local_tokenizer
 from parallelvlm.models.pairs import check_pair, known_drafter
-from parallelvlm.storage import read_json, reading
-from parallelvlm.user_cache import trained_drafters
+from parallelvlm.system.storage import read_json, reading
+from parallelvlm.system.user_cache import trained_drafters
 
 
 class DraftModels(NamedTuple):

@@ -8,9 +8,9 @@ from contextvars import copy_context
 from itertools import chain
 from typing import NamedTuple
 
+from parallelvlm.answer import Answer, Logprob
 from parallelvlm.engine.call import Call
 from parallelvlm.errors import ParallelVLMError
-from parallelvlm.stats import Answer, Logprob
 
 
 class _Pieces(chain):  # type: ignore[type-arg]

@@ -14,10 +14,11 @@ os.environ.update(GRADIO_ANALYTICS_ENABLED="False", HF_HUB_DISABLE_TELEMETRY="1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported, which transformers may do
 
-import tiny
 from hypothesis import HealthCheck, settings
 
 from parallelvlm import VideoSpecDecoder, load_video
+
+from support import tiny
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -4,11 +4,12 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import tiny
 import torch
 
 from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder, load_video
 from parallelvlm.vision.tower import Tower
+
+from support import tiny
 
 LONG = {"max_new_tokens": 12, "min_new_tokens": 12}
 QUESTIONS = ["What happens?", "And then?", "Why?"]

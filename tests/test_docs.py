@@ -6,13 +6,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from browsing import service_for
-from serving import serving
-from test_lora import adapted, lora
 
 from parallelvlm import VideoSpecDecoder
 from parallelvlm.demos import page as demo_page
 from parallelvlm.options import DEFAULT_MODEL
+
+from support.adapters import adapted, lora
+from support.browsing import service_for
+from support.serving import serving
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-import tiny
 import transformers as hf
 
 from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder
@@ -13,6 +12,8 @@ from parallelvlm.errors import LONGEST_QUOTE, first_line
 from parallelvlm.models.loading import Checkpoint
 from parallelvlm.video import VideoFile
 from parallelvlm.vision.tower import Tower
+
+from support import tiny
 
 
 @pytest.fixture(scope="module")

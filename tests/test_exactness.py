@@ -3,12 +3,13 @@
 import copy
 
 import pytest
-import tiny
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder, load_video
+
+from support import tiny
 
 QUESTION = "What happens?"
 LONG = {"max_new_tokens": 40, "min_new_tokens": 40}
@@ -46,12 +47,12 @@ def test_gaps_are_those_of_stock_logits(decoder, stock, video):
 def test_every_drafter_on_every_back_end(stock, clip, expected, drafter, kernels, monkeypatch):
     monkeypatch.setenv("PARALLELVLM_KERNELS", kernels)
     small = stock.folder if drafter in ("auto", "small") else None
-    answer = VideoSpecDecoder.from_pretrained(stock.folder, drafter, small, 0.5, "cpu").generate(
-        clip, QUESTION, **EIGHT
-    )
+    size = None if drafter == "auto" else 3  # so that the clock has no say in whether it drafts
+    decoder = VideoSpecDecoder.from_pretrained(stock.folder, drafter, small, 0.5, "cpu", draft_size=size)
+    answer = decoder.generate(clip, QUESTION, **EIGHT)
     assert answer.token_ids == expected
     assert (answer.stats.backend == "pytorch") == (kernels == "pytorch")
-    assert drafter in ("auto", answer.stats.drafter)
+    assert drafter == "auto" or answer.stats.drafted_tokens > 0
 
 
 def test_a_drafter_that_is_always_right(always_right, clip, expected):

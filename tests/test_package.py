@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -114,3 +115,8 @@ def test_every_import_is_declared_for_those_who_run_it():
         if missing := imported_distributions(path) - declared:
             undeclared[name] = missing
     assert undeclared == {}
+
+
+def test_no_test_module_imports_another():
+    pattern = re.compile(r"^\s*(?:from|import) (?:\w+\.)*test_\w+", re.MULTILINE)
+    assert [path.name for path in (ROOT / "tests").rglob("*.py") if pattern.search(path.read_text("utf-8"))] == []

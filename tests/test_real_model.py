@@ -1,11 +1,12 @@
 """The default model, which is downloaded on the first run."""
 
 import pytest
-import tiny
 
 from parallelvlm import VideoSpecDecoder, load_video
 from parallelvlm.options import DEFAULT_MODEL, DRAFTERS
 from parallelvlm.video.render import sample_clip
+
+from support import tiny
 
 pytestmark = pytest.mark.real_model
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from parallelvlm.storage import replacing
+from parallelvlm.system.storage import replacing
 
 PANELS = {
     "accuracy": "accuracy",

@@ -9,7 +9,7 @@ from string import ascii_lowercase
 from typing import NamedTuple
 
 from parallelvlm.errors import OptionError
-from parallelvlm.tables import SPAN_NAMES, Row, check_columns, column_names, find_columns, squeezed
+from parallelvlm.system.tables import SPAN_NAMES, Row, check_columns, column_names, find_columns, squeezed
 
 REQUIRED = ("video", "question")
 OTHER_NAMES = {

@@ -14,7 +14,7 @@ from typing import Any
 
 from parallelvlm.errors import OptionError, ParallelVLMError, first_line
 from parallelvlm.eval.sets.tar import unpack
-from parallelvlm.tables import read_rows
+from parallelvlm.system.tables import read_rows
 
 TABLE_KINDS = (".parquet", ".json", ".jsonl")
 

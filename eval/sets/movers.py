@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from parallelvlm.storage import write_bytes, write_text
+from parallelvlm.system.storage import write_bytes, write_text
 from parallelvlm.video.render import HEIGHT, WIDTH, Mover, shapes_clip
 
 COLOURS = ("red", "green", "blue", "yellow", "purple", "black")

@@ -23,7 +23,7 @@ from parallelvlm.eval.sets.sample import (
     unlettered,
 )
 from parallelvlm.options import check_text
-from parallelvlm.tables import Row, cell_path, cell_span, cell_text, read_rows
+from parallelvlm.system.tables import Row, cell_path, cell_span, cell_text, read_rows
 
 NUMBER = re.compile(r"\d{1,4}(?:\.0+)?")  # a data frame writes 2.0 in a column that has a blank
 PLAIN_COLUMNS = Columns({"options": "options", "answer": "answer"})

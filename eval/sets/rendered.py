@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from parallelvlm.eval.sets.sample import DIRECTLY, LETTERS, Benchmark, Sample, lettered
-from parallelvlm.storage import write_bytes
+from parallelvlm.system.storage import write_bytes
 from parallelvlm.video.render import Mover, shapes_clip
 
 COLOURS = ("red", "green", "blue", "yellow")

@@ -7,7 +7,7 @@ from itertools import dropwhile
 from pathlib import Path
 from string import ascii_uppercase
 
-from parallelvlm.tables import Span
+from parallelvlm.system.tables import Span
 
 LETTERS = ascii_uppercase
 DIRECTLY = "Answer with the option's letter from the given choices directly."

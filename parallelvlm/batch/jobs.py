@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from parallelvlm.errors import OptionError, ParallelVLMError
-from parallelvlm.folders import list_videos
 from parallelvlm.options import FrameOptions
+from parallelvlm.system.folders import list_videos
 
 MAX_WINDOWS = 100_000  # in one video
 Span = tuple[float, float]

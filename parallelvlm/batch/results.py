@@ -12,11 +12,11 @@ from filelock import FileLock
 
 from parallelvlm.batch.jobs import Job
 from parallelvlm.errors import OptionError
-from parallelvlm.folders import is_sidecar
 from parallelvlm.models.hub import Repository
 from parallelvlm.resuming.digests import Digests, VideoVersion
 from parallelvlm.resuming.record import RunRecord, exclusive
-from parallelvlm.storage import append_json, read_json_lines, write_text, writing
+from parallelvlm.system.folders import is_sidecar
+from parallelvlm.system.storage import append_json, read_json_lines, write_text, writing
 
 FORMAT_VERSION = 2  # version 1 has no `video_sha256` in its lines, and no `model_files` in its settings
 FIELDS: dict[str, Any] = {"video": str, "start": int | float | None, "end": int | float | None}

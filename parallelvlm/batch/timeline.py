@@ -8,7 +8,7 @@ from typing import NamedTuple
 from parallelvlm.batch.jobs import Job
 from parallelvlm.batch.results import Line
 from parallelvlm.errors import printable
-from parallelvlm.storage import replacing
+from parallelvlm.system.storage import replacing
 
 BEST_STRETCHES = 5  # of each video
 PLOTTED_VIDEOS = 12

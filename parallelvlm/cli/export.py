@@ -21,7 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
     from parallelvlm.drafting.block.config import is_block_config
     from parallelvlm.locating.head import is_head_config
     from parallelvlm.models.hub import Repository
-    from parallelvlm.storage import read_json
+    from parallelvlm.system.storage import read_json
 
     source = arguments.drafter or str(BUNDLED)
     config = Path(source, "config.json")

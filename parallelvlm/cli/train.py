@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from parallelvlm.console import arguments as shared
 from parallelvlm.console.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError
-from parallelvlm.folders import list_videos
 from parallelvlm.options import check_number
+from parallelvlm.system.folders import list_videos
+from parallelvlm.system.user_cache import drafter_folder
 from parallelvlm.training.manifest import read_manifest
 from parallelvlm.training.recipe import DataRecipe, NetworkRecipe, ShapeRecipe
-from parallelvlm.user_cache import drafter_folder
 
 if TYPE_CHECKING:
     from parallelvlm.models import Vlm
@@ -71,7 +71,7 @@ def _start(arguments: argparse.Namespace) -> tuple["Checkpoint", "Vlm", Any]:
         raise OptionError(f"{out} holds a model that training would overwrite; give another --out")
     from parallelvlm.locating.head import is_head_config
     from parallelvlm.models.loading import choose_dtype
-    from parallelvlm.storage import read_json
+    from parallelvlm.system.storage import read_json
 
     repair = "delete it and run the same command again, which writes it anew"
     if config.exists() and is_head_config(read_json(config, repair)) != bool(arguments.shapes):

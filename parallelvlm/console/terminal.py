@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from parallelvlm.answer import Answer, Progress, Stats
 from parallelvlm.errors import printable
 from parallelvlm.locating.shapes import Location
-from parallelvlm.stats import Answer, Progress, Stats
 
 if TYPE_CHECKING:
     from parallelvlm import Stream

@@ -13,7 +13,7 @@ from parallelvlm.drafting.history import AnswerHistory
 from parallelvlm.models import PromptLayout, Vlm
 from parallelvlm.runtime.cache import KVCache
 from parallelvlm.runtime.memory import Need
-from parallelvlm.stats import Monitor
+from parallelvlm.system.monitor import Monitor
 
 if TYPE_CHECKING:
     from parallelvlm.drafting.device import DeviceDraft

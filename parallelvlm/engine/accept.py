@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from parallelvlm.answer import Logprob
 from parallelvlm.drafting import Draft
 from parallelvlm.engine.device_sampling import Pick
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.finite import NonFiniteLogits
-from parallelvlm.stats import Logprob
 
 
 class Picker(Protocol):

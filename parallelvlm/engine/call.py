@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from inspect import iscoroutinefunction
 
+from parallelvlm.answer import Answer, Logprob, OnProgress, Progress, Stats
 from parallelvlm.engine.accept import Verdict
 from parallelvlm.engine.core import Engine
 from parallelvlm.engine.detokenizer import Detokenizer
 from parallelvlm.engine.request import Request
 from parallelvlm.errors import Cancelled, OptionError, memory_advice
-from parallelvlm.stats import Answer, Logprob, OnProgress, Progress, Stats
 from parallelvlm.video import Reindexed
 
 WHAT_TO_LOWER = "lower num_frames, max_pixels, max_new_tokens or prefill_cache_mb"

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parallelvlm.answer import Progress, Span
 from parallelvlm.drafting import DeviceDraft, Draft
 from parallelvlm.drafting.registry import DrafterRegistry
 from parallelvlm.engine.accept import Verdict, accept
@@ -30,7 +31,6 @@ from parallelvlm.models import Vlm
 from parallelvlm.options import MAX_DRAFT_SIZE, DraftOptions, GenerationOptions, MemoryOptions
 from parallelvlm.runtime.placement import free_bytes
 from parallelvlm.runtime.stack import TextStack, run_to_end
-from parallelvlm.stats import Progress, Span
 
 # Between two passes, a prefill begins no new chunk after this long. It is several passes' time, since otherwise each
 # answer would end before the next video is encoded, and no pass would be shared.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from parallelvlm.answer import Progress
 from parallelvlm.drafting import DraftContext
 from parallelvlm.drafting.chain import PrefillTimes
 from parallelvlm.drafting.history import AnswerHistory
@@ -20,7 +21,6 @@ from parallelvlm.runtime import ops
 from parallelvlm.runtime.lru import LruCache
 from parallelvlm.runtime.prompt import TEXT
 from parallelvlm.runtime.stack import Chunks
-from parallelvlm.stats import Progress
 from parallelvlm.vision.redundancy import efficient_video_sampling
 
 Prefill = Generator[Pause, None, Tensor]  # returns the logits after the prompt

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from parallelvlm.answer import Progress
 from parallelvlm.drafting import DeviceDraft, Draft, Listener
 from parallelvlm.drafting.costs import RowBudget
 from parallelvlm.drafting.policy import DraftPolicy
@@ -21,7 +22,7 @@ from parallelvlm.models.encoding import Pause
 from parallelvlm.models.read_ahead import ReadAhead
 from parallelvlm.options import RedundancyOptions
 from parallelvlm.runtime.cache import KVCache
-from parallelvlm.stats import Monitor, Progress
+from parallelvlm.system.monitor import Monitor
 
 
 class Proposer(Protocol):

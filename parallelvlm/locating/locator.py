@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from parallelvlm.answer import OnProgress, Stats
 from parallelvlm.engine.call import Call, run
 from parallelvlm.errors import OptionError, ParallelVLMError
 from parallelvlm.locating.features import HeadFeatures
@@ -11,8 +12,8 @@ from parallelvlm.locating.notation import notation_of, question_for
 from parallelvlm.locating.shapes import Location, ShapeOptions
 from parallelvlm.models.template import first_turn
 from parallelvlm.options import GenerationOptions
-from parallelvlm.session import VideoSession
-from parallelvlm.stats import Monitor, OnProgress, Stats
+from parallelvlm.prompts.session import VideoSession
+from parallelvlm.system.monitor import Monitor
 
 
 def head_for(head: ShapeHead | None, options: ShapeOptions) -> ShapeHead | None:

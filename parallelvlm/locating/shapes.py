@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from parallelvlm.answer import Stats
 from parallelvlm.errors import OptionError
 from parallelvlm.options import check_choice, check_integer, check_number
-from parallelvlm.stats import Stats
 
 SHAPES = ("box", "path")
 MAX_POINTS = 100

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parallelvlm.answer import Progress, Span
 from parallelvlm.models.families import Inputs
 from parallelvlm.models.layout import Medium, PromptLayout
 from parallelvlm.models.read_ahead import ReadAhead
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.lru import LruCache
 from parallelvlm.runtime.prompt import TEXT, Prompt
-from parallelvlm.stats import Monitor, Progress, Span
+from parallelvlm.system.monitor import Monitor
 from parallelvlm.vision.frame_cache import EncodedFrame, FrameCache
 from parallelvlm.vision.pausing import with_pauses
 from parallelvlm.vision.tower import Tower

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from parallelvlm.storage import reading
+from parallelvlm.system.storage import reading
 
 REPAIR = "correct it, or copy or download it again"
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")

@@ -26,7 +26,7 @@ from parallelvlm.errors import (
     system_reason,
 )
 from parallelvlm.options import HubOptions
-from parallelvlm.storage import read_json
+from parallelvlm.system.storage import read_json
 
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.txt")
 JSON_FILES = (

@@ -15,7 +15,7 @@ from parallelvlm.models.added_tokens import added_ids, resize_vocabulary, saved_
 from parallelvlm.models.families import Family
 from parallelvlm.models.hub import REPAIR, Repository
 from parallelvlm.models.renaming import current_name
-from parallelvlm.storage import read_json
+from parallelvlm.system.storage import read_json
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 MISFIT = ".*(missing|unexpected) adapter keys"  # peft only warns, and the model would answer as if it had no adapter

@@ -26,7 +26,7 @@ from parallelvlm.runtime.lru import LruCache
 from parallelvlm.runtime.placement import ModelLock, Ranks, device_of
 from parallelvlm.runtime.prompt import TEXT
 from parallelvlm.runtime.stack import TextStack, run_to_end
-from parallelvlm.stats import Monitor
+from parallelvlm.system.monitor import Monitor
 from parallelvlm.video import Video, VideoFile
 from parallelvlm.video.limits import Size
 from parallelvlm.vision.tower import Tower

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from parallelvlm.errors import ParallelVLMError
-from parallelvlm.storage import append_json
+from parallelvlm.system.storage import append_json
 
 # A file's times are coarse, by two seconds on FAT. A second write within one tick would leave them as they are.
 TICK_SECONDS = 2

@@ -6,7 +6,7 @@ from pathlib import Path
 from parallelvlm.errors import ParallelVLMError, first_line
 from parallelvlm.models.hub import REPAIR, Repository
 from parallelvlm.models.loading import Checkpoint
-from parallelvlm.storage import reading
+from parallelvlm.system.storage import reading
 
 # In the order that transformers looks for them.
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")

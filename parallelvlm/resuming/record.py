@@ -12,7 +12,7 @@ from parallelvlm.errors import ParallelVLMError
 from parallelvlm.models.hub import Repository
 from parallelvlm.resuming.digests import Digests
 from parallelvlm.resuming.model_files import model_files
-from parallelvlm.storage import check_settings, read_record, reading, write_json, writing
+from parallelvlm.system.storage import check_settings, read_record, reading, write_json, writing
 
 Record = dict[str, Any]
 NAMES_SHOWN = 3

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from parallelvlm.cores import usable_cores
 from parallelvlm.errors import first_line
 from parallelvlm.kernels.cpu import CpuBackend
 from parallelvlm.kernels.cpu.int8 import Int8Backend
@@ -19,6 +18,7 @@ from parallelvlm.runtime.layers import PackedLayer
 from parallelvlm.runtime.packing import Packer, is_plain_linear
 from parallelvlm.runtime.placement import Ranks
 from parallelvlm.runtime.stack import TextStack
+from parallelvlm.system.cores import usable_cores
 
 
 def _choice() -> str:

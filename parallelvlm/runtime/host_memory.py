@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-from parallelvlm.cores import control_groups
+from parallelvlm.system.cores import control_groups
 
 
 class Names(NamedTuple):

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from parallelvlm.messages import MAX_MEDIA, pixels_for, resolve_source, with_defaults
 from parallelvlm.models.frame_choice import ChosenVideo, FrameChooser
 from parallelvlm.options import FrameOptions
+from parallelvlm.prompts.messages import MAX_MEDIA, pixels_for, resolve_source, with_defaults
 from parallelvlm.server.errors import ApiError
 from parallelvlm.server.fetch import Fetcher, local_file
 from parallelvlm.server.options import ServerOptions

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from parallelvlm.messages import MAX_MESSAGES
+from parallelvlm.prompts.messages import MAX_MESSAGES
 from parallelvlm.server.errors import ApiError
 from parallelvlm.server.json_limits import check_structure
 

@@ -9,7 +9,7 @@ from parallelvlm.drafting import Draft
 from parallelvlm.engine.request import Request
 from parallelvlm.engine.sampling import Sampler
 from parallelvlm.models import PromptLayout
-from parallelvlm.stats import Monitor
+from parallelvlm.system.monitor import Monitor
 
 TOP_TOKENS = 16
 

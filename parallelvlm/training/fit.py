@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from parallelvlm.storage import read_tensors, reading, write_tensors
+from parallelvlm.system.storage import read_tensors, reading, write_tensors
 
 WARM_UP = 0.04
 # Over the learning rate. A codebook's row is updated only when its token comes up, and the relay joins trained weights.

@@ -11,7 +11,7 @@ from parallelvlm.models.loading import Checkpoint
 from parallelvlm.resuming.digests import Digests
 from parallelvlm.resuming.model_files import models_of
 from parallelvlm.resuming.record import RunRecord
-from parallelvlm.storage import reading, write_text
+from parallelvlm.system.storage import reading, write_text
 from parallelvlm.training.records import recorded_state
 
 FORMAT_VERSION = 1

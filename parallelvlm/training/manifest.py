@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 from parallelvlm.errors import OptionError
 from parallelvlm.locating.shapes import BOX, MAX_POINTS, SHAPES, Point, Shape
 from parallelvlm.options import check_text
-from parallelvlm.tables import SPAN_NAMES, Row, cell_path, cell_span, cell_text, check_columns, find_columns, read_rows
+from parallelvlm.system.tables import (
+    SPAN_NAMES,
+    Row,
+    cell_path,
+    cell_span,
+    cell_text,
+    check_columns,
+    find_columns,
+    read_rows,
+)
 
 REQUIRED = ("video", "query")
 OTHER_NAMES = dict.fromkeys(SHAPES, ()) | SPAN_NAMES  # not bbox, which is often a corner and a size

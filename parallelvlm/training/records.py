@@ -6,7 +6,7 @@ from typing import Any
 from parallelvlm.drafting.block.checkpoint import same_weights, signature
 from parallelvlm.errors import ParallelVLMError
 from parallelvlm.models import Vlm
-from parallelvlm.storage import check_settings, read_record, reading, write_json
+from parallelvlm.system.storage import check_settings, read_record, reading, write_json
 
 FORMAT_VERSION = 1  # of a run's folder
 WEIGHTS = "fit.safetensors"  # in its state, with the optimiser's moments

@@ -10,7 +10,7 @@ from parallelvlm.drafting.block.model import Rejection
 from parallelvlm.models import Vlm
 from parallelvlm.runtime.prompt import TEXT, text_positions
 from parallelvlm.runtime.stack import Recorder, run_to_end
-from parallelvlm.stats import Monitor
+from parallelvlm.system.monitor import Monitor
 from parallelvlm.training import questions
 from parallelvlm.training.learner import Learner
 from parallelvlm.training.shards import Example

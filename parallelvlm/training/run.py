@@ -17,7 +17,7 @@ from parallelvlm.drafting.block.model import BlockModel
 from parallelvlm.errors import ParallelVLMError, VideoError
 from parallelvlm.models import Vlm
 from parallelvlm.runtime import ops
-from parallelvlm.storage import write_json
+from parallelvlm.system.storage import write_json
 from parallelvlm.training.acceptance import TREE_SIZE, block_proposer, lookup_proposer, tokens_per_pass
 from parallelvlm.training.budget import Budget
 from parallelvlm.training.fit import Fit, Losses, drive, has_fast_bfloat16

@@ -18,7 +18,7 @@ from parallelvlm.engine.sampling import Sampler
 from parallelvlm.models import Vlm
 from parallelvlm.options import DraftOptions, FrameOptions, GenerationOptions, MemoryOptions
 from parallelvlm.runtime.prompt import TEXT
-from parallelvlm.stats import Monitor
+from parallelvlm.system.monitor import Monitor
 from parallelvlm.training import prompts, questions, rendered
 from parallelvlm.training.answers import Reply
 from parallelvlm.training.shards import write_shard

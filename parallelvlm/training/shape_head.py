@@ -20,7 +20,7 @@ from parallelvlm.locating.network import DIGITS, VALUES, ShapeNetwork
 from parallelvlm.locating.scores import distance, iou
 from parallelvlm.locating.shapes import BOX, Shape
 from parallelvlm.models import Vlm
-from parallelvlm.storage import write_json
+from parallelvlm.system.storage import write_json
 from parallelvlm.training import records
 from parallelvlm.training.fit import Fit, drive
 from parallelvlm.training.learner import HEAD_SIZE

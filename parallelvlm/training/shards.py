@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from parallelvlm.drafting.pruning import evenly
-from parallelvlm.storage import read_tensors, reading, write_tensors
+from parallelvlm.system.storage import read_tensors, reading, write_tensors
 from parallelvlm.training.answers import Reply
 
 FORMAT_VERSION = 1

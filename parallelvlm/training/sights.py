@@ -22,8 +22,8 @@ from parallelvlm.models import Vlm
 from parallelvlm.models.template import first_turn
 from parallelvlm.options import DraftOptions, GenerationOptions, MemoryOptions
 from parallelvlm.resuming.digests import Digests
-from parallelvlm.stats import Monitor
-from parallelvlm.storage import read_tensors, reading, write_tensors
+from parallelvlm.system.monitor import Monitor
+from parallelvlm.system.storage import read_tensors, reading, write_tensors
 from parallelvlm.training import inputs
 from parallelvlm.training.manifest import Clip, Label
 from parallelvlm.training.recipe import ShapeRecipe

@@ -9,7 +9,7 @@ from parallelvlm.engine.core import Engine
 from parallelvlm.engine.request import Request
 from parallelvlm.models import Vlm
 from parallelvlm.options import DraftOptions, GenerationOptions, MemoryOptions
-from parallelvlm.stats import Monitor
+from parallelvlm.system.monitor import Monitor
 from parallelvlm.training import questions
 from parallelvlm.training.shards import Example
 from parallelvlm.video import Video

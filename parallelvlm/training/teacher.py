@@ -12,9 +12,9 @@ from tqdm import tqdm
 
 from parallelvlm.drafting.block.context import tap_layers
 from parallelvlm.errors import ParallelVLMError, VideoError
-from parallelvlm.folders import list_files, list_videos
 from parallelvlm.models import Vlm
 from parallelvlm.resuming.digests import quick_digest
+from parallelvlm.system.folders import list_files, list_videos
 from parallelvlm.training.budget import Budget, Pace
 from parallelvlm.training.inputs import SceneVideos
 from parallelvlm.training.recipe import DataRecipe

@@ -8,8 +8,8 @@ from typing import Any, BinaryIO, TypeAlias
 import av
 from av.container import InputContainer
 
-from parallelvlm.cores import usable_cores
 from parallelvlm.errors import VideoError
+from parallelvlm.system.cores import usable_cores
 from parallelvlm.video.cancelling import check_cancelled
 from parallelvlm.video.interrupts import interrupts_outside
 from parallelvlm.video.limits import MAX_FRAME_PIXELS

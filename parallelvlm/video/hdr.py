@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from parallelvlm.cores import usable_cores
+from parallelvlm.system.cores import usable_cores
 
 PQ, HLG = 16, 18  # transfer characteristics, as ITU-T H.273 numbers them
 BT709_PRIMARIES = 1

@@ -21,7 +21,7 @@ from parallelvlm.errors import ParallelVLMError, first_line
 from parallelvlm.models.hub import Repository
 from parallelvlm.runtime.backends import cpu_backend
 from parallelvlm.runtime.stack import TextStack
-from parallelvlm.storage import read_json, reading, replacing, write_tensors
+from parallelvlm.system.storage import read_json, reading, replacing, write_tensors
 
 BUNDLED = Path(__file__).with_name("bundled")
 VOCABULARY = f"{OURS}.vocabulary"

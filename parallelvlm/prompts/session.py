@@ -1,0 +1,182 @@
+"""The videos and images that are being asked about, and requests about them."""
+
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from parallelvlm.answer import OnProgress
+from parallelvlm.engine.call import Call
+from parallelvlm.engine.core import Engine
+from parallelvlm.engine.request import Request
+from parallelvlm.errors import OptionError
+from parallelvlm.models import PromptLayout
+from parallelvlm.models.frame_choice import ChosenVideo, PromptMedia
+from parallelvlm.models.frame_source import FrameSource
+from parallelvlm.models.template import Message, PromptImage
+from parallelvlm.options import GenerationOptions, RedundancyOptions
+from parallelvlm.prompts.messages import Conversation, ImagePart
+from parallelvlm.system.monitor import Monitor
+from parallelvlm.video import Reindexed, VideoFile
+from parallelvlm.video.load import read_picture
+from parallelvlm.vision.frame_cache import frame_key
+from parallelvlm.vision.redundancy import changing_frames
+
+MARKUP = 32  # tokens: more than a template puts around a frame or a piece of text
+SAFETY = 1.25  # for a tokenizer that needs more for that
+LaidOut = tuple[list[int], PromptLayout]
+
+
+class OpenVideo:
+    """The chosen frames of one video. Those of a file on disk are read only when they are needed."""
+
+    def __init__(self, engine: Engine, chosen: ChosenVideo, must_fit: bool, salt: str | None) -> None:
+        """With `must_fit`, frames that the context has no room for are refused before they are read."""
+        self._engine, self._must_fit, self._salt = engine, must_fit, salt
+        self._file = chosen if isinstance(chosen.video, VideoFile) else None  # a caller's frames are not held
+        self.identity: Hashable = chosen.identity
+        known = engine.prefixes.frame_sources.get((salt, self.identity))
+        self.frames = known if known and known.is_loaded else engine.target.frame_source(chosen.video, chosen.shape)
+
+    def settle(self) -> None:
+        """Once its size is final, it takes what it cannot read later."""
+        source = self._file.video.source if self._file and isinstance(self._file.video, VideoFile) else None
+        if not source or source.is_array or not isinstance(source.place, Path):
+            self.load()  # a caller may well write the next frames to the same place
+        if not self.identity:
+            frames = self.frames
+            times = (*frames.timestamps, *frames.frame_times, frames.duration)
+            self.identity = (frame_key(frames.pictures, frames.size), times)
+        self._engine.prefixes.frame_sources.setdefault((self._salt, self.identity), self.frames)
+
+    def load(self) -> FrameSource:
+        """Reads the frames now, after which their file or array may change or go away."""
+        if self._must_fit and not self.frames.is_loaded:
+            self._engine.target.template.check_fit(self.frames, "?", None)
+        try:
+            self.frames.load()
+        except Reindexed:
+            self.start_over()
+            self.load()
+        return self.frames
+
+    def start_over(self) -> None:
+        """A damaged file had other frames than it promised."""
+        if self._file and not self.frames.is_loaded:
+            self.frames = self._engine.target.frame_source(self._file.video, self._file.shape)
+            if self.identity:
+                self._engine.prefixes.frame_sources[self._salt, self.identity] = self.frames
+
+
+class VideoSession:
+    """The media of a conversation. Requests that it makes share a prefix with any others on the same media."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        conversation: Conversation,
+        redundancy: RedundancyOptions,
+        prompt: Sequence[Message],
+        salt: str | None = None,
+    ) -> None:
+        """`prompt` is the longest that is known to be coming. Only sessions with the same `salt` share any work."""
+        if redundancy.lossy and (len(conversation.videos) != 1 or conversation.images):
+            raise OptionError(f"{redundancy.lossy[0]} needs a prompt with exactly one video, and no image")
+        self.engine, self._redundancy, self._salt, self._holds_prefix = engine, redundancy, salt, False
+        chooser = engine.target.chooser
+        must_fit = not redundancy.skip_static  # else there is no telling yet how many frames the prompt will have
+
+        videos = [chooser.choose(source, options) for source, options in conversation.videos]
+        media = PromptMedia(videos, [self._read_image(part) for part in conversation.images])
+        if conversation.max_visual_tokens:
+            media = chooser.within_budget(prompt, media, conversation.max_visual_tokens)
+        self._videos = [OpenVideo(engine, video, must_fit, salt) for video in media.videos]
+        self._images = media.images
+        if must_fit and not self._surely_fits(prompt):
+            fitted = chooser.fitted(prompt, media, engine.longest_prompt)
+            if fitted is not media:
+                self._videos = [OpenVideo(engine, video, must_fit, salt) for video in fitted.videos]
+        for video in self._videos:
+            video.settle()
+
+        own = object() if engine.target.hooks else None  # a hook may do something else for the next call
+        contents = (*(video.identity for video in self._videos), *(image.key for image in self._images))
+        self._identity = (own, salt, redundancy, contents)
+
+    def _read_image(self, part: ImagePart) -> PromptImage:
+        max_pixels = part.options.max_pixels
+        picture = read_picture(part.source, max_pixels)
+        if max_pixels and part.is_low_detail:
+            max_pixels = min(max_pixels, self.engine.target.family.frame_pixels)
+        return PromptImage(picture, max_pixels)
+
+    def _surely_fits(self, prompt: Sequence[Message]) -> bool:
+        """By a bound on its tokens. Counting them would double the wait for a question about a cached video."""
+        family, sources = self.engine.target.family, [video.frames for video in self._videos]
+        bound = sum(len(part.get("text", "").encode()) + MARKUP for message in prompt for part in message["content"])
+        for source in sources:
+            frames = -(-len(source.timestamps) // family.pictures_per_frame)
+            bound += frames * (family.frame_tokens(source.model_size) + MARKUP)
+        return not self._images and SAFETY * bound < min(family.context, self.engine.longest_prompt(bound))
+
+    def load(self) -> list[FrameSource]:
+        return [video.load() for video in self._videos]
+
+    def hold_prefix(self) -> None:
+        """From its next request on, the prefix stays for as long as this object does, whatever the cache's bound."""
+        self._holds_prefix = True
+
+    @cached_property
+    def _changing_frames(self) -> list[int]:
+        return changing_frames(self.load()[0].pictures, self.engine.target.family.pictures_per_frame)
+
+    def lay_out(self, messages: Sequence[Message], monitor: Monitor) -> LaidOut:
+        target = self.engine.target
+        with monitor.span("target", "read"):
+            if self._redundancy.skip_static:
+                ids, layout = target.lay_out_some(messages, self.load()[0], self._changing_frames)
+            else:
+                ids, layout = target.lay_out(messages, [video.frames for video in self._videos], self._images)
+        if self._salt is not None:
+            layout = replace(layout, media=[medium.scoped(self._salt) for medium in layout.media])
+        return ids, layout
+
+    def request(self, ids: list[int], layout: PromptLayout, options: GenerationOptions, monitor: Monitor) -> Request:
+        """Checks the options against the prompt. `ids` are those of `lay_out`, with any text after them."""
+        sampler = self.engine.sampler(ids, options)
+        key = (self._identity, self.engine.adapter_state, layout.ids[: layout.end].numpy().tobytes())
+        if self._holds_prefix:
+            weakref.finalize(self, self.engine.prefixes.release, key, user := object())
+            self.engine.prefixes.acquire(key, user)
+            self._holds_prefix = False
+        return Request(layout, ids, sampler, sampler, monitor, key, self._redundancy)
+
+    def calls(
+        self,
+        messages: Sequence[Message],
+        options: Sequence[GenerationOptions],
+        monitor: Monitor,
+        on_progress: OnProgress | None = None,
+        later_ids: Sequence[int] = (),
+    ) -> list[Call]:
+        """An answer to `messages`, or to `later_ids` after them, for each of the options. They share one layout."""
+
+        def request(laid_out: LaidOut, own: GenerationOptions, monitor: Monitor) -> Request:
+            ids, layout = laid_out
+            return self.request([*ids, *later_ids], layout, own, monitor)
+
+        def remake(own: GenerationOptions, monitor: Monitor) -> Request:
+            self.start_over()
+            return request(self.lay_out(messages, monitor), own, monitor)
+
+        laid_out = self.lay_out(messages, monitor)
+        monitors = [monitor, *(Monitor() for _ in options[1:])]
+        return [
+            Call(self.engine, request(laid_out, *each), on_progress, partial(remake, *each))
+            for each in zip(options, monitors, strict=True)
+        ]
+
+    def start_over(self) -> None:
+        for video in self._videos:
+            video.start_over()

@@ -1,0 +1,171 @@
+import io
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from parallelvlm import VideoSpecDecoder, load_video
+from parallelvlm.cli import main
+from parallelvlm.engine.detokenizer import Detokenizer
+from parallelvlm.eval import real_sizes
+from parallelvlm.video import track
+
+from support import tiny
+
+STATS = """drafter prompt_tokens visual_tokens kept_visual_tokens new_tokens target_passes drafted_tokens
+accepted_tokens read_seconds vision_seconds prefill_seconds decode_seconds total_seconds"""
+
+
+@pytest.fixture
+def run(smol, capsys):
+    def command(name, *arguments):
+        status = main([name, *map(str, arguments), "--model", str(smol), "--max-new-tokens", "12"])
+        return status, *capsys.readouterr()
+
+    return command
+
+
+def test_ask_prints_the_answer_and_one_line_of_figures(run, smol, clip, video):
+    stock = tiny.load_stock(smol)
+    wanted = stock.answer(video, "Why?", max_new_tokens=12)
+    status, out, err = run("ask", clip, "Why?")
+    assert (status, out) == (0, stock.tokenizer.decode(wanted, skip_special_tokens=True).lstrip() + "\n")
+    assert "encoding frames: 8/8" in err
+    assert "tokens/s" in err.splitlines()[-1]
+    record = json.loads(run("ask", clip, "Why?", "--json", "--drafter", "small", "--draft-model", smol)[1])
+    assert (list(record), record["token_ids"]) == (
+        ["text", "token_ids", "finish_reason", "frame_times", "stats"],
+        wanted,
+    )
+    assert record["stats"].keys() >= set(STATS.split())
+
+
+def test_ask_alone_answers_about_the_sample(run):
+    status, out, err = run("ask", "--json")
+    assert (status, json.loads(out)["stats"]["visual_tokens"], "red ball" in err) == (0, 8 * 16, True)
+
+
+def test_a_known_pair_gets_a_hint(checkpoint, tmp_path, clip, capsys):
+    (tmp_path / "Qwen2.5-VL-7B-Instruct").symlink_to(checkpoint("qwen2_5"))
+    assert main(["ask", str(clip), "--model", str(tmp_path / "Qwen2.5-VL-7B-Instruct"), "--max-new-tokens", "1"]) == 0
+    assert "hint: --draft-model Qwen/Qwen2.5-VL-3B-Instruct" in capsys.readouterr().err
+
+
+def test_chat_answers_each_line(run, smol, clip, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Why?\n\nAnd then?\n"))
+    chat = VideoSpecDecoder.from_pretrained(smol).chat(clip)
+    wanted = [chat.ask(question, max_new_tokens=12).token_ids for question in ("Why?", "And then?")]
+    assert [json.loads(line)["token_ids"] for line in run("chat", clip, "--json")[1].splitlines()] == wanted
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--help",
+        "ask missing.mp4 Why",
+        "ask --top-p 2",
+        "chat --keep-ratio 2",
+        "ask --drafter big",
+        "bench --methods fast",
+        "train --videos missing --out missing",
+    ],
+)
+def test_help_and_mistakes_need_no_slow_import(arguments, tmp_path):
+    code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules or 'transformers' in sys.modules))"
+    code += "; from parallelvlm.cli import main; sys.exit(main())"
+    done = subprocess.run(
+        [sys.executable, "-c", code, *arguments.split()], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert done.stdout.endswith("False\n")
+    assert (done.returncode, len(done.stderr.splitlines())) == ((0, 0) if arguments == "--help" else (2, 1))
+
+
+def test_bench_compares_every_method(run, smol, clip, tmp_path):
+    files = ["--json", tmp_path / "report.json", "--timeline", tmp_path / "trace.json"]
+    status, out, err = run("bench", clip, "--draft-model", smol, "--no-memory", "--repeats", 2, *files)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (status, "leaving out block" in err) == (0, True)
+    assert report["methods"].keys() >= {"stock", "stock-lookup", "none", "lookup", "self", "small", "auto"}
+    assert all(f"| {name} " in out for name in [*report["methods"], "stock-bf16", "auto-fast"])
+    assert all(
+        row["equal_runs"] == 2 for name, row in report["methods"].items() if name not in ("stock-bf16", "auto-fast")
+    )
+    stock, ours = report["methods"]["stock"], report["methods"]["none"]
+    assert stock["tokens_per_pass"] == ours["tokens_per_pass"] == 1
+    assert ours["decode_speedup"] == pytest.approx(ours["tokens_per_second"] / stock["tokens_per_second"])
+    assert report["floor"]["seconds"] > 0
+    assert {"torch", "transformers"} <= report["versions"].keys()
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert {(event["tid"], event["name"]) for event in events if event["ph"] == "X"} >= {(2, "prefill"), (3, "prefill")}
+
+
+def test_bench_measures_memory_and_never_overwrites_a_video(run, clip):
+    assert json.loads(run("bench", clip, "--methods", "none", "--json")[1])["methods"]["none"]["peak_memory_gb"] > 0.1
+    assert run("bench", "--json", clip)[0] == 2
+
+
+def test_a_stream_gives_whole_characters(smol):
+    tokenizer, text = tiny.load_stock(smol).tokenizer, " A ball, 球 and 🎾é"
+    ids, pieces = tokenizer.encode(text + "<end_of_utterance>"), Detokenizer(tokenizer)
+    written = [pieces.piece(ids[:count], count == len(ids)) for count in range(1, len(ids) + 1)]
+    assert ("".join(written), "🎾" in written, len(ids) > 12) == (text, True, True)
+
+
+def test_the_synthetic_bench_needs_no_download_and_no_video_library(tmp_path):
+    code = "import sys; sys.modules['av'] = None; from parallelvlm.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", code, "bench", "--synthetic", "tiny", "--json", tmp_path / "report.json"]
+    out = subprocess.check_output(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, text=True)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["checks"]["failed"], len(report["contexts"]), out.count("| projection: ")) == ([], 2, 3)
+    timed = {name.split()[0].strip(",") for name in report["contexts"][1]["seconds"]}
+    assert timed >= {"stock", "plain", "verify", "lookup", "self", "quantized", "small", "block"}
+    assert {"batch of 1, a step", "batch of 32, a step"} <= report["contexts"][1]["seconds"].keys()
+
+
+def test_the_synthetic_bench_fails_on_wrong_logits(monkeypatch, capsys):
+    monkeypatch.setattr("parallelvlm.eval.synthetic.REPEATS", 1)
+    monkeypatch.setattr("parallelvlm.runtime.layers.PackedLayer.__call__", lambda self, hidden, *_: hidden)
+    assert main(["bench", "--synthetic", "tiny", "--device", "cpu"]) == 1
+    assert "FAILED: the logits are off" in capsys.readouterr().out
+
+
+def test_the_frame_options_and_stdin(run, checkpoint, clip):
+    folder, options = checkpoint("qwen2_5"), {"fps": 0.5, "start": "0:02", "end": "9.5", "max_pixels": 2000}
+    decoder = VideoSpecDecoder.from_pretrained(folder)
+    wanted = decoder.generate(load_video(clip, **options), "Why?", max_new_tokens=6)
+    assert (
+        wanted.stats.visual_tokens < decoder.generate(clip, "Why?", num_frames=4, max_new_tokens=1).stats.visual_tokens
+    )
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    command = [
+        sys.executable,
+        "-m",
+        "parallelvlm",
+        "ask",
+        "-",
+        "Why?",
+        "--model",
+        folder,
+        "--max-new-tokens=6",
+        "--json",
+    ]
+    assert (
+        json.loads(subprocess.check_output(command + flags, input=clip.read_bytes()))["token_ids"] == wanted.token_ids
+    )
+    assert run("chat", "-")[0] == 2
+
+
+def test_ask_indexes_a_file_once(run, clip, monkeypatch):
+    calls, index = [], track.index_packets
+    monkeypatch.setattr(track, "index_packets", lambda source: calls.append(source) or index(source))
+    status, out, _ = run("ask", clip, "--json", "--num-frames=3")
+    assert (status, len(calls), json.loads(out)["stats"]["encoded_frames"]) == (0, 1, 3)
+
+
+def test_the_real_sizes_benchmark_runs_from_a_saved_checkpoint(tmp_path):
+    real_sizes.save_checkpoint("tiny", tmp_path)
+    readings = [real_sizes.measure("tiny", tmp_path, method, 196, 3) for method in ("stock", "none", "none-fast")]
+    assert readings[0].run.token_ids == readings[1].run.token_ids
+    assert [reading.run.lossy for reading in readings] == [(), (), ("precision",)]

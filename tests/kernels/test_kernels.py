@@ -1,0 +1,235 @@
+"""Each CPU kernel against its PyTorch reference, for every instruction set that this machine runs."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.functional import gelu, linear, scaled_dot_product_attention, silu
+from transformers import Qwen2Config, Qwen2Model, Qwen3Config, Qwen3Model
+
+from parallelvlm import VideoSpecDecoder
+from parallelvlm.kernels.cpu import CpuBackend, PackedMatrix, library
+from parallelvlm.runtime import ops
+from parallelvlm.runtime.packing import Packer
+from parallelvlm.runtime.prompt import text_positions
+from parallelvlm.runtime.stack import TextStack
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module", params=library.instruction_sets())
+def backend(request):
+    return CpuBackend(request.param)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@settings(max_examples=60)
+@given(
+    rows=st.integers(1, 30) | st.just(700),
+    outputs=st.integers(1, 70),
+    inputs=st.integers(1, 70) | st.just(1100),
+    dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
+    biased=st.booleans(),
+    finish=st.sampled_from(["store", "gelu", "swiglu"]),
+)
+def test_linear(backend, rows, outputs, inputs, dtype, biased, finish):
+    torch.manual_seed(0)
+    weights = [(torch.randn(outputs, inputs) / inputs**0.5).to(dtype).float() for _ in range(2)]
+    biases, x = [torch.randn(outputs) if biased else None, None], torch.randn(rows, inputs) * 3
+    first, second = (linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True))
+    both = torch.cat([first, second], 1)
+    wanted = {"store": both, "gelu": gelu(both, approximate="tanh"), "swiglu": silu(first) * second}[finish]
+    packed = PackedMatrix(backend, weights, biases, gated=finish == "swiglu")
+    torch.testing.assert_close(packed(x, gelu_tanh=finish == "gelu"), wanted, atol=1e-4, rtol=1e-4)
+    as_stored = PackedMatrix(backend, [weight.to(dtype) for weight in weights], biases, gated=finish == "swiglu")
+    assert torch.equal(as_stored(x), packed(x))
+
+
+@pytest.mark.parametrize(
+    ("odd_one", "dtype"), [(1.5, torch.bfloat16), (1 + 2**-10, torch.float16), (1 + 2**-20, torch.float32)]
+)
+def test_packing_changes_no_weight(backend, odd_one, dtype):
+    weight = torch.randint(-100, 100, (45, 37)) / 64
+    weight[-1, -1] = odd_one
+    packed = PackedMatrix(backend, weight.split(20), [None] * 3)
+    assert packed.dtype == dtype
+    assert torch.equal(packed(torch.eye(37)), weight.T)
+
+
+def test_activations_survive_extreme_inputs(backend):
+    x = torch.tensor([[-1e4], [-100.0], [-20.0], [0.0], [20.0], [100.0], [1e4]])
+    one = torch.ones(1, 1)
+    torch.testing.assert_close(PackedMatrix(backend, [one], [None])(x, gelu_tanh=True), gelu(x, approximate="tanh"))
+    torch.testing.assert_close(PackedMatrix(backend, [one, one], [None] * 2, gated=True)(x), silu(x) * x)
+
+
+@settings(max_examples=30)
+@given(st.integers(1, 200), st.integers(1, 300), st.sampled_from([8, 64, 72, 80, 128]), st.sampled_from([1, 3]))
+def test_unmasked_attention(backend, rows, keys, size, group):
+    torch.manual_seed(0)
+    q, k, v = (
+        torch.randn(count, heads, size).transpose(0, 1) for count, heads in [(rows, 2 * group), *[(keys, 2)] * 2]
+    )
+    wanted = scaled_dot_product_attention(q, k, v, scale=0.4, enable_gqa=True).transpose(0, 1)
+    torch.testing.assert_close(backend.attention(q, k, v, 0.4), wanted, atol=2e-5, rtol=1e-4)
+
+
+def stacks(backend, kind, group=3, size=24):
+    """The reference and the fused stack, over the same weights."""
+    torch.manual_seed(0)
+    shape = {"hidden_size": 50, "intermediate_size": 77, "num_hidden_layers": 2, "head_dim": size, "vocab_size": 9}
+    shape |= {"num_attention_heads": 2 * group, "num_key_value_heads": 2}
+    model = Qwen2Model(Qwen2Config(**shape)) if kind == "biases" else Qwen3Model(Qwen3Config(**shape))
+    for weight in model.parameters():
+        weight.data = torch.randn_like(weight) * 0.15 + (weight.ndim == 1)
+    head = torch.nn.Linear(50, 9)
+    return TextStack(model, head, 1), TextStack(model, head, 1, Packer(backend, model, ours=False))
+
+
+@settings(max_examples=40)
+@given(
+    kind=st.sampled_from(["biases", "head norms"]),
+    shape=st.sampled_from([(1, 8), (3, 64), (7, 128), (2, 24)]),
+    context=st.sampled_from([1, 120, 127, 128, 300]),
+    rows=st.integers(1, 50),
+    tail=st.sampled_from([None, 0, 290]),
+    indexed=st.booleans(),
+)
+def test_decoder_layer(backend, kind, shape, context, rows, tail, indexed):
+    results = []
+    for stack in stacks(backend, kind, *shape):
+        torch.manual_seed(1)
+        cache = stack.new_cache(context + rows + 5)
+        stack.forward(torch.randn(context, 50), text_positions(0, context), [cache.segment(context)])
+        view = cache.view(torch.arange(0, context, 2), context + 5) if indexed else cache
+        mask = None
+        if tail is not None:
+            earlier = min(tail, len(view.seen) if indexed else context)
+            own = (torch.rand(rows, rows) < 0.5) | torch.eye(rows, dtype=torch.bool)
+            mask = torch.cat([torch.arange(earlier) // 140 == torch.arange(rows)[:, None] // 20, own], 1)
+        hidden = stack.forward(torch.randn(rows, 50), text_positions(900, rows), [view.segment(rows, mask)])
+        results.append((hidden, cache.layers[1][:, :, view.length - rows : view.length]))
+    assert stack.backend == backend.instruction_set
+    torch.testing.assert_close(*results, atol=5e-4, rtol=1e-3)
+
+
+def test_a_row_does_not_depend_on_its_company_or_the_threads(backend, threads):
+    stack, x = stacks(backend, "head norms")[1], torch.randn(300, 50)
+
+    def in_passes_of(rows, thread_count):
+        threads(thread_count)
+        cache = stack.new_cache(300)
+        return torch.cat(
+            [
+                stack.forward(part, text_positions(cache.length, len(part)), [cache.segment(len(part))])
+                for part in x.split(rows)
+            ]
+        )
+
+    whole = in_passes_of(300, 2)
+    for rows, thread_count in [(1, 1), (5, 2), (13, 5), (300, 3)]:
+        assert torch.equal(in_passes_of(rows, thread_count), whole)
+
+
+@settings(max_examples=25)
+@given(
+    shared=st.sampled_from([0, 100, 128, 300]),
+    requests=st.lists(
+        st.tuples(st.integers(0, 1), st.integers(0, 140), st.integers(1, 7), st.booleans()), min_size=1, max_size=6
+    ),
+    thread_count=st.sampled_from([1, 2, 9]),
+)
+def test_a_request_gets_the_same_bits_in_a_batch_and_on_a_prefix(backend, shared, requests, thread_count):
+    """Each request is on one of two prefixes, with some rows of its own, and a tree or a chain to verify."""
+    reference, stack = stacks(backend, "head norms")
+    videos, caches, wholes, masks = [stack.new_cache(shared + 3) for _ in range(2)], [], [], []
+    for layer in (layer for video in videos for layer in video.layers):
+        layer.normal_()
+    for video, own, rows, is_tree in requests:
+        tail = [torch.randn(2, layer.shape[1], own, layer.shape[3]) for layer in videos[video].layers]
+        caches.append(videos[video].fork(shared, tail))
+        joined = [torch.cat(pair, 2) for pair in zip(videos[video].rows(0, shared), tail, strict=True)]
+        wholes.append(videos[video].fork(0, joined))
+        caches[-1].make_room(rows), wholes[-1].make_room(rows)
+        masks.append((torch.rand(rows, rows) < 0.5) | torch.eye(rows, dtype=torch.bool) if is_tree else None)
+    counts = [rows for _, _, rows, _ in requests]
+    x, positions = torch.randn(sum(counts), 50), torch.randint(999, (1, sum(counts)))
+    segments = [cache.segment(*each) for cache, *each in zip(caches, counts, masks, strict=True)]
+
+    parts = zip(x.split(counts), positions.split(counts, 1), wholes, masks, strict=True)
+    alone = torch.cat([stack.forward(own, at, [cache.segment(len(own), mask)]) for own, at, cache, mask in parts])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "get_num_threads", lambda: thread_count)
+        assert torch.equal(stack.forward(x, positions, segments), alone)
+    torch.testing.assert_close(reference.forward(x, positions, segments), alone, atol=5e-4, rtol=1e-3)
+
+
+def test_rows_past_the_end_of_the_cache_are_refused(backend):
+    stack = stacks(backend, "biases")[1]
+    with pytest.raises(ValueError, match="do not fit"):
+        stack.forward(torch.randn(5, 50), text_positions(0, 5), [stack.new_cache(4).segment(5)])
+
+
+@pytest.mark.parametrize("earlier", [0, 10])
+def test_reference_prefill_allocates_nothing_quadratic(earlier):
+    def largest_allocation(rows):
+        q, k = torch.randn(4, rows, 16), torch.randn(2, rows + earlier, 16)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            ops.attention(q, k, k, 1.0)
+        return max(event.self_cpu_memory_usage for event in profile.events())
+
+    assert largest_allocation(4096) < 5 * largest_allocation(1024)
+
+
+def test_without_the_kernels_the_reference_runs_and_says_so_once(smol, video, monkeypatch):
+    wanted = VideoSpecDecoder.from_pretrained(smol, device="cpu").generate(video, "Why?", max_new_tokens=8)
+    monkeypatch.setattr(library, "EXTENSION_SUFFIXES", [".absent"])
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        answer = VideoSpecDecoder.from_pretrained(smol, "small", smol, device="cpu").generate(
+            video, "Why?", max_new_tokens=8
+        )
+    assert (answer.token_ids, answer.stats.backend) == (wanted.token_ids, "pytorch")
+    assert sum("not compiled" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="about x86 levels")
+def test_a_build_that_the_cpu_lacks_is_never_loaded():
+    code = "from parallelvlm.kernels.cpu import CpuBackend as B; print(B().instruction_set); B('avx512')"
+    environment = os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert done.stdout == "avx2\n"
+    assert "does not have avx512" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("compiler", "flags", "emulator"),
+    [
+        ("aarch64-linux-gnu-gcc", [], ["qemu-aarch64", "-cpu", "cortex-a53"]),
+        ("x86_64-linux-gnu-gcc", ["-mavx2", "-mfma", "-mf16c"], ["qemu-x86_64", "-cpu", "Haswell"]),
+    ],
+    ids=["neon", "avx2"],
+)
+def test_on_the_oldest_cpu_of_a_kind_under_emulation(compiler, flags, emulator, tmp_path):
+    if not (shutil.which(compiler) and shutil.which(emulator[0])):
+        pytest.skip(f"needs {compiler} and {emulator[0]}")
+    sources = [ROOT / "tests/kernels/kernel_check.c", f"-I{ROOT}/kernels/cpu"]
+    subprocess.run(
+        [compiler, "-O2", "-ffp-contract=off", "-static", *flags, *sources, "-lm", "-o", tmp_path / "check"], check=True
+    )
+    assert subprocess.run([*emulator, tmp_path / "check"], capture_output=True, text=True).stdout == "ok\n"
