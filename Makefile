@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+MARKERS ?= not slow
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard kernels/cpu/*.[ch] kernels/cpu/int8/*.[ch])
 
@@ -16,7 +17,7 @@ serve: $(VENV)/.installed-serve
 	@exec $(BIN)/parallelvlm serve $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder -m '$(MARKERS)' $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

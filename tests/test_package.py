@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize("compiler", [True, False], ids=["compiler", "no compiler"])
+@pytest.mark.slow
 def test_a_wheel_works_outside_the_checkout(smol, tmp_path, compiler):
     junk = shutil.ignore_patterns(".*", "*.so", "build", "dist", "*.egg-info", "__pycache__", "*venv*")
     source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=junk)
@@ -50,6 +51,7 @@ sys.exit(pytest.main(sys.argv[1:]))
 """
 
 
+@pytest.mark.slow
 def test_the_gpu_tests_need_no_video_library_demo_or_network():
     """It sets up every test's fixtures, those of `cuda` too, and runs one whole answer."""
 

@@ -103,6 +103,7 @@ main(sys.argv[1:])
 """
 
 
+@pytest.mark.slow
 def test_after_a_kill_two_processes_share_what_is_left(batch, flags, clips):
     arguments = ["batch", "clips", "Why?", *flags, "--window=1"]
     assert subprocess.run([sys.executable, "-c", KILLED, *arguments], capture_output=True).returncode == -9

@@ -113,6 +113,7 @@ def test_a_stream_gives_whole_characters(smol):
     assert ("".join(written), "🎾" in written, len(ids) > 12) == (text, True, True)
 
 
+@pytest.mark.slow
 def test_the_synthetic_bench_needs_no_download_and_no_video_library(tmp_path):
     code = "import sys; sys.modules['av'] = None; from parallelvlm.cli import main; sys.exit(main())"
     command = [sys.executable, "-c", code, "bench", "--synthetic", "tiny", "--json", tmp_path / "report.json"]

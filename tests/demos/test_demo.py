@@ -17,6 +17,8 @@ from parallelvlm.video.render import write_clip
 from support import tiny
 from support.browsing import MARKUP, PHONE, SOME_TEXT, chromium, one_test_of, running_demo, shown, until
 
+pytestmark = pytest.mark.slow
+
 LENGTH = {"max_new_tokens": 24}
 FLAGS = ("--trained-to-locate", "--draft-size=3", "--schedule=sequential")  # else drafting would follow the clock
 COUNT_RECORDED_CHUNKS = """

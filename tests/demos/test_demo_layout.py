@@ -5,6 +5,8 @@ from playwright.sync_api import expect
 
 from support.browsing import PHONE, chromium, one_test_of, running_demo
 
+pytestmark = pytest.mark.slow
+
 # Each visible text and placeholder whose contrast is under WCAG AA's 4.5 to 1. Disabled controls are exempt.
 FAINT_TEXTS = """() => {
     const canvas = new OffscreenCanvas(1, 1).getContext('2d', { willReadFrequently: true });

@@ -11,6 +11,8 @@ from parallelvlm.demos import scripts, visits
 
 from support.browsing import SOME_TEXT, chromium, one_test_of, running_demo, shown, until
 
+pytestmark = pytest.mark.slow
+
 LENGTH = {"max_new_tokens": 24}
 
 

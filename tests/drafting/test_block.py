@@ -335,6 +335,7 @@ for folder in sys.argv[1:]:
 
 
 @pytest.mark.skipif(not DFLASH.exists(), reason="run `make dflash`")
+@pytest.mark.slow
 def test_the_authors_package_gives_the_same_outputs_from_our_export(plain, tmp_path):
     stack = plain._engine.target.stack
     sliding = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 4}

@@ -159,6 +159,7 @@ def test_a_limit_can_be_raised_and_a_mended_video_is_tried_again(command, table,
     assert main(command(out, source=source)) == 2
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_results_of_one(command, unbroken, tmp_path):
     subprocess.run([*TORCHRUN, "-m", "parallelvlm", *command(tmp_path)], env=ON_CPU, check=True, timeout=300)
     assert outcome(tmp_path) == outcome(unbroken)

@@ -17,7 +17,7 @@ from support import sets
 from support.replies import REPLIES
 
 PEER = Path(sys.prefix, "lmms-eval", "bin")
-pytestmark = pytest.mark.skipif(not (PEER / "lmms-eval").exists(), reason="run `make lmms-eval`")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not (PEER / "lmms-eval").exists(), reason="run `make lmms-eval`")]
 
 # It loads the tasks' helpers as lmms-eval itself does, by path.
 ASK_PEER = """

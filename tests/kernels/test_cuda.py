@@ -103,7 +103,7 @@ def test_the_drafter_on_a_card_of_its_own(stock, video, wanted):
 @two_cards
 @pytest.mark.parametrize("drafter", ["lookup", "self"])
 def test_layers_on_two_cards(stock, video, wanted, drafter):
-    from test_large_models import placed
+    from support.devices import placed
 
     decoder = on_card(
         stock,

@@ -107,6 +107,7 @@ HASWELL = ["qemu-x86_64", "-cpu", "Haswell"]
     ],
     ids=["neon_dot", "avx2", "avx_vnni", "avx512", "avx512_vnni"],
 )
+@pytest.mark.slow
 def test_every_build_under_emulation(compiler, emulator, says, tmp_path):
     if compiler[-1].startswith("-DEMULATE") and "avx2" in library.instruction_sets():
         emulator = ["env"]  # the loops are the emulation

@@ -225,6 +225,7 @@ def test_a_build_that_the_cpu_lacks_is_never_loaded():
     ],
     ids=["neon", "avx2"],
 )
+@pytest.mark.slow
 def test_on_the_oldest_cpu_of_a_kind_under_emulation(compiler, flags, emulator, tmp_path):
     if not (shutil.which(compiler) and shutil.which(emulator[0])):
         pytest.skip(f"needs {compiler} and {emulator[0]}")

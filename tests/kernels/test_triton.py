@@ -163,6 +163,7 @@ def test_a_cache_of_more_than_two_billion_elements():
     ("capability", "dtype", "shapes"),
     [(75, "float16", 1), (80, "bfloat16", 2), (89, "bfloat16", 1), (90, "bfloat16", 3), (80, "float32", 1)],
 )
+@pytest.mark.slow
 def test_every_kernel_compiles_with_no_spills(capability, dtype, shapes):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = str(Path(__file__).parents[2])  # a GPU machine runs this from a bare checkout
@@ -196,6 +197,7 @@ def load(monkeypatch):
     return on
 
 
+@pytest.mark.slow
 def test_a_whole_speculative_decode_gives_the_references_tokens(load, stock, video, family, tmp_path):
     options = {"num_frames": 2, "max_new_tokens": 8, "min_new_tokens": 8}
     wanted = load("pytorch", stock.folder).generate(video, "Why?", **options).token_ids

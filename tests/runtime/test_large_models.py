@@ -20,6 +20,7 @@ from support.drafters import random_checkpoint
 LONG = {"max_new_tokens": 10, "min_new_tokens": 10}
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_tokens_of_one_process(checkpoint, clip, tmp_path):
     folders, wanted = [], {}
     for family in tiny.FAMILIES:
@@ -41,6 +42,7 @@ def test_two_ranks_give_the_tokens_of_one_process(checkpoint, clip, tmp_path):
         assert first[str(checkpoint("qwen3", key_heads=2))]["fits the kernels"]
 
 
+@pytest.mark.slow
 def test_under_torchrun_the_command_speaks_once(checkpoint, clip):
     folder = checkpoint("qwen2_5", key_heads=2)
     chat = VideoSpecDecoder.from_pretrained(folder, device="cpu").chat(clip)

@@ -140,6 +140,7 @@ def test_the_demo_offers_the_head_and_bounds_what_it_keeps(smol, head, headed, c
     assert np.ravel(job.location.points) == pytest.approx(np.ravel(wanted), abs=0.002)
 
 
+@pytest.mark.slow
 def test_the_page_draws_the_heads_box_around_the_light(smol, head, headed, tmp_path):
     frames, shapes = scene(100)
     np.save(path := tmp_path / "lights.npy", frames)

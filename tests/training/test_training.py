@@ -113,6 +113,7 @@ def test_the_masked_pass_and_inference_give_the_same_logits(scene, monkeypatch):
         assert model.draft(memory, int(token), 1, own).tokens == [learner.vocabulary[best]]
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_and_resumed_equals_an_unbroken_one(smol, videos, tmp_path, monkeypatch):
     more = "--epochs 1 --relay-steps 3"
     assert main(arguments(smol, videos, tmp_path / "whole", more)) == 0
@@ -176,6 +177,7 @@ def test_answers_in_eight_bits_are_close_to_the_exact_ones(smol, scene, tmp_path
     assert len(read_shard(tmp_path / "scene")) == 8
 
 
+@pytest.mark.slow
 def test_two_processes_train_what_one_does(smol, videos, tmp_path):
     assert main(arguments(smol, videos, tmp_path / "one", "--epochs 1 --batch-size 2")) == 0
     with socket.socket() as probe:
