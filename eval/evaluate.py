@@ -12,7 +12,7 @@ from parallelvlm import Chat, ParallelVLMError, Video, VideoSpecDecoder
 from parallelvlm.errors import first_line
 from parallelvlm.eval.methods import Lineup, Run, run_of
 from parallelvlm.eval.sets.sample import Sample
-from parallelvlm.models.frame_choice import FrameChooser, PromptMedia
+from parallelvlm.models.frame_choice import FrameChooser
 from parallelvlm.models.template import first_turn
 from parallelvlm.options import FrameOptions, RedundancyOptions
 
@@ -75,13 +75,8 @@ class Evaluator:
 
     def _read(self, path: Path, frames: FrameOptions, longest_question: str) -> Video:
         """What a decoder would take of the file, so that every method gets the same."""
-        chooser, prompt = self._chooser, first_turn(longest_question, None)
-        media = PromptMedia([chooser.choose(path, frames)])
-        if frames.max_visual_tokens:
-            media = chooser.within_budget(prompt, media, frames.max_visual_tokens)
-        if not self._redundancy.skip_static:
-            media = chooser.fitted(prompt, media)
-        return media.videos[0].as_told()
+        prompt = first_turn(longest_question, None)
+        return self._chooser.choose_for(prompt, path, frames, must_fit=not self._redundancy.skip_static).as_told()
 
     def _about(self, name: str, video: Video) -> Ask:
         """Every method's clock starts at the decoded frames."""

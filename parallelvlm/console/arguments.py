@@ -198,17 +198,15 @@ def _check_prompt(
 
     family, device = checkpoint.family, choose_device(arguments.device)
     chooser = FrameChooser(checkpoint.processor, family, device.type)
-    prompt, may_skip = first_turn(question, arguments.system), getattr(arguments, "skip_static", False)
+    prompt = first_turn(question, arguments.system)
+    must_fit = not getattr(arguments, "skip_static", False)  # else the prompt may have fewer frames
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the decoder will give them
-        media = PromptMedia([chooser.choose(source, replace(frames, reader="pyav"))])
-        if frames.max_visual_tokens:
-            media = chooser.within_budget(prompt, media, frames.max_visual_tokens)
-        if not may_skip:  # else the prompt may have fewer frames
-            media = chooser.fitted(prompt, media)
-            family.room_after(chooser.tokens(prompt, media)[0])
+        video = chooser.choose_for(prompt, source, replace(frames, reader="pyav"), must_fit)
+    if must_fit:
+        family.room_after(chooser.tokens(prompt, PromptMedia([video]))[0])
     dtype = choose_dtype(arguments.dtype, device, family.config)
-    wait = expected_wait(chooser, media.videos[0], prompt, device, dtype, arguments.precision)
+    wait = expected_wait(chooser, video, prompt, device, dtype, arguments.precision)
     if wait.is_long:
         count = "--fps" if frames.fps else "--num-frames"
         note(f"reading {wait}; to shorten that, lower {count} or --max-visual-tokens, or give --start and --end")

@@ -10,6 +10,7 @@ import torch
 from parallelvlm.models.frame_choice import ChosenVideo, FrameChooser, PromptMedia
 from parallelvlm.models.template import Message
 from parallelvlm.runtime import ops
+from parallelvlm.runtime.backends import keep_threads_within_quota
 
 LONG_SECONDS = 5
 PROBE_SIDE = {"cpu": 768, "other": 4096}  # of a product that takes a few milliseconds
@@ -59,6 +60,7 @@ def expected_wait(
 
 @cache
 def flops_a_second(device: torch.device, dtype: torch.dtype) -> float:
+    keep_threads_within_quota()  # as loading a model does, which may come only later
     side = PROBE_SIDE["cpu" if device.type == "cpu" else "other"]
     matrix, times = torch.ones(side, side, device=device, dtype=dtype), []
     for _ in range(4):  # the first also warms up

@@ -119,6 +119,13 @@ class FrameChooser:
             origin = (file.source if isinstance(file, VideoFile) else file).identity
             return ChosenVideo(open_video(file, options, self._rule), options, self.family, follows_rule, origin)
 
+    def choose_for(self, prompt: Sequence[Message], source: Any, options: FrameOptions, must_fit: bool) -> ChosenVideo:
+        """What a decoder would take of a prompt's one video, but for the limit of its memory."""
+        media = PromptMedia([self.choose(source, options)])
+        if options.max_visual_tokens:
+            media = self.within_budget(prompt, media, options.max_visual_tokens)
+        return (self.fitted(prompt, media) if must_fit else media).videos[0]
+
     def at_most(self, chosen: ChosenVideo, count: int) -> ChosenVideo:
         """With no more than `count` frames, evenly spaced in time."""
         whole_frames = count - count % self.family.pictures_per_frame

@@ -155,7 +155,7 @@ class Template:
         size: Size | None = None,
     ) -> Expanded:
         """`messages` have a bare part in the place of each video and image. `size` overrides the videos' scaling."""
-        if len(images) > 1:  # SmolVLM2 enlarges and tiles even a tiny image, which takes 150 MB for each
+        if len(images) > 1 and self._takes_shapes:  # SmolVLM2 enlarges and tiles even a tiny image, into 150 MB
             self._family.room_after(len(self.ids_by_shape(messages, videos, images)), is_part=True)
         return self._expand(messages, videos, images, size, by_shape=False)
 
@@ -163,8 +163,12 @@ class Template:
         self, messages: Sequence[Message], videos: Sequence[HasShape], images: Sequence[PromptImage]
     ) -> list[int]:
         """The ids of `prompt`, with no work on any pixel where the processor allows that."""
-        takes_tensors = getattr(self._processor.image_processor, "backend", None) == "torchvision"
-        return self._expand(messages, videos, images, None, by_shape=takes_tensors).ids
+        return self._expand(messages, videos, images, None, by_shape=self._takes_shapes).ids
+
+    @property
+    def _takes_shapes(self) -> bool:
+        """Whether the image processor works on tensors, which may then be on the meta device."""
+        return getattr(self._processor.image_processor, "backend", None) == "torchvision"
 
     def _expand(
         self,

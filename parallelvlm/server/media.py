@@ -38,6 +38,10 @@ def _is_frame_list(part: Medium) -> bool:
     return isinstance(part, VideoPart) and part.video_url.url.startswith(FRAME_LIST)
 
 
+def _is_video_file(part: Medium) -> bool:
+    return isinstance(part, VideoPart) and not _is_frame_list(part)
+
+
 class Media:
     """Of one request. `locate` waits for the network, and `read` then works on a thread."""
 
@@ -53,8 +57,7 @@ class Media:
             raise ApiError(400, problem, "media_io_kwargs.video.num_frames")
         if len(self._parts) > (most := min(options.max_frames, MAX_MEDIA)):
             raise ApiError(400, f"the messages have {len(self._parts):,} videos and images; the limit is {most}")
-        self._files = [where for where, part in self._parts.items() if isinstance(part, VideoPart)]
-        self._files = [where for where in self._files if not _is_frame_list(self._parts[where])]
+        self._files = [where for where, part in self._parts.items() if _is_video_file(part)]
         self._count(sum(_address(part).url.count(",") if _is_frame_list(part) else 1 for part in self._parts.values()))
 
     def __bool__(self) -> bool:
