@@ -9,8 +9,8 @@ from typing import Any, overload
 
 from typing_extensions import Unpack
 
-from parallelvlm.answer import Answer
-from parallelvlm.engine.call import Call, run
+from parallelvlm.answer import Answer, OnProgress
+from parallelvlm.engine.call import Call, check_on_progress, run
 from parallelvlm.engine.prefix import Tail
 from parallelvlm.engine.request import Request
 from parallelvlm.errors import OptionError, ParallelVLMError
@@ -48,6 +48,25 @@ class Chat:
         if not isinstance(path, str | os.PathLike) or Path(path).expanduser().is_dir():
             raise OptionError(f"a chat is saved to the path of a file; got {path!r}")
         write_json(Path(path).expanduser(), self.to_dict())
+
+    def prepare(self, on_progress: OnProgress | None = None, stop: threading.Event | None = None) -> None:
+        """Encodes and prefills the video and the history now, so that the next question need not.
+
+        Other threads may ask meanwhile. Questions about other videos go first, and one about this video waits only for
+        what is left. Setting `stop` makes it raise `Cancelled`.
+        """
+        check_on_progress(on_progress)
+        if self._session.depends_on_question:
+            return
+        turns = self.history
+        call = self._session.preparing_call(turns, on_progress)
+
+        def end(request: Request, _: Answer | None) -> None:
+            if request.tail and len(self._turns) == len(turns):
+                self._tail = request.tail
+
+        call.on_end = end
+        run(call, stop=stop)
 
     @overload
     def ask(self, question: str, **options: Unpack[AnswerKeywords]) -> Answer: ...

@@ -3,12 +3,17 @@
 import argparse
 import os
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, Any
 
 from parallelvlm.console import arguments as shared
 from parallelvlm.console.terminal import Bars, is_first_rank, note, show
 from parallelvlm.errors import OptionError, ParallelVLMError
+
+if TYPE_CHECKING:
+    from parallelvlm import Chat
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +41,34 @@ def _questions() -> Iterator[str]:
     note("")
 
 
+@contextmanager
+def _preparing(chat: "Chat") -> Iterator[None]:
+    """Encodes the video while the first question is being typed."""
+
+    def prepare() -> None:
+        with suppress(Exception):  # the question will meet the same error, and report it
+            chat.prepare(stop=stop)
+
+    stop = threading.Event()
+    (thread := threading.Thread(target=prepare, name="parallelvlm-prepare", daemon=True)).start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def _answer(chat: "Chat", question: str, generation: dict[str, Any], arguments: argparse.Namespace) -> None:
+    try:
+        with closing(Bars()) as bars:
+            show(chat.stream(question, on_progress=bars, **generation), arguments)
+    except (KeyboardInterrupt, ParallelVLMError) as error:
+        if not sys.stdin.isatty():
+            raise
+        lines = ("", "stopped") if isinstance(error, KeyboardInterrupt) else (f"error: {error}",)
+        note(*lines)
+
+
 def run(arguments: argparse.Namespace) -> int:
     if arguments.video == "-":
         raise OptionError("chat reads its questions from stdin, so the video must be a file")
@@ -44,13 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     chat, ranks = decoder.chat(**about), Ranks(int(os.environ["WORLD_SIZE"]) if arguments.tensor_parallel else 1)
     questions = filter(None, map(str.strip, _questions())) if is_first_rank(arguments) else iter(())
-    while question := ranks.agree(next(questions, "")):
-        try:
-            with closing(Bars()) as bars:
-                show(chat.stream(question, on_progress=bars, **generation), arguments)
-        except (KeyboardInterrupt, ParallelVLMError) as error:
-            if not sys.stdin.isatty():
-                raise
-            lines = ("", "stopped") if isinstance(error, KeyboardInterrupt) else (f"error: {error}",)
-            note(*lines)
+    with nullcontext() if ranks.count > 1 else _preparing(chat):  # several processes must do all in the same order
+        while question := ranks.agree(next(questions, "")):
+            _answer(chat, question, generation, arguments)
     return 0

@@ -34,6 +34,9 @@ class LookupDrafter(Drafter):
         self._places: dict[int, list[int]] = defaultdict(list)
         self.successors = context.history.successors if context else SuccessorTable()
         self._arriving: tuple[Sequence[int], ops.AsyncHostCopy] | None = None  # a pass that was on a GPU
+        if context and context.prediction:  # as if it had followed this prompt once before
+            self.commit([*context.ids[-len(CHANCES) :], *context.prediction])
+            self._text.append(GAP)
         self.commit(context.ids if context else ())
 
     def commit(self, tokens: Sequence[int]) -> None:

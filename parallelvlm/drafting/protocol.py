@@ -165,6 +165,7 @@ class DraftContext:
     saved: Mapping[str, Any]  # by drafter: what it saved in the request that this one has its reused rows from
     reused: int
     history: AnswerHistory  # the engine's, or else this request's own
+    prediction: Sequence[int] = ()  # an answer that this one is likely to resemble
 
     @property
     def builds_prefix(self) -> bool:

@@ -1,5 +1,6 @@
 """A client's side of a request: it takes the engine's events on the caller's own thread, and makes the answer."""
 
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from inspect import iscoroutinefunction
@@ -38,6 +39,7 @@ class Call:
         self.on_start: Callable[[], object] = lambda: None
         self.on_end: Callable[[Request, Answer | None], object] = lambda *_: None  # with no answer if it failed
         self.answer: Answer | None = None
+        self.frame_times: Sequence[float] | None = None  # for the answer, if they are not those that the model is told
         lead = request.sampler.constraint.lead if request.sampler.constraint else ""
         self.written = AnswerText(engine.target.tokenizer, engine.target.template.thinking_after(request.ids), lead)
         self._is_started = self._has_failed = False
@@ -166,21 +168,31 @@ class Call:
             parsed=sampler.constraint.parse(self.written.text) if sampler.constraint and has_ended else None,
             probabilities=request.choices.probabilities if request.choices and has_reached_choices else None,
             logprobs=None if sampler.logprobs is None else self.logprobs,
-            frame_times=request.layout.frame_times,
+            frame_times=list(self.frame_times or request.layout.frame_times),
             reasoning=self.written.reasoning,
             transcript=list(self._transcript),
         )
 
 
-def run_together(calls: Sequence[Call], return_exceptions: bool = False) -> list[Answer | Exception]:
-    """Runs calls to one engine as a batch. Unless errors are to be returned, the first one cancels the rest."""
+def run_together(
+    calls: Sequence[Call], return_exceptions: bool = False, stop: threading.Event | None = None
+) -> list[Answer | Exception]:
+    """Runs calls to one engine as a batch. Unless errors are to be returned, the first one cancels the rest.
+
+    Once another thread has set `stop`, it raises `Cancelled` after the engine's present step.
+    """
     errors: dict[Call, Exception] = {}
+    is_stopped = stop.is_set if stop else bool
     with ExitStack() as closing:
         for call in calls:
             closing.callback(call.close)
             call.start()
         while unfinished := [call for call in calls if call.request]:
-            unfinished[0].engine.wait(lambda: any(call.has_news(streaming=False) for call in unfinished))
+            unfinished[0].engine.wait(
+                lambda: is_stopped() or any(call.has_news(streaming=False) for call in unfinished)
+            )
+            if is_stopped():
+                raise Cancelled("stopped")
             for call in unfinished:
                 try:
                     while call.request and call.has_news(streaming=False):
@@ -193,8 +205,8 @@ def run_together(calls: Sequence[Call], return_exceptions: bool = False) -> list
     return [errors.get(call) or _answer_of(call) for call in calls]
 
 
-def run(*calls: Call) -> list[Answer]:
-    run_together(calls)
+def run(*calls: Call, stop: threading.Event | None = None) -> list[Answer]:
+    run_together(calls, stop=stop)
     return [_answer_of(call) for call in calls]
 
 

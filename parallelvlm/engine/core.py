@@ -254,7 +254,9 @@ class Engine:
                     self._first_token(request, end.value)
                     return
                 if isinstance(pause, Progress):
-                    request.events.append(pause)
+                    is_ahead = request.handling.patience and request.has_frames  # then its progress is theirs
+                    for each in (request, *(self.scheduler.waiting_for(request) if is_ahead else ())):
+                        each.events.append(pause)
                 elif pause and not pause.is_ready:
                     request.reader, request.waits_since = pause, request.timer.now()
                 if request.reader or time.perf_counter() >= deadline:
@@ -290,7 +292,8 @@ class Engine:
                 request.policy.close()
                 if not (request.unwritten or error or request.prefix_key is None):
                     request.tail = tail_of(request)
-                self.prefixes.remember(request.prefix, request.tail)
+                if not request.handling.frame_cache:
+                    self.prefixes.remember(request.prefix, request.tail)
         except Exception as late:
             error = error or late
         finally:

@@ -42,13 +42,15 @@ class Prefiller:
     def run(self, request: Request) -> Prefill:
         if request.has_frames:
             match = self._match_shorter_prefix(request)
-            self.prefixes.recent.stretch(0)  # a video that was kept past the bound makes way for this one
+            patience, own_cache, _ = request.handling
+            if not own_cache:
+                self.prefixes.recent.stretch(0)  # a video that was kept past the bound makes way for this one
             prompt = yield from self.target.encode(
                 request.layout,
                 request.timer,
                 start=match.length if match else 0,
-                cache=self.prefixes.recent,
-                others_wait=self.others_wait,
+                cache=own_cache or self.prefixes.recent,
+                others_wait=lambda: bool(patience) or self.others_wait(),  # a question may come at any moment
             )
             logits = yield from self._build_prefix(request, _without_redundant_tokens(request, prompt), match)
         else:
@@ -147,6 +149,7 @@ class Prefiller:
             saved=match.tail.drafters if match else {},
             reused=request.reused,
             history=self.drafters.history if self.prefixes.recent.limit else AnswerHistory(),
+            prediction=request.handling.prediction,
         )
         policy = request.policy = self.drafters.policy(context, drafts=bool(request.picker) and not request.proposer)
         request.proposer = request.proposer or policy

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -21,6 +21,7 @@ from parallelvlm.models import PromptLayout
 from parallelvlm.models.encoding import Pause
 from parallelvlm.models.read_ahead import ReadAhead
 from parallelvlm.options import RedundancyOptions
+from parallelvlm.runtime.lru import LruCache
 from parallelvlm.runtime.state import SequenceState
 from parallelvlm.system.timer import Timer
 
@@ -30,6 +31,14 @@ class Proposer(Protocol):
 
     def propose(self, room: int, budget: RowBudget) -> Draft | DeviceDraft: ...
     def commit(self, tokens: Sequence[int], rows: int, seconds: float) -> None: ...
+
+
+class Handling(NamedTuple):
+    """How a request is run. None of this changes its tokens."""
+
+    patience: float = 0.0  # for this many seconds, its prefill gives way to requests that have less
+    frame_cache: LruCache | None = None  # in place of the engine's cache, which then keeps nothing of the request
+    prediction: Sequence[int] = ()  # an answer that this one is likely to resemble, for the drafters
 
 
 @dataclass(eq=False)
@@ -43,6 +52,7 @@ class Request:
     timer: Timer
     prefix_key: PrefixKey = None
     redundancy: RedundancyOptions = field(default_factory=RedundancyOptions)
+    handling: Handling = field(default_factory=Handling)
     proposer: Proposer | None = None  # the draft policy, unless one is given
     listeners: list[Listener] = field(default_factory=list)  # they see all the text after the prefix
 

@@ -1,5 +1,7 @@
 """The videos and images that are being asked about, and requests about them."""
 
+import copy
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -11,12 +13,13 @@ from parallelvlm.answer import OnProgress
 from parallelvlm.engine.call import Call
 from parallelvlm.engine.core import Engine
 from parallelvlm.engine.prefix import PrefixKey
-from parallelvlm.engine.request import Request
+from parallelvlm.engine.request import Handling, Request
+from parallelvlm.engine.scheduler import Preempted
 from parallelvlm.errors import OptionError
 from parallelvlm.models import PromptLayout
 from parallelvlm.models.frame_source import FrameSource
 from parallelvlm.models.template import Message, PromptImage, Turns, next_turn
-from parallelvlm.options import GenerationOptions, PromptOptions, RedundancyOptions
+from parallelvlm.options import QUESTION, GenerationOptions, PromptOptions, RedundancyOptions
 from parallelvlm.options.speech import SpeechOptions
 from parallelvlm.prompts.frame_choice import ChosenVideo, FrameChooser, PromptMedia
 from parallelvlm.prompts.messages import Conversation, ImagePart
@@ -32,6 +35,8 @@ from parallelvlm.vision.redundancy import changing_frames
 MARKUP = 32  # tokens: more than a template puts around a frame or a piece of text
 SAFETY = 1.25  # for a tokenizer that needs more for that
 LaidOut = tuple[list[int], PromptLayout]
+AT_ONCE, WHEN_IDLE = Handling(), Handling(patience=math.inf)
+ONE_TOKEN = GenerationOptions(max_new_tokens=1, min_new_tokens=0, do_sample=False)
 Hear = Callable[[Source | None, SpeechOptions, Stretch], Transcript]
 
 
@@ -147,19 +152,43 @@ class VideoSession:
 
     def _surely_fits(self, prompt: Sequence[Message]) -> bool:
         """By a bound on its tokens. Counting them would double the wait for a question about a cached video."""
-        family, sources = self.engine.target.family, [video.frames for video in self._videos]
+        family = self.engine.target.family
         bound = sum(len(part.get("text", "").encode()) + MARKUP for message in prompt for part in message["content"])
         bound += sum(len(message.get("reasoning_content", "").encode()) for message in prompt)
-        bound += self._narration.most_tokens + 4 * MARKUP * len(sources) * (not self._narration.is_empty)
-        for source in sources:
-            frames = -(-len(source.timestamps) // family.pictures_per_frame)
-            bound += frames * (family.frame_tokens(source.model_size) + MARKUP)
+        bound += self._narration.most_tokens + 4 * MARKUP * len(self._videos) * (not self._narration.is_empty)
+        bound += sum(count * (tokens + MARKUP) for count, tokens in self._frames_and_tokens())
         return not self._images and SAFETY * bound < min(family.context, self.engine.longest_prompt(bound))
 
     def about(self, prompt: Sequence[Message]) -> "VideoSession":
         """This session, unless its frames were chosen for another question."""
         is_other = self._selector.asked(prompt).questions != self._selector.questions
         return self._anew(prompt) if self._anew and is_other else self
+
+    @property
+    def depends_on_question(self) -> bool:
+        return self._anew is not None
+
+    @property
+    def encoded_bytes(self) -> float:
+        """What its videos' frames take in a frame cache."""
+        target = self.engine.target
+        closing = target.family.closing_rows
+        rows = sum(count * (tokens + closing) for count, tokens in self._frames_and_tokens())
+        return rows * target.stack.states_need(1 + target.tower.deepstack_layers).per_row
+
+    def _frames_and_tokens(self) -> list[tuple[int, int]]:
+        """For each video: how many frames the tower gets, and the visual tokens of each."""
+        family, sources = self.engine.target.family, [video.frames for video in self._videos]
+        return [
+            (-(-len(source.timestamps) // family.pictures_per_frame), family.frame_tokens(source.model_size))
+            for source in sources
+        ]
+
+    def without_thinking(self) -> "VideoSession":
+        """On the same media, with prompts that have the model answer at once."""
+        other = copy.copy(self)
+        other.template = self.template.without_thinking()
+        return other
 
     def load(self) -> list[FrameSource]:
         return [video.load() for video in self._videos]
@@ -211,36 +240,49 @@ class VideoSession:
         options: Sequence[GenerationOptions],
         timer: Timer,
         on_progress: OnProgress | None = None,
+        handling: Handling = AT_ONCE,
     ) -> list[Call]:
         """An answer to `messages` for each of the options. They share one layout."""
-        return self._calls(self._narration.added_to(messages), (), options, timer, on_progress)
+        return self._calls(self._narration.added_to(messages), (), options, timer, on_progress, handling)
+
+    def preparing_call(self, turns: Turns, on_progress: OnProgress | None, handling: Handling = WHEN_IDLE) -> Call:
+        """It prefills the media and the turns. Pruning needs a question, and gets one about the whole video."""
+        return self.next_call(turns, QUESTION, None, on_progress, handling)
 
     def next_call(
-        self, turns: Turns, question: str, options: GenerationOptions, on_progress: OnProgress | None
+        self,
+        turns: Turns,
+        question: str,
+        options: GenerationOptions | None,
+        on_progress: OnProgress | None,
+        handling: Handling = AT_ONCE,
     ) -> Call:
-        """An answer to a chat's question, after its earlier turns."""
+        """An answer to a chat's question, after its earlier turns. With no options, it ends after the prefill."""
         narrated = self._narration.added_to(next_turn(turns, question, None))
         *earlier, question = narrated.questions
         turns = [(asked, answer) for asked, (_, answer) in zip(earlier, turns, strict=True)]
         messages, later_ids = self.template.chat(turns, question, self.options.system)
-        return self._calls(narrated._replace(messages=messages), later_ids, [options], Timer(), on_progress)[0]
+        prompt = narrated._replace(messages=messages)
+        return self._calls(prompt, later_ids, [options], Timer(), on_progress, handling)[0]
 
     def _calls(
         self,
         prompt: Narrated,
         later_ids: Sequence[int],
-        options: Sequence[GenerationOptions],
+        options: Sequence[GenerationOptions | None],
         timer: Timer,
         on_progress: OnProgress | None,
+        handling: Handling,
     ) -> list[Call]:
         messages, cues = prompt
 
-        def request(laid_out: LaidOut, own: GenerationOptions, timer: Timer) -> Request:
+        def request(laid_out: LaidOut, own: GenerationOptions | None, timer: Timer) -> Request:
             ids, layout = laid_out
-            return self.request([*ids, *later_ids], layout, own, timer)
+            made = self.request([*ids, *later_ids], layout, own or ONE_TOKEN, timer)
+            return replace(made, picker=made.picker if own else None, handling=handling)
 
-        def second_try(own: GenerationOptions, timer: Timer, error: BaseException) -> Request | None:
-            recovered = [video.recover(error) for video in self._videos]
+        def second_try(own: GenerationOptions | None, timer: Timer, error: BaseException) -> Request | None:
+            recovered = [isinstance(error, Preempted), *(video.recover(error) for video in self._videos)]
             return request(self.lay_out(messages, timer), own, timer) if any(recovered) else None
 
         laid_out = self.lay_out(messages, timer)
