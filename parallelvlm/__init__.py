@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 from parallelvlm.answer import Answer, Cue, Logprob, Progress, Stats
 from parallelvlm.errors import Cancelled, ParallelVLMError, VideoError
 from parallelvlm.index.hits import Hit
+from parallelvlm.live.events import Event
 from parallelvlm.locating.shapes import Location
 
 if TYPE_CHECKING:
     from parallelvlm.chat import Chat
     from parallelvlm.decoder import VideoSpecDecoder
     from parallelvlm.index.video_index import VideoIndex
+    from parallelvlm.live.watch import Live
     from parallelvlm.stream import Stream
     from parallelvlm.video import Video, load_video
 
@@ -21,7 +23,9 @@ __all__ = [
     "Cancelled",
     "Chat",
     "Cue",
+    "Event",
     "Hit",
+    "Live",
     "Location",
     "Logprob",
     "ParallelVLMError",
@@ -38,6 +42,7 @@ __all__ = [
 # PyTorch and transformers take seconds to import, so these load on first use.
 _LAZY = {
     "Chat": "chat",
+    "Live": "live.watch",
     "Stream": "stream",
     "Video": "video",
     "VideoIndex": "index.video_index",

@@ -5,12 +5,12 @@ import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from typing_extensions import Unpack
 
-from parallelvlm.answer import Answer
+from parallelvlm.answer import Answer, OnProgress
 from parallelvlm.chat import Chat
 from parallelvlm.drafting.registry import open_draft_models
 from parallelvlm.drafting.source import DraftSource, Load
@@ -46,6 +46,7 @@ from parallelvlm.options import (
     check_text,
 )
 from parallelvlm.options.declaring import check_keywords
+from parallelvlm.options.live import WatchKeywords, WatchOptions
 from parallelvlm.options.speech import SpeechOptions
 from parallelvlm.prompts.frame_choice import FrameChooser, even_frames
 from parallelvlm.prompts.history import History, read_history
@@ -58,6 +59,10 @@ from parallelvlm.stream import Stream
 from parallelvlm.system.timer import Timer
 from parallelvlm.video import Video
 from parallelvlm.video.load import AnyVideo
+
+if TYPE_CHECKING:
+    from parallelvlm.live.sources import AnySource
+    from parallelvlm.live.watch import Live
 
 Device = str | torch.device
 Questions = list[str] | tuple[str, ...]
@@ -300,17 +305,43 @@ class VideoSpecDecoder:
 
     def chat(self, video: AnyVideo, *, history: History | None = None, **options: Unpack[ChatKeywords]) -> Chat:
         """Starts a conversation, or resumes the one in `history`."""
+        return self._chat(video, history, options, None)
+
+    def prepare(
+        self,
+        video: AnyVideo,
+        *,
+        history: History | None = None,
+        on_progress: OnProgress | None = None,
+        **options: Unpack[ChatKeywords],
+    ) -> Chat:
+        """`chat`, with the video encoded and prefilled now. Any call on the same frames then starts at once."""
+        check_on_progress(on_progress)
+        chat = self._chat(video, history, options, on_progress)
+        chat.prepare(on_progress)
+        return chat
+
+    def _chat(
+        self, video: AnyVideo, history: History | None, options: ChatKeywords, on_progress: OnProgress | None
+    ) -> Chat:
         check_keywords(options, ChatKeywords)
         turns = read_history(history or (), self._engine.target)
-        selector = self._selector(options)
+        selector = self._selector({**options, "on_progress": on_progress})
         frames = selector.scoring.applied_to(FrameOptions.among(options))
         conversation = replace(Conversation.about(video, frames, SpeechOptions.among(options)), selector=selector)
         prompting = PromptOptions.among(options)
         prompt = next_turn(turns, "?", prompting.system)
-        hear = partial(transcriber_of(self).transcript, salt=prompting.cache_salt)
+        hear = partial(transcriber_of(self).transcript, on_progress=on_progress, salt=prompting.cache_salt)
         session = VideoSession(self._engine, conversation, RedundancyOptions.among(options), prompt, prompting, hear)
         session.load()
         return Chat(session, turns)
+
+    def watch(self, source: "AnySource | None", **options: Unpack[WatchKeywords]) -> "Live":
+        """Keeps the newest frames of a camera, a stream or a recording prefilled. With None, the caller pushes them."""
+        from parallelvlm.live.watch import Live  # it needs PyAV
+
+        check_keywords(options, WatchKeywords)
+        return Live(self._engine, source, WatchOptions.among(options), PromptOptions.among(options))
 
     def locate(
         self, video: AnyVideo, query: str, shape: str = ShapeOptions.shape, **options: Unpack[LocateKeywords]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TextIO
 
 from parallelvlm import __version__
-from parallelvlm.cli import ask, batch, chat, export, index, locate, search, serve, train
+from parallelvlm.cli import ask, batch, chat, export, index, locate, search, serve, train, watch
 from parallelvlm.console.arguments import Parser
 from parallelvlm.console.terminal import is_first_rank, note
 from parallelvlm.demos import app as demo
@@ -27,6 +27,7 @@ COMMANDS = {
     "batch": batch,
     "index": index,
     "search": search,
+    "watch": watch,
     "serve": serve,
     "demo": demo,
     "bench": bench,

@@ -19,6 +19,8 @@ LARGEST_INSET = 0.25  # of the picture's area
 REACH = 0.025  # of the picture's longer side: changes this near to an inset belong to it
 LINE_HEIGHT = 0.06  # of that side: an inset no higher than this is a line of text
 LINE_REACH = 4  # times its height, since the minutes of a clock are seldom seen to change
+CLOCK_BAND = 0.15  # of the height, at the top and at the bottom: where a camera writes its clock
+CELL, FAINT_SHARE = 8, 0.4  # the mean of a square of this side has little noise, so this share of the level counts
 
 Mask = NDArray[np.bool_]
 
@@ -50,11 +52,14 @@ def _distance(one: Picture, other: Picture) -> NDArray[np.uint8]:
 
 
 class Difference:
-    def __init__(self, steps: Sequence[tuple[Picture, Picture]]) -> None:
-        """`steps` are pairs of pictures about a second apart, from all over the video."""
+    def __init__(self, steps: Sequence[tuple[Picture, Picture]], only_clocks: bool = False) -> None:
+        """`steps` are pairs of pictures about a second apart, from all over the video.
+
+        With `only_clocks`, the one kind of inset is a line of text at the top or the bottom.
+        """
         noise = np.quantile([np.median(np.abs(one[::4].astype(np.int16) - other[::4])) for one, other in steps], 0.25)
         self._level = np.clip(NOISE_MARGIN * noise, LEAST_LEVEL, MOST_LEVEL)
-        self._watched = ~_insets(np.stack([_distance(*step) > self._level for step in steps]))
+        self._watched = ~_insets(np.stack([_distance(*step) > self._level for step in steps]), only_clocks)
 
     def __call__(self, one: Picture, other: Picture) -> float:
         """The share of the picture that has changed. It is 0 if they show the same."""
@@ -62,8 +67,16 @@ class Difference:
         excess = distance[(distance > self._level) & self._watched] - self._level
         return float(len(excess) / distance.size) if excess.sum() >= FEWEST_PIXELS * self._level else 0.0
 
+    def is_faint_change(self, one: Picture, other: Picture) -> bool:
+        """Whether a whole cell has shifted by less than the level, as when someone crosses a dark scene."""
+        shift = (one.astype(np.int16) - other) * self._watched[..., None]
+        down, across = (max(side // CELL, 1) for side in self._watched.shape)
+        cells = shift[: down * CELL, : across * CELL]
+        means = cells.reshape(down, len(cells) // down, across, -1, 3).mean((1, 3))
+        return bool(np.abs(means).max() > FAINT_SHARE * self._level)
 
-def _insets(changed: Mask) -> Mask:
+
+def _insets(changed: Mask, only_clocks: bool) -> Mask:
     """The boxes at the edge that keep changing while the middle stands still. `changed` is [steps, height, width]."""
     _, height, width = changed.shape
     top, left = int(MIDDLE * height), int(MIDDLE * width)
@@ -81,8 +94,10 @@ def _insets(changed: Mask) -> Mask:
         keeps_changing = calm[(slice(None), *box.slices)].any((1, 2)).mean() > INSET_SHARE
         if keeps_changing and restless[box.slices].size <= LARGEST_INSET * height * width:
             rows = box.bottom - box.top
-            margin = (1, LINE_REACH * rows) if rows <= LINE_HEIGHT * side else (reach, reach)
-            insets[box.padded(*margin).slices] = True
+            is_line = rows <= LINE_HEIGHT * side
+            is_clock = is_line and min(box.bottom, height - box.top) <= CLOCK_BAND * height
+            margin = (1, LINE_REACH * rows) if is_line else (reach, reach)
+            insets[box.padded(*margin).slices] |= is_clock or not only_clocks
     return insets
 
 

@@ -33,7 +33,7 @@ class Identity(NamedTuple):
         return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def _can_seek(file: BinaryIO) -> bool:
+def can_seek(file: BinaryIO) -> bool:
     try:
         return file.seekable()
     except AttributeError:  # also from inside it, in a member of a streamed tar file
@@ -60,7 +60,7 @@ class Source:
         else:
             self.name = name if isinstance(name := getattr(given, "name", None), str) else "the video"
             with self._reading():
-                self.place = given if _can_seek(given) else self._spool(given)
+                self.place = given if can_seek(given) else self._spool(given)
         with self.open() as file:
             self._opening = file.read(OPENING_BYTES)
             file.seek(0, io.SEEK_END)
@@ -83,7 +83,7 @@ class Source:
             raise VideoError(f"{spelt!r} is not a valid path")
         with self._reading():
             if "://" in spelt and not os.path.exists(path):  # noqa: PTH110 - Path's raises on long names
-                raise VideoError(f"{spelt} is an address; download the video and give its path")
+                raise VideoError(f"{spelt} is an address; download the video and give its path, or watch it")
             status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # opening a pipe could block for ever, and a device has no end
             kind = "a directory" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"

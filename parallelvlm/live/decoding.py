@@ -1,0 +1,126 @@
+"""From an open stream's packets to its sampled frames."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
+
+import av
+from av.container import InputContainer
+from av.format import Flags
+
+from parallelvlm.errors import VideoError
+from parallelvlm.live.frames import Frame, FrameSampler, StreamClock
+from parallelvlm.live.sources import LiveSource, Recording
+from parallelvlm.options.live import WatchOptions
+from parallelvlm.system.times import clock
+from parallelvlm.video.cancelling import check_cancelled
+from parallelvlm.video.clock import BROADCAST_STEP_SECONDS, FILE_STEP_SECONDS
+from parallelvlm.video.container import Packet, decode, packets
+from parallelvlm.video.crop import read_crop
+from parallelvlm.video.picture import Painter
+from parallelvlm.video.sequence import Picture
+
+LATE_SECONDS = 2  # decoding may fall this far behind a live stream, and then skips to a keyframe
+USUAL_RATE = 25  # for a recording that states none
+
+log = logging.getLogger("parallelvlm.live")
+
+
+def _has_stamps(container: InputContainer) -> bool:
+    """For Motion JPEG and for bare H.264, FFmpeg makes up stamps that say nothing of the time."""
+    name = container.format.name
+    return not (Flags.no_timestamps in Flags(container.format.flags) or name == "image2pipe" or name.endswith("_pipe"))
+
+
+def _from_last_keyframe(stream: Iterator[Packet], backlog_bytes: int) -> list[Packet]:
+    """Reads past the backlog without decoding it. Returns the packets that the next one depends on."""
+    group: list[Packet] = []
+    for packet in stream:
+        check_cancelled()
+        if packet.is_keyframe:
+            group.clear()
+        group.append(packet)
+        if (packet.pos or 0) + packet.size >= backlog_bytes:
+            break
+    return group
+
+
+class StreamReader:
+    """One source's clock and sampling, which go on from one connection to the next."""
+
+    def __init__(self, source: LiveSource, options: WatchOptions) -> None:
+        self._source, self._max_pixels = source, options.max_pixels
+        self._sampler, self._clock = FrameSampler(options), StreamClock()
+        self._last_arrival = time.monotonic()
+        self._painter: tuple[tuple[int, int], Painter] | None = None  # with the size that it is for
+        self._has_been_late = False
+
+    def frames(self, container: InputContainer) -> Iterator[Frame]:
+        if not container.streams.video:
+            raise VideoError(f"{self._source.name} has no video")
+        stream = container.streams.best("video") or container.streams.video[0]
+        assert isinstance(stream, av.VideoStream)
+        self._sampler.restart()
+        self._clock.forget_stamp()
+        self._painter = None
+        timed = self._recorded if self._source.is_finite(container) else self._live
+        for seconds, frame in timed(container, stream):
+            if sampled := self._sampler.sample(seconds, partial(self._paint, frame, stream)):
+                yield sampled
+
+    def _recorded(self, container: InputContainer, stream: av.VideoStream) -> Iterator[tuple[float, av.VideoFrame]]:
+        is_broadcast = Flags.ts_discont in Flags(container.format.flags)
+        longest, guess = BROADCAST_STEP_SECONDS if is_broadcast else FILE_STEP_SECONDS, 1 / USUAL_RATE
+        guess = float(1 / stream.guessed_rate) if stream.guessed_rate else guess
+        given = packets(container, stream) if isinstance(self._source, Recording) else container.demux(stream)
+        for frame in decode(container, stream.index, given=given):
+            check_cancelled()
+            yield self._clock.advance(frame.time, guess, longest), frame
+
+    def _live(self, container: InputContainer, stream: av.VideoStream) -> Iterator[tuple[float, av.VideoFrame]]:
+        arriving, has_stamps = container.demux(stream), _has_stamps(container)
+        given = chain(self._past_backlog(arriving, stream), arriving)
+        for frame in decode(container, stream.index, given=self._keeping_up(given)):
+            now = time.monotonic()
+            waited, self._last_arrival = now - self._last_arrival, now
+            seconds = self._clock.advance(frame.time if has_stamps else None, waited, waited + BROADCAST_STEP_SECONDS)
+            if not frame.is_corrupt:
+                yield seconds, frame
+
+    def _past_backlog(self, arriving: Iterator[Packet], stream: av.VideoStream) -> list[Packet]:
+        """The times of a growing recording count from its own start."""
+        group = _from_last_keyframe(arriving, self._source.backlog_bytes) if self._source.backlog_bytes else []
+        if group and group[0].pts is not None and group[0].time_base:
+            start = max(float((group[0].pts - (stream.start_time or 0)) * group[0].time_base), 0)
+            self._clock = StreamClock(start)
+            log.warning("%s is still being written, so it is watched from %s on", self._source.name, clock(start))
+        return group
+
+    def _keeping_up(self, given: Iterable[Packet]) -> Iterator[Packet]:
+        """Counts the seconds by which decoding has taken longer than the stream lasts."""
+        late, is_skipping, asked = 0.0, False, time.monotonic()
+        for packet in given:
+            check_cancelled()
+            lasts = float((packet.duration or 0) * (packet.time_base or 0)) or 1 / USUAL_RATE
+            began = time.monotonic()
+            late = max(late - max(lasts, began - asked), 0)
+            is_skipping = late > LATE_SECONDS or (is_skipping and not packet.is_keyframe)
+            if not is_skipping:
+                yield packet
+            elif not self._has_been_late:
+                self._has_been_late = True
+                log.warning("%s cannot be decoded as fast as it comes, so parts are skipped", self._source.name)
+            asked = time.monotonic()
+            late += asked - began
+
+    def _paint(self, frame: av.VideoFrame, stream: av.VideoStream) -> Picture:
+        size = frame.height, frame.width
+        if not self._painter or self._painter[0] != size:
+            crop = read_crop(self._source.file, stream) if isinstance(self._source, Recording) else None
+            self._painter = (
+                size,
+                Painter(frame, stream.codec_context, stream.sample_aspect_ratio, self._max_pixels, crop),
+            )
+        return self._painter[1](frame)

@@ -1,0 +1,166 @@
+"""What can be watched, and how each kind is opened."""
+
+import io
+import os
+import stat
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import av
+from av.container import InputContainer
+
+from parallelvlm.errors import VideoError, printable, system_reason
+from parallelvlm.live.address import as_url, ffmpeg_options, is_address, public_name
+from parallelvlm.live.files import CallersFile, GrowingFile, Pipe, is_growing
+from parallelvlm.options.live import WatchOptions
+from parallelvlm.video.container import DECODER_OPTIONS, open_container
+from parallelvlm.video.source import Source, can_seek
+
+TIMEOUT_SECONDS = 10  # without a packet, after which a connection is made anew
+HTTP_TIMEOUT_SECONDS = 30  # HLS is silent from one segment to the next
+SHORT_PROBE = {"analyzeduration": "500000", "fpsprobesize": "0"}  # FFmpeg would first gather five seconds
+NO_PROTOCOL = {"protocol_whitelist": "none"}
+
+
+def _open(given: Any, options: Mapping[str, str], **arguments: Any) -> InputContainer:
+    container_options = {**SHORT_PROBE, **options}
+    container: InputContainer = av.open(
+        given, "r", options=DECODER_OPTIONS, container_options=container_options, metadata_errors="ignore", **arguments
+    )
+    return container
+
+
+class LiveSource:
+    """Its frames come at their own pace."""
+
+    reconnects = checks_certificate = False
+    backlog_bytes = 0  # at its start, which are not watched
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def open(self, stop: threading.Event) -> AbstractContextManager[InputContainer]:
+        raise NotImplementedError
+
+    def is_finite(self, container: InputContainer) -> bool:
+        """Whether it has turned out to be a finished recording, which waits for its reader."""
+        return False
+
+
+AnySource = str | os.PathLike[str] | int | BinaryIO | LiveSource
+
+
+class Recording(LiveSource):
+    """A finished file."""
+
+    def __init__(self, file: Source, name: str | None) -> None:
+        super().__init__(name or file.name)
+        self.file = file
+        with open_container(file) as container:
+            if not container.streams.video:
+                raise VideoError(f"{file.name} has no video")
+
+    def open(self, stop: threading.Event) -> AbstractContextManager[InputContainer]:
+        return open_container(self.file)
+
+    def is_finite(self, container: InputContainer) -> bool:
+        return True
+
+
+class GrowingRecording(LiveSource):
+    def __init__(self, path: Path, name: str) -> None:
+        super().__init__(name)
+        self._path, self.backlog_bytes = path, path.stat().st_size
+
+    @contextmanager
+    def open(self, stop: threading.Event) -> Iterator[InputContainer]:
+        with self._path.open("rb", 0) as file, _open(GrowingFile(self._path, file, stop), NO_PROTOCOL) as container:
+            yield container
+
+
+class PipeSource(LiveSource):
+    def __init__(self, given: Path | BinaryIO, name: str) -> None:
+        super().__init__(name)
+        self._given = given
+
+    @contextmanager
+    def open(self, stop: threading.Event) -> Iterator[InputContainer]:
+        with ExitStack() as stack:
+            file = self._given
+            if isinstance(file, Path):  # without O_NONBLOCK, this would wait for a writer
+                file = stack.enter_context(io.FileIO(os.open(file, os.O_RDONLY | os.O_NONBLOCK)))
+            reader = Pipe(file.fileno(), stop) if isinstance(file, io.FileIO) else CallersFile(file)
+            yield stack.enter_context(_open(reader, NO_PROTOCOL))
+
+
+class NetworkSource(LiveSource):
+    reconnects = True
+
+    def __init__(self, address: str, options: WatchOptions) -> None:
+        super().__init__(options.name or public_name(address))
+        self._url = as_url(address)
+        self._options = ffmpeg_options(self._url, self.name, options.verify_tls)
+        self._is_http = self._url.startswith("http")
+        self.checks_certificate = options.verify_tls and self._url.partition("://")[0].endswith("s")
+
+    def open(self, stop: threading.Event) -> InputContainer:
+        return _open(self._url, self._options, timeout=HTTP_TIMEOUT_SECONDS if self._is_http else TIMEOUT_SECONDS)
+
+    def is_finite(self, container: InputContainer) -> bool:
+        has_end = self._is_http and (container.format.name == "hls" or (container.size or 0) > 0)
+        return has_end and container.duration is not None
+
+
+class LocalCamera(LiveSource):
+    reconnects = True  # it may be unplugged for a while
+
+    def __init__(self, device: str, name: str | None) -> None:
+        super().__init__(name or printable(device))
+        self._device = device
+
+    def open(self, stop: threading.Event) -> InputContainer:
+        if sys.platform == "darwin":
+            return _open(f"{self._device}:none", {"framerate": "30"}, format="avfoundation", timeout=TIMEOUT_SECONDS)
+        return _open(self._device, {}, format="v4l2", timeout=TIMEOUT_SECONDS)
+
+
+def _at_path(spelt: str, options: WatchOptions) -> LiveSource:
+    path = Path(os.path.expanduser(spelt))  # noqa: PTH111 - Path's raises on "~clip.mp4"
+    is_login = "@" in spelt and ":" in spelt and not os.path.exists(path)  # noqa: PTH110 - Path's raises on long names
+    if is_login:  # an address with a slip in its scheme must not be shown as a file's name
+        raise VideoError(f"***@{printable(spelt.rpartition('@')[2])} is no file, and an address begins like rtsp://")
+    name = options.name or printable(spelt)
+    try:
+        mode = path.stat().st_mode
+        if stat.S_ISCHR(mode):
+            return LocalCamera(str(path), options.name)
+        if stat.S_ISFIFO(mode):
+            return PipeSource(path, name)
+        if stat.S_ISREG(mode) and is_growing(path):
+            return GrowingRecording(path, name)
+    except (OSError, ValueError) as error:
+        raise VideoError(f"cannot read {name}: {system_reason(error)}") from error
+    return Recording(Source(path), options.name)
+
+
+def live_source(given: AnySource, options: WatchOptions) -> LiveSource:
+    """It checks what can be checked without a connection."""
+    if isinstance(given, LiveSource):
+        return given
+    if isinstance(given, int) and not isinstance(given, bool) and given >= 0:
+        is_mac = sys.platform == "darwin"
+        return LocalCamera(str(given), options.name) if is_mac else _at_path(f"/dev/video{given}", options)
+    if isinstance(given, str) and is_address(given.strip()):
+        return NetworkSource(given.strip(), options)
+    if isinstance(given, str | os.PathLike):
+        return _at_path(os.fsdecode(given), options)
+    if isinstance(given, int | io.TextIOBase) or not hasattr(given, "read"):
+        kinds = "an address, a camera's number, a path, a binary file object or None"
+        raise VideoError(f"a source is {kinds}; got {type(given).__name__}")
+    if getattr(given, "closed", False) or can_seek(given):
+        return Recording(Source(given), options.name)
+    return PipeSource(given, options.name or "the pipe")
