@@ -57,8 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=4,
         metavar="N",
-        help="chats kept encoded, and answered at once (default: %(default)s)",
+        help="chats kept encoded, answers at once, and live streams (default: %(default)s)",
     )
+    add("--no-prepare", action="store_true", help="encode an upload only once it is asked about")
     add("--trained-to-locate", action="store_true", help="offer Locate with a model that was fine-tuned for it")
     _add_speech_options(parser)
     _add_search_options(parser)
@@ -132,7 +133,9 @@ def open_service(arguments: argparse.Namespace, uploads: Path) -> "Service":
     models, hub = (arguments.frame_model, arguments.text_model), shared.chosen(arguments, HubOptions)
     searcher = Searcher(*models, decoders.device, hub, arguments.max_search_seconds)
     cached, fine_tuned = arguments.cached_videos, arguments.trained_to_locate
-    return Service(decoders, listener, searcher, defaults, max_frames, cached, uploads, fine_tuned)
+    return Service(
+        decoders, listener, searcher, defaults, max_frames, cached, uploads, fine_tuned, not arguments.no_prepare
+    )
 
 
 @contextmanager

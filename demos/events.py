@@ -139,6 +139,23 @@ class Events:
             self._start(visit, reading)
         yield from self._follow_file(request)
 
+    def prepare(self, request: gr.Request, *values: Any) -> None:
+        self._service.prepare(self._visit(request), Settings.typed(*values))
+
+    def follow_preparation(self, request: gr.Request) -> Iterator[str]:
+        """Until it has ended, or another has taken its place."""
+        visit, shown, sent = self._visit(request), None, monotonic()
+        preparation = visit.preparation
+        while preparation and not preparation.ended.wait(REFRESH_SECONDS):
+            now = views.ahead("" if visit.task else f"{preparation.job.stage}, while you type.")
+            if now != shown or monotonic() - sent > IDLE_SECONDS:
+                shown, sent = now, monotonic()
+                yield now
+        if visit.preparation in (preparation, None):
+            is_ready = visit.preparation and visit.preparation.is_ready
+            yield views.ahead("The video is encoded, so an answer starts at once." if is_ready else "")
+        yield gr.skip()
+
     def choose_subtitles(self, request: gr.Request, path: str | None) -> None:
         """A request brings its own subtitles. The visit has them for a reload, and to delete them."""
         self._visits.set_subtitles(self._visit(request), path)

@@ -1,11 +1,12 @@
 """One piece of work for the model. It outlasts the connection of the page that asked for it."""
 
 import threading
+from collections.abc import Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from time import monotonic
 
-from parallelvlm import Cancelled, Location, Progress, Video
+from parallelvlm import Cancelled, Location, Progress, Stream, Video
 from parallelvlm.answer import Cue
 from parallelvlm.demos.race import NamedRun
 
@@ -25,6 +26,7 @@ class Job:
     stop: threading.Event = field(default_factory=threading.Event)
     ended: threading.Event = field(default_factory=threading.Event)
     future: Future[None] | None = None  # once it has been queued
+    chat_key: Hashable = None  # of the chat that it needs, if it needs one
     last_shown: float = field(default_factory=monotonic)  # when a page last drew it
     stage: str = "Waiting for its turn"
     share: float | None = None  # of the stage
@@ -58,3 +60,10 @@ class Job:
         count = f": {progress.done} of {progress.total}" * (progress.stage == "vision")
         share = None if progress.stage == "decode" else progress.done / max(progress.total, 1)
         self.report(STAGES[progress.stage] + count, share)
+
+    def take(self, stream: Stream) -> None:
+        """Reads an answer to its end."""
+        for piece in stream.reasoning_pieces():
+            self.reasoning += piece
+        for piece in stream:
+            self.text += piece

@@ -8,10 +8,10 @@ from typing import Any
 
 import gradio as gr
 
-from parallelvlm.demos import scripts, views
+from parallelvlm.demos import live_tab, scripts, views
 from parallelvlm.demos.events import Events, Parts, session_of
 from parallelvlm.demos.service import HEAD, MODEL, Service
-from parallelvlm.demos.settings import AUTO, EVEN, MAX_TEMPERATURE, OFF, Settings
+from parallelvlm.demos.settings import AUTO, EVEN, MAX_TEMPERATURE, OF_CHAT, OFF, Settings
 from parallelvlm.options import QUESTION
 from parallelvlm.video.render import Mover, sample_clip, shapes_clip
 
@@ -165,74 +165,91 @@ def _keep_visit(page: gr.Blocks, events: Events, parts: Parts, controls: list[An
     page.unload(events.disconnect)
 
 
+def _prepare_ahead(events: Events, triggers: list[Any], settings: list[Any], note: gr.HTML) -> None:
+    for trigger in triggers:
+        asked = trigger(events.prepare, settings, trigger_mode="always_last", **QUICK)
+        asked.then(events.follow_preparation, None, note, trigger_mode="multiple", **QUICK)
+
+
+def _video_tab(page: gr.Blocks, service: Service, examples: Path) -> None:
+    question = gr.Textbox(
+        QUESTION,
+        label="Question",
+        show_label=False,
+        placeholder="Ask about the video",
+        container=False,
+        min_width=240,
+        elem_id="question",
+        render=False,
+    )
+    with gr.Row():
+        with gr.Column(scale=2, min_width=300):
+            file = gr.File(label="Video or picture", elem_id="file")
+            player = gr.HTML(js_on_load=scripts.WATCH_PLAYER, elem_id="player")
+            timeline = gr.HTML(js_on_load=scripts.PLAY_MOMENTS, elem_id="timeline")
+            frames = gr.HTML(js_on_load=scripts.PLAY_MOMENTS, elem_id="frames")
+            labels = ["A bouncing ball", "Two shapes"]
+            gr.Examples(_examples(examples), [file, question], example_labels=labels, api_visibility="private")
+            _recorder(file)
+            subtitles = _subtitles(service)
+            controls = _settings(service)
+        with gr.Column(scale=3, min_width=300):
+            chat = gr.HTML(
+                views.WELCOME,
+                html_template=views.CHAT,
+                js_on_load=scripts.FOLLOW_CHAT,
+                elem_id="chat",
+                container=True,
+            )
+            gr.HTML(views.LEGEND)
+            controls["precision"] = _question(service, question)
+            with gr.Column(elem_id="actions"):
+                with gr.Row():
+                    ask = gr.Button("Ask", variant="primary", interactive=False, size="md", min_width=56)
+                    stop = gr.Button("Stop", interactive=False, size="md", min_width=56)
+                    race = gr.Button("Race", interactive=False, size="md", min_width=56)
+                    clear = gr.Button("New chat", size="md", min_width=96)
+                status = gr.HTML(views.status(), elem_id="status")
+            ahead = gr.HTML(elem_id="ahead")
+            result = gr.HTML(elem_id="race")
+            query, search, hits = _searching()
+            sought, locate, found = _locating(service)
+    edit = gr.JSON(visible="hidden")
+
+    drawn = (player, timeline, frames, chat, status, result, found, hits)
+    parts = Parts(file, subtitles, *drawn, edit, ask, race, locate, search, stop)
+    settings = [(controls | {"subtitles": subtitles})[name] for name in Settings._fields]
+    events, asked, outputs = Events(service, parts), [file, question, *settings], list(parts)
+    job: dict[str, Any] = PRIVATE | SLOW | {"trigger_mode": "multiple"}
+    gr.on([ask.click, question.submit], events.converse, asked, outputs, **job)
+    race.click(events.race, asked, outputs, **job)
+    gr.on([locate.click, sought[0].submit], events.locate, [file, *sought, *settings], outputs, **job)
+    gr.on([search.click, query.submit], events.search, [file, query, *settings], outputs, **job)
+    stop.click(events.stop, queue=False, **PRIVATE)
+    cleared = clear.click(events.clear, None, outputs, **QUICK)
+    chosen = file.change(events.choose, file, outputs, trigger_mode="multiple", **QUICK)
+    changes = [subtitles.change, *(controls[name].change for name in OF_CHAT if name in controls)]
+    _prepare_ahead(events, [chosen.then, cleared.then, *changes], settings, ahead)
+    file.change(None, file, [controls["start"], controls["end"], subtitles], js=scripts.FORGET_VIDEO, **PRIVATE)
+    subtitles.change(events.choose_subtitles, subtitles, trigger_mode="always_last", **QUICK)
+    edit.change(None, [question, edit], question, js=scripts.EDIT_QUESTION, trigger_mode="multiple", **PRIVATE)
+    _keep_visit(page, events, parts, [question, *controls.values(), query, *sought])
+
+    hidden = [gr.File(label="video", visible=False), gr.Textbox(label="question", visible=False)]
+    gr.Button(visible=False).click(
+        events.ask_once, hidden, gr.Textbox(label="answer", visible=False), api_name="ask", **SLOW
+    )
+
+
 def build(service: Service, examples: Path) -> gr.Blocks:
     with gr.Blocks(title="parallelvlm", analytics_enabled=False, delete_cache=(SWEEP_SECONDS, UPLOAD_SECONDS)) as page:
         about = f"Ask {views.escape(service.info.name)} about a video."
         gr.HTML(f"<h1>parallelvlm</h1><p>{about}</p>", elem_id="title")
-        question = gr.Textbox(
-            QUESTION,
-            label="Question",
-            show_label=False,
-            placeholder="Ask about the video",
-            container=False,
-            min_width=240,
-            elem_id="question",
-            render=False,
-        )
-        with gr.Row():
-            with gr.Column(scale=2, min_width=300):
-                file = gr.File(label="Video or picture", elem_id="file")
-                player = gr.HTML(js_on_load=scripts.WATCH_PLAYER, elem_id="player")
-                timeline = gr.HTML(js_on_load=scripts.PLAY_MOMENTS, elem_id="timeline")
-                frames = gr.HTML(js_on_load=scripts.PLAY_MOMENTS, elem_id="frames")
-                labels = ["A bouncing ball", "Two shapes"]
-                gr.Examples(_examples(examples), [file, question], example_labels=labels, api_visibility="private")
-                _recorder(file)
-                subtitles = _subtitles(service)
-                controls = _settings(service)
-            with gr.Column(scale=3, min_width=300):
-                chat = gr.HTML(
-                    views.WELCOME,
-                    html_template=views.CHAT,
-                    js_on_load=scripts.FOLLOW_CHAT,
-                    elem_id="chat",
-                    container=True,
-                )
-                gr.HTML(views.LEGEND)
-                controls["precision"] = _question(service, question)
-                with gr.Column(elem_id="actions"):
-                    with gr.Row():
-                        ask = gr.Button("Ask", variant="primary", interactive=False, size="md", min_width=56)
-                        stop = gr.Button("Stop", interactive=False, size="md", min_width=56)
-                        race = gr.Button("Race", interactive=False, size="md", min_width=56)
-                        clear = gr.Button("New chat", size="md", min_width=96)
-                    status = gr.HTML(views.status(), elem_id="status")
-                result = gr.HTML(elem_id="race")
-                query, search, hits = _searching()
-                sought, locate, found = _locating(service)
-        edit = gr.JSON(visible="hidden")
-
-        drawn = (player, timeline, frames, chat, status, result, found, hits)
-        parts = Parts(file, subtitles, *drawn, edit, ask, race, locate, search, stop)
-        settings = [(controls | {"subtitles": subtitles})[name] for name in Settings._fields]
-        events, asked, outputs = Events(service, parts), [file, question, *settings], list(parts)
-        job: dict[str, Any] = PRIVATE | SLOW | {"trigger_mode": "multiple"}
-        gr.on([ask.click, question.submit], events.converse, asked, outputs, **job)
-        race.click(events.race, asked, outputs, **job)
-        gr.on([locate.click, sought[0].submit], events.locate, [file, *sought, *settings], outputs, **job)
-        gr.on([search.click, query.submit], events.search, [file, query, *settings], outputs, **job)
-        stop.click(events.stop, queue=False, **PRIVATE)
-        clear.click(events.clear, None, outputs, **QUICK)
-        file.change(events.choose, file, outputs, trigger_mode="multiple", **QUICK)
-        file.change(None, file, [controls["start"], controls["end"], subtitles], js=scripts.FORGET_VIDEO, **PRIVATE)
-        subtitles.change(events.choose_subtitles, subtitles, trigger_mode="always_last", **QUICK)
-        edit.change(None, [question, edit], question, js=scripts.EDIT_QUESTION, trigger_mode="multiple", **PRIVATE)
-        _keep_visit(page, events, parts, [question, *controls.values(), query, *sought])
-
-        hidden = [gr.File(label="video", visible=False), gr.Textbox(label="question", visible=False)]
-        gr.Button(visible=False).click(
-            events.ask_once, hidden, gr.Textbox(label="answer", visible=False), api_name="ask", **SLOW
-        )
+        with gr.Tabs():
+            with gr.Tab("Video"):
+                _video_tab(page, service, examples)
+            with gr.Tab("Live"):
+                live_tab.build(service, QUICK, PRIVATE | SLOW)
     blocks: gr.Blocks = page.queue(api_open=False, max_size=2 * WAITING)
     return blocks
 

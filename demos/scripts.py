@@ -105,6 +105,52 @@ new MutationObserver(() => {
 }).observe(element, { childList: true, characterData: true, subtree: true });
 """
 
+# The Live tab's player sends a frame a second of whatever it shows. Gradio skips one while another is on its way.
+SEND_FRAMES = """
+let stream = null;  // the name of the present one
+const part = (selector) => element.querySelector(selector);
+const end = () => {
+    const video = part('video');
+    video.srcObject?.getTracks().forEach((track) => track.stop());
+    video.removeAttribute('src');
+    Object.assign(video, { srcObject: null, hidden: true });
+    if (stream) trigger('stop');
+    stream = null;
+};
+let clicks = 0;
+element.addEventListener('click', async ({ target }) => {
+    const source = target.dataset.source, video = part('video');
+    if (!source) return;
+    const click = ++clicks;
+    end();
+    part('.problem').textContent = '';
+    if (source === 'end') return;
+    try {
+        if (source === 'camera' && !navigator.mediaDevices) throw Error('a camera needs https, or localhost');
+        const camera = source === 'camera' && await navigator.mediaDevices.getUserMedia({ video: true });
+        if (click !== clicks) return camera && camera.getTracks().forEach((track) => track.stop());
+        Object.assign(video, camera ? { srcObject: camera } : { src: video.dataset.example }, { muted: true });
+        await video.play();
+        video.hidden = false;
+        stream = String(Math.random());
+    } catch (error) {
+        if (click !== clicks) return;
+        end();
+        part('.problem').textContent = `It cannot be started: ${error.message}`;
+    }
+});
+setInterval(() => {
+    const video = part('video');
+    if (stream && !element.checkVisibility()) end();  // the visitor has gone to the other tab
+    if (!stream || !video.videoWidth) return;
+    const scale = Math.min(1, 640 / Math.max(video.videoWidth, video.videoHeight));
+    const size = { width: video.videoWidth * scale, height: video.videoHeight * scale };
+    const canvas = Object.assign(document.createElement('canvas'), size);
+    canvas.getContext('2d').drawImage(video, 0, 0, canvas.width, canvas.height);
+    trigger('tick', { stream, jpeg: canvas.toDataURL('image/jpeg', 0.9).split(',')[1] });
+}, 1000);
+"""
+
 
 def remember(name: str) -> str:
     """For the control whose `elem_id` is `name`."""

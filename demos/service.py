@@ -2,9 +2,9 @@
 
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from parallelvlm.demos import moments, pictures
 from parallelvlm.demos.decoders import Decoders
 from parallelvlm.demos.job import STAGES, Job
 from parallelvlm.demos.listening import Listener
+from parallelvlm.demos.live_streams import LiveStreams
+from parallelvlm.demos.preparing import Preparation, Preparer
 from parallelvlm.demos.race import Race
 from parallelvlm.demos.reading import Reader, decoded
 from parallelvlm.demos.searching import Searcher
@@ -23,7 +25,7 @@ from parallelvlm.demos.views import Turn
 from parallelvlm.demos.visits import OpenChat, Visit, Visits
 from parallelvlm.errors import OptionError, first_line
 from parallelvlm.locating.shapes import BOX, Shape
-from parallelvlm.options import check_choice, check_text
+from parallelvlm.options import QUESTION, check_choice, check_text
 from parallelvlm.prompts.frame_choice import even_frames
 from parallelvlm.speech import Transcript
 
@@ -52,6 +54,7 @@ class Service:
         cached: int,
         uploads: Path,
         fine_tuned: bool = False,
+        prepares: bool = True,
     ) -> None:
         info = self.info = decoders.info
         self.decoders, self.defaults, self.max_frames = decoders, defaults, max_frames
@@ -71,12 +74,16 @@ class Service:
         self._threads = ThreadPoolExecutor(cached, "demo")
         self._at_once, self._places = cached, threading.Semaphore(cached)  # each running job holds a video
         self._entering = threading.Semaphore()
+        self._preparer, self._prepares = Preparer(), prepares
+        self.streams, self.is_racing = LiveStreams(cached), False
 
     def __enter__(self) -> "Service":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.visits.close()
+        self.streams.close()
+        self._preparer.close()
         self._threads.shutdown(cancel_futures=True)
 
     def check(self, path: str | None, question: str, settings: Settings) -> None:
@@ -122,41 +129,73 @@ class Service:
                 take(self._entering, entering)
                 for _ in range(self._at_once if alone else 1):
                     take(self._places, running)
+            running.enter_context(self._preparer.making_way_for(job, alone))
+            if alone:
+                self.is_racing = True
+                running.callback(setattr, self, "is_racing", False)
             work()
 
+    def prepare(self, visit: Visit, settings: Settings) -> None:
+        """Has the visitor's video encoded with these settings, in place of any earlier ones."""
+        path, preparation = visit.path, None
+        with suppress(ParallelVLMError):  # a question will say what is wrong
+            self.check(path, QUESTION, settings)
+            if path and self._prepares:
+                work = partial(self._prepare, visit=visit, path=path, settings=settings)
+                preparation = Preparation(visit.chat_key(path, settings), work)
+        if not (preparation and visit.preparation and visit.preparation.chat_key == preparation.chat_key):
+            self.visits.set_preparation(visit, preparation)
+            if preparation:
+                self._preparer.add(preparation)
+
+    def _prepare(self, job: Job, visit: Visit, path: str, settings: Settings) -> None:
+        with visit.answering:
+            opened = self._chat(job, visit, path, QUESTION, settings)
+        opened.chat.prepare(job.on_progress, job.stop)
+
+    @contextmanager
+    def _holding(self, job: Job, visit: Visit) -> Iterator[None]:
+        """An answer that was stopped may not have ended yet, and a preparation may be opening the chat."""
+        while not visit.answering.acquire(timeout=REFRESH_SECONDS):
+            ahead = visit.preparation.job if visit.preparation else job
+            job.report(ahead.stage, ahead.share)
+        try:
+            yield
+        finally:
+            visit.answering.release()
+
     def answer(self, job: Job, visit: Visit, path: str, question: str, settings: Settings) -> None:
-        with visit.answering:  # an answer that was stopped may not have ended yet
+        with self._holding(job, visit):
             self._answer(job, visit, path, question, settings)
 
     def _answer(self, job: Job, visit: Visit, path: str, question: str, settings: Settings) -> None:
-        turns, opened = visit.turns, visit.chat
-        if not opened or opened.made_with != (path, settings.of_chat):
-            history = [(turn.question, turn.answer) for turn in turns if turn.answer.finish_reason != "cancelled"]
-            opened = self._open_chat(job, visit, path, question, settings, history)
-            job.report(STAGES["vision"])  # the visitor may have moved on
-            visit.chat = opened
-        job.video, job.cues = opened.video, tuple(opened.heard or ())
+        turns, opened = visit.turns, self._chat(job, visit, path, question, settings)
+        job.video, job.cues, job.warnings = opened.video, tuple(opened.heard or ()), list(opened.warnings)
+        job.notice = "" if visit.preparation and visit.preparation.is_ready else opened.notice
+        if visit.chat is opened:
+            visit.chat = opened._replace(notice="", warnings=())
         stream = opened.chat.stream(question, on_progress=job.on_progress, **settings.generation)
         try:
-            for piece in stream.reasoning_pieces():
-                job.reasoning += piece
-            for piece in stream:
-                job.text += piece
+            job.take(stream)
         finally:
             with suppress(ParallelVLMError):  # it has no answer if it ended before its first token
                 turns.append(Turn(question, stream.answer, _basis(stream.answer, opened)))
 
-    def _open_chat(
-        self, job: Job, visit: Visit, path: str, question: str, settings: Settings, history: list[tuple[str, Answer]]
-    ) -> OpenChat:
-        """The frames are held at their full size only until the chat has taken them."""
+    def _chat(self, job: Job, visit: Visit, path: str, question: str, settings: Settings) -> OpenChat:
+        """The visit's, or else a new one. The frames are held at their full size only until that has taken them."""
+        if (opened := visit.chat) and opened.made_with == (path, settings.of_chat):
+            return opened
+        history = [(turn.question, turn.answer) for turn in visit.turns if turn.answer.finish_reason != "cancelled"]
         video: Any = self.reader.read(job, path, question, settings)
         heard = self._hear(job, path, settings)
         self.visits.make_room(visit)
         decoder, limit = self.decoders.get(settings, job.report), self.listener.options.max_transcript_tokens
         chat = decoder.chat(video, history=history, transcript=heard, max_transcript_tokens=limit)
+        job.report(STAGES["vision"])  # the visitor may have moved on
         assert job.video
-        return OpenChat(chat, (path, settings.of_chat), job.video, "changes" if video.selection else None, heard)
+        select = "changes" if video.selection else None
+        visit.chat = OpenChat(chat, (path, settings.of_chat), job.video, select, heard, job.notice, job.warnings)
+        return visit.chat
 
     def _hear(self, job: Job, path: str, settings: Settings) -> Transcript | None:
         heard = self.listener.hear(job, path, settings)

@@ -10,6 +10,7 @@ from parallelvlm.options import FrameOptions
 AUTO, OFF, EVEN = "auto", "off", "even"
 MAX_TEMPERATURE = 2
 MAX_SEED = 2**64 - 1
+OF_CHAT = ("num_frames", "start", "end", "select", "speech", "subtitles", "drafter", "keep_ratio", "precision")
 
 
 class Settings(NamedTuple):
@@ -44,7 +45,8 @@ class Settings(NamedTuple):
     @property
     def of_chat(self) -> Hashable:
         """If any of these changes, the video is encoded again."""
-        return (*self.frames.values(), self.speech, self.subtitles, self.drafter, self.keep_ratio, self.precision)
+        values = self._asdict() | self.frames
+        return tuple(values[name] for name in OF_CHAT)
 
     @property
     def generation(self) -> dict[str, Any]:

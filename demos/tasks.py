@@ -71,6 +71,7 @@ class Answering(Task):
 
     def __init__(self, service: "Service", visit: "Visit", path: str, text: str, settings: Settings) -> None:
         super().__init__(service, visit, path, text, settings)
+        self.job.chat_key = visit.chat_key(path, settings)
         self._turns = visit.turns  # the job adds its own turn to this list
         self._number = len(visit.turns)
         self._earlier = views.conversation(visit.turns, service.tokenizer)

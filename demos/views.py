@@ -47,6 +47,11 @@ def precision_note(precision: str) -> str:
     return f'<p class="hint">{PRECISION_NOTES[precision]}</p>'
 
 
+def ahead(text: str) -> str:
+    """Of the work that is done ahead of a question."""
+    return text and f'<p class="hint">{escape(text)}</p>'
+
+
 def reasoning(text: str | None) -> str:
     return f'<span class="reasoning">{escape(text)}</span>' if text else ""
 

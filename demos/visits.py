@@ -10,8 +10,10 @@ from time import monotonic
 from typing import NamedTuple
 
 from parallelvlm import Chat, Video, VideoSpecDecoder
+from parallelvlm.demos.preparing import Preparation
 from parallelvlm.demos.screen import Screen
 from parallelvlm.demos.searching import Searchable
+from parallelvlm.demos.settings import Settings
 from parallelvlm.demos.tasks import Task
 from parallelvlm.demos.views import Turn
 from parallelvlm.speech import Transcript
@@ -30,6 +32,8 @@ class OpenChat(NamedTuple):
     video: Video  # small copies of its frames
     select: str | None  # None if they are evenly spaced
     heard: Transcript | None
+    notice: str = ""  # of a long wait for its encoding
+    warnings: Sequence[str] = ()  # about its frames, until an answer has shown them
 
 
 @dataclass
@@ -42,11 +46,15 @@ class Visit:
     task: Task | None = None  # a visitor has one at a time
     turns: list[Turn] = field(default_factory=list)  # as shown: with those that were stopped
     chat: OpenChat | None = None
+    preparation: Preparation | None = None  # of that chat, ahead of a question
     finder: tuple[Hashable, VideoSpecDecoder] | None = None  # Locate's settings, and what holds its prefill
     searchable: Searchable | None = None
     answering: threading.Lock = field(default_factory=threading.Lock)
     connected: bool = True
     last_seen: float = 0.0
+
+    def chat_key(self, path: str, settings: Settings) -> Hashable:
+        return id(self), path, settings.of_chat
 
 
 class Visits:
@@ -109,14 +117,22 @@ class Visits:
         with self._lock:
             task, visit.task = visit.task, None
             visit.screen, visit.turns = screen, []
+            self.set_preparation(visit, None)
             visit.chat = visit.finder = None
             if task:
                 task.job.cancel()
+
+    def set_preparation(self, visit: Visit, preparation: Preparation | None) -> None:
+        with self._lock:
+            if visit.preparation:
+                visit.preparation.cancel()
+            visit.preparation = preparation
 
     def make_room(self, visit: Visit) -> None:
         """For this visit's video."""
         with self._lock:
             for other in self._to_evict(visit, lambda other: other.chat or other.finder):
+                self.set_preparation(other, None)
                 other.chat = other.finder = None
 
     def keep_searchable(self, visit: Visit, path: str, searchable: Searchable) -> None:
@@ -176,9 +192,11 @@ class Visits:
             visit = self[old]
             if not self[session].path and visit.path and Path(visit.path).is_file():
                 left = replace(visit, task=None, turns=list(visit.turns), chat=None, finder=None, searchable=None)
+                left.preparation = None
+                if visit.task or visit.preparation:
+                    left.answering = threading.Lock()
                 if visit.task:
                     left.screen = left.screen.saying("The work goes on in another tab.")
-                    left.answering = threading.Lock()
                 self._visits[old] = left if visit.screen.player else Visit(connected=visit.connected)
                 self._visits[session], visit.connected = visit, True
             return self[session]
@@ -197,6 +215,8 @@ class Visits:
                 elif visit.task and monotonic() - visit.task.job.last_shown > UNSEEN_SECONDS:
                     visit.task.job.problem = "Stopped, because this page was out of reach for too long."
                     visit.task.job.cancel()
+                elif not visit.connected and monotonic() - visit.last_seen > UNSEEN_SECONDS:
+                    self.set_preparation(visit, None)
 
     def _sweep_until_closed(self) -> None:
         while not self._closed.wait(SWEEP_SECONDS):

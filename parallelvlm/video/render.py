@@ -36,8 +36,8 @@ def _draw(progress: float) -> Image.Image:
     return picture
 
 
-def _clip(draw: Callable[[float], Image.Image], codec: str) -> io.BytesIO:
-    file, count = io.BytesIO(), RATE * SECONDS
+def _clip(draw: Callable[[float], Image.Image], codec: str, seconds: int = SECONDS) -> io.BytesIO:
+    file, count = io.BytesIO(), RATE * seconds
     write_clip(file, (draw(index / (count - 1)) for index in range(count)), RATE, codec)
     file.seek(0)
     return file
@@ -70,7 +70,7 @@ class Mover(NamedTuple):
         ImageDraw.Draw(picture).regular_polygon(circle, sides, fill=self.colour)
 
 
-def shapes_clip(movers: Sequence[Mover], codec: str = "mpeg4") -> io.BytesIO:
+def shapes_clip(movers: Sequence[Mover], codec: str = "mpeg4", seconds: int = SECONDS) -> io.BytesIO:
     def draw(progress: float) -> Image.Image:
         picture = Image.new("RGB", (WIDTH, HEIGHT), "whitesmoke")
         for mover in movers:
@@ -78,4 +78,4 @@ def shapes_clip(movers: Sequence[Mover], codec: str = "mpeg4") -> io.BytesIO:
                 mover.draw(picture, progress)
         return picture
 
-    return _clip(draw, codec)
+    return _clip(draw, codec, seconds)

@@ -174,7 +174,9 @@ def chromium():
 
 
 @contextmanager
-def running_demo(browser, model, *flags):
+def running_demo(browser, model, *flags, prepares=False):
+    """Unless it `prepares`, all work is a job's, which `hold` can stop."""
+    flags = flags if prepares else (*flags, "--no-prepare")
     report, on_progress, start = Job.report, Job.on_progress, Service.start
 
     def wait(job):
