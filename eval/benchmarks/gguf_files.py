@@ -94,7 +94,7 @@ def write_language_model(model: Any, path: Path) -> None:
     _write(writer, ((_name(names, name), weight) for name, weight in converted))
 
 
-def _tower_weights(tower: Any) -> Weights:
+def _qwen_tower_weights(tower: Any) -> Weights:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, len(tower.blocks))
     merger = {"merger.norm": "v.post_ln", "merger.linear_fc1": "mm.0", "merger.linear_fc2": "mm.2"}
     for name, weight in tower.state_dict().items():
@@ -105,21 +105,40 @@ def _tower_weights(tower: Any) -> Weights:
             yield f"{merger[module]}.{kind}" if module in merger else _name(names, f"visual.{name}"), weight
 
 
-def write_tower(model: Any, path: Path) -> None:
-    """Qwen3.5's."""
-    config, writer = model.config.vision_config, gguf.GGUFWriter(path, "clip")
-    writer.add_clip_has_vision_encoder(True)
+def _add_qwen_tower(writer: gguf.GGUFWriter, model: Any) -> Weights:
+    config = model.config.vision_config
     writer.add_clip_projector_type(gguf.VisionProjectorType.QWEN3VL)
-    writer.add_vision_projection_dim(config.out_hidden_size)
     writer.add_vision_image_size(int(config.num_position_embeddings**0.5) * config.patch_size)
-    writer.add_vision_patch_size(config.patch_size)
     writer.add_vision_spatial_merge_size(config.spatial_merge_size)
-    writer.add_vision_embedding_length(config.hidden_size)
-    writer.add_vision_feed_forward_length(config.intermediate_size)
     writer.add_vision_block_count(config.depth)
     writer.add_vision_head_count(config.num_heads)
+    return _qwen_tower_weights(model.model.visual)
+
+
+def _add_smolvlm_tower(writer: gguf.GGUFWriter, model: Any) -> Weights:
+    config = model.config.vision_config
+    writer.add_clip_projector_type(gguf.VisionProjectorType.IDEFICS3)
+    writer.add_vision_image_size(config.image_size)
+    writer.add_vision_preproc_image_size(config.image_size)
+    writer.add_vision_projector_scale_factor(model.config.scale_factor)
+    writer.add_vision_block_count(config.num_hidden_layers)
+    writer.add_vision_head_count(config.num_attention_heads)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, config.num_hidden_layers)
+    parts = ("model.vision_model.", "model.connector.")
+    return ((_name(names, name), weight) for name, weight in model.state_dict().items() if name.startswith(parts))
+
+
+def write_tower(model: Any, path: Path) -> None:
+    """SmolVLM2's or Qwen3.5's."""
+    config, writer = model.config.vision_config, gguf.GGUFWriter(path, "clip")
+    writer.add_clip_has_vision_encoder(True)
+    writer.add_vision_projection_dim(model.config.get_text_config().hidden_size)
+    writer.add_vision_patch_size(config.patch_size)
+    writer.add_vision_embedding_length(config.hidden_size)
+    writer.add_vision_feed_forward_length(config.intermediate_size)
     writer.add_vision_use_gelu(True)
     writer.add_vision_attention_layernorm_eps(1e-6)
     writer.add_vision_image_mean([0.5] * 3)
     writer.add_vision_image_std([0.5] * 3)
-    _write(writer, _tower_weights(model.model.visual))
+    add_own = _add_smolvlm_tower if model.config.model_type == "smolvlm" else _add_qwen_tower
+    _write(writer, add_own(writer, model))

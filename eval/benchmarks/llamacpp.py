@@ -83,7 +83,7 @@ class Batch:
 
 
 class VideoModel:
-    """A language model with its vision tower. It answers once."""
+    """A language model with its vision tower."""
 
     def __init__(self, path: Path, tower: Path, cells: int, flash_attention: bool, cleanup: ExitStack) -> None:
         self._context, self._cells, self._cleanup = Context(path, cells, 1, flash_attention, cleanup), cells, cleanup
@@ -108,6 +108,26 @@ class VideoModel:
         text = ctypes.pointer(mtmd_cpp.mtmd_input_text(markers, len(markers), False, True))
         _check(mtmd_cpp.mtmd_tokenize(self._tower, chunks, text, bitmaps, len(video)), "mtmd_tokenize")
         return int(chunks)
+
+    def prefill_frames(self, video: Video, prompt_tokens: int) -> float:
+        """The seconds for a new prompt with SmolVLM2.
+
+        llama.cpp gives it an overview and a tile of each picture. Only one is run here, as for transformers' frames.
+        """
+        context, end, images = self._context, ctypes.pointer(ctypes.c_int32()), []
+        for frame in video.frames:
+            chunks = self._chunks(Video(frame[None]))
+            parts = (
+                mtmd_cpp.mtmd_input_chunks_get(chunks, at) for at in range(mtmd_cpp.mtmd_input_chunks_size(chunks))
+            )
+            images.append(next(part for part in parts if mtmd_cpp.mtmd_input_chunk_get_tokens_image(part)))
+        llama_cpp.llama_memory_clear(context.memory, True)
+        began = time.perf_counter()
+        for image in images:
+            arguments = (self._tower, context.handle, image, end[0], 0, self._cells, False, end)
+            _check(mtmd_cpp.mtmd_helper_eval_chunk_single(*arguments), "mtmd_helper_eval_chunk_single")
+        context.write_text(prompt_tokens - end[0], end[0])
+        return time.perf_counter() - began
 
     def answer(self, video: Video, prompt_tokens: int, new_tokens: int) -> TimedAnswer:
         """Text after the video brings the prompt to that length. As for the others, preprocessing is not timed."""

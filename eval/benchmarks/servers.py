@@ -95,6 +95,6 @@ def _is_healthy(client: httpx.Client) -> bool:
     return False
 
 
-def request_body(model: str, url: str, tokens: int) -> dict[str, Any]:
-    content = [{"type": "video_url", "video_url": {"url": url}}, {"type": "text", "text": QUESTION}]
+def request_body(model: str, url: str, tokens: int, question: str = QUESTION) -> dict[str, Any]:
+    content = [{"type": "video_url", "video_url": {"url": url}}, {"type": "text", "text": question}]
     return {"model": model, "messages": [{"role": "user", "content": content}], "max_tokens": tokens, "temperature": 0}

@@ -14,6 +14,7 @@ from parallelvlm.options import DEFAULT_MODEL, QUESTION
 DEFAULT_METHODS = (*STOCK, *DRAFTING, "auto" + FAST)
 SERVING_METHODS = ("transformers", "exact", "fast", "engine-exact", "engine-fast")
 SEARCH_PARTS = ("indexing", "hits", "batch", "questions", "scale")
+LIVE_PARTS = ("first-token", "throughput", "still", "repeats")
 DEFAULT = "(default: %(default)s)"
 
 
@@ -137,7 +138,27 @@ def lecture(parser: ArgumentParser) -> None:
     shared.add_model_options(parser)
 
 
+def live(parser: ArgumentParser) -> None:
+    """A ready window beside a cold call, the frames a second that are watched, and the cost of a still scene."""
+    add = parser.add_argument
+    add("videos", nargs="*", metavar="VIDEO", help="(default: a small rendered sample)")
+    _add_count(parser, "--max-new-tokens", 64)
+    add("--parts", type=list_of(str), default=",".join(LIVE_PARTS), metavar="A,B", help=DEFAULT)
+    add("--llama-cpp", action="store_true", help="add llama.cpp for SmolVLM2; needs the extra of that name")
+    parser.set_defaults(num_frames=12)  # of each video, which are then taken to be a second apart
+    _add_model_name(parser)
+
+
+def standing(parser: ArgumentParser) -> None:
+    """The misses and false alarms of standing questions, by their wording and threshold."""
+    parser.add_argument("labels", type=Path, metavar="LABELS", help="a JSON file of windows, with their right answers")
+    shared.add_model_options(parser)
+
+
 SUITES = {
     declare.__name__.replace("_", "-"): declare
-    for declare in (answers, acceptance, batching, serving, fidelity, pruning, locating, real_sizes, search, lecture)
+    for declare in (
+        *(answers, acceptance, batching, serving, fidelity, pruning, locating, real_sizes),
+        *(search, lecture, live, standing),
+    )
 }

@@ -186,3 +186,22 @@ def test_lecture_renders_its_video_once_and_asks_both_ways(bench, tmp_path, monk
     assert (rows["Why? (any)"], rows["How? (no)"]) == (["right"] * 2, ["wrong"] * 2)
     assert all(remark in (tmp_path / "lecture.srt").read_text() for remark in lecture_video.REMARKS.values())
     assert "rendering" not in bench("lecture", tmp_path)[2]
+
+
+@pytest.mark.slow
+def test_live_compares_a_ready_window_with_a_cold_call_and_with_the_server(bench, clip):
+    rows = {row["Measurement"]: row["Result"] for row in rows_of(bench("live", clip)[1])}
+    assert rows["Equal tokens, exact"] == rows["Equal tokens, fast"] == "1 of 1"
+    assert rows["Frames a second, serve, exact"].endswith("(1.0x)")
+    assert rows.keys() >= {"Frames a second, watch, fast", "Core seconds for a second, fast"}
+
+
+def test_standing_counts_the_errors_at_each_threshold(smol, clip, tmp_path, capsys):
+    window = {"video": str(clip), "start": 1, "frames": 2, "yes": ["Is it red?"], "no": ["Is it blue?", "Is it?"]}
+    (labels := tmp_path / "labels.json").write_text(json.dumps({"windows": [window]}))
+    assert main(["bench", "standing", str(labels), "--model", str(smol)]) == 0
+    rows = rows_of(out := capsys.readouterr().out)
+    assert (len(rows), "the misses of 1, and the false alarms of 2" in out) == (6, True)
+    for row in rows:
+        misses, alarms = zip(*(row[threshold].split(", ") for threshold in ("0.4", "0.5", "0.6", "0.7")), strict=True)
+        assert (sorted(misses), sorted(alarms, reverse=True)) == (list(misses), list(alarms))
