@@ -128,12 +128,12 @@ class Trial:
         for precision, decoder in self._decoders.items():
             cold, ready, during = list[Answer](), list[Answer](), list[Answer]()
             for video in self._videos:
+                cold.append(self._ask(decoder.generate, _window(video, WINDOW - 1)))  # before a window holds its prefix
                 with decoder.watch(None, window=WINDOW, reuse_static=False) as live:
                     for second in range(WINDOW):
                         live.push(video.frames[second], second)
                     window = live.window
                     ready.append(self._ask(window.ask))
-                    cold.append(self._ask(decoder.generate, window.video))
                     live.push(video.frames[WINDOW], WINDOW)
                     time.sleep(cold[-1].stats.vision_seconds / WINDOW / 2)
                     during.append(window.ask("What can be seen?", **self._length))

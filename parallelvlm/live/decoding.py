@@ -10,19 +10,18 @@ import av
 from av.container import InputContainer
 from av.format import Flags
 
-from parallelvlm.errors import VideoError
 from parallelvlm.live.frames import Frame, FrameSampler, StreamClock
-from parallelvlm.live.sources import LiveSource, Recording
+from parallelvlm.live.sources import LiveSource, Recording, video_stream
 from parallelvlm.options.live import WatchOptions
 from parallelvlm.system.times import clock
 from parallelvlm.video.cancelling import check_cancelled
 from parallelvlm.video.clock import BROADCAST_STEP_SECONDS, FILE_STEP_SECONDS
 from parallelvlm.video.container import Packet, decode, packets
-from parallelvlm.video.crop import read_crop
 from parallelvlm.video.picture import Painter
 from parallelvlm.video.sequence import Picture
 
 LATE_SECONDS = 2  # decoding may fall this far behind a live stream, and then skips to a keyframe
+CUT_OFF_SECONDS = 2  # a recording that ends this much before its stated length is cut off or damaged
 USUAL_RATE = 25  # for a recording that states none
 
 log = logging.getLogger("parallelvlm.live")
@@ -58,10 +57,7 @@ class StreamReader:
         self._has_been_late = False
 
     def frames(self, container: InputContainer) -> Iterator[Frame]:
-        if not container.streams.video:
-            raise VideoError(f"{self._source.name} has no video")
-        stream = container.streams.best("video") or container.streams.video[0]
-        assert isinstance(stream, av.VideoStream)
+        stream = video_stream(container, self._source.name)
         self._sampler.restart()
         self._clock.forget_stamp()
         self._painter = None
@@ -75,9 +71,13 @@ class StreamReader:
         longest, guess = BROADCAST_STEP_SECONDS if is_broadcast else FILE_STEP_SECONDS, 1 / USUAL_RATE
         guess = float(1 / stream.guessed_rate) if stream.guessed_rate else guess
         given = packets(container, stream) if isinstance(self._source, Recording) else container.demux(stream)
+        seconds = 0.0
         for frame in decode(container, stream.index, given=given):
             check_cancelled()
-            yield self._clock.advance(frame.time, guess, longest), frame
+            yield (seconds := self._clock.advance(frame.time, guess, longest)), frame
+        stated = float((stream.duration or 0) * (stream.time_base or 0))
+        if stream.frames and not is_broadcast and stated - seconds > max(CUT_OFF_SECONDS, 2 * guess):
+            log.warning("%s has no frames after %s of its %s", self._source.name, clock(seconds), clock(stated))
 
     def _live(self, container: InputContainer, stream: av.VideoStream) -> Iterator[tuple[float, av.VideoFrame]]:
         arriving, has_stamps = container.demux(stream), _has_stamps(container)
@@ -118,9 +118,8 @@ class StreamReader:
     def _paint(self, frame: av.VideoFrame, stream: av.VideoStream) -> Picture:
         size = frame.height, frame.width
         if not self._painter or self._painter[0] != size:
-            crop = read_crop(self._source.file, stream) if isinstance(self._source, Recording) else None
-            self._painter = (
-                size,
-                Painter(frame, stream.codec_context, stream.sample_aspect_ratio, self._max_pixels, crop),
+            painter = Painter(
+                frame, stream.codec_context, stream.sample_aspect_ratio, self._max_pixels, self._source.crop
             )
+            self._painter = size, painter
         return self._painter[1](frame)

@@ -1,5 +1,6 @@
-"""Bytes that come later than they are read: those of a pipe, and of a recording that is still being written."""
+"""What FFmpeg reads bytes from: a pipe, a recording that is still being written, or a caller's file object."""
 
+import io
 import os
 import select
 import threading
@@ -86,3 +87,27 @@ class CallersFile:
 
     def __init__(self, file: BinaryIO) -> None:
         self.read = getattr(file, "read1", file.read)
+
+
+class SharedFile(io.RawIOBase):
+    """One reader's own position in a file object that others read too."""
+
+    def __init__(self, file: BinaryIO, lock: threading.Lock) -> None:
+        self._file, self._lock, self._position = file, lock, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        with self._lock:
+            self._file.seek(self._position)
+            self._file.seek(offset, whence)
+            self._position = self._file.tell()
+        return self._position
+
+    def read(self, count: int = -1) -> bytes:
+        with self._lock:
+            self._file.seek(self._position)
+            data = self._file.read(count)
+        self._position += len(data)
+        return data

@@ -8,16 +8,17 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import av
 from av.container import InputContainer
 
 from parallelvlm.errors import VideoError, printable, system_reason
 from parallelvlm.live.address import as_url, ffmpeg_options, is_address, public_name
-from parallelvlm.live.files import CallersFile, GrowingFile, Pipe, is_growing
+from parallelvlm.live.files import CallersFile, GrowingFile, Pipe, SharedFile, is_growing
 from parallelvlm.options.live import WatchOptions
 from parallelvlm.video.container import DECODER_OPTIONS, open_container
+from parallelvlm.video.crop import Crop, read_crop
 from parallelvlm.video.source import Source, can_seek
 
 TIMEOUT_SECONDS = 10  # without a packet, after which a connection is made anew
@@ -34,11 +35,20 @@ def _open(given: Any, options: Mapping[str, str], **arguments: Any) -> InputCont
     return container
 
 
+def video_stream(container: InputContainer, name: str) -> av.VideoStream:
+    if not container.streams.video:
+        raise VideoError(f"{name} has no video")
+    stream = container.streams.best("video") or container.streams.video[0]
+    assert isinstance(stream, av.VideoStream)
+    return stream
+
+
 class LiveSource:
     """Its frames come at their own pace."""
 
     reconnects = checks_certificate = False
     backlog_bytes = 0  # at its start, which are not watched
+    crop: Crop | None = None
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -59,13 +69,14 @@ class Recording(LiveSource):
 
     def __init__(self, file: Source, name: str | None) -> None:
         super().__init__(name or file.name)
-        self.file = file
+        self._file, self._reading = file, threading.Lock()
         with open_container(file) as container:
-            if not container.streams.video:
-                raise VideoError(f"{file.name} has no video")
+            self.crop = read_crop(file, video_stream(container, file.name))
 
     def open(self, stop: threading.Event) -> AbstractContextManager[InputContainer]:
-        return open_container(self.file)
+        if isinstance(place := self._file.place, Path):
+            return open_container(self._file)
+        return open_container(Source(cast(BinaryIO, SharedFile(place, self._reading))))
 
     def is_finite(self, container: InputContainer) -> bool:
         return True

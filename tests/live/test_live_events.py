@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from parallelvlm import load_video
 from parallelvlm.live.events import Trigger
 from parallelvlm.live.turns import Turns
 from parallelvlm.options.live import EventOptions
+from parallelvlm.video.render import write_clip
 
 from support import clips, tiny
 from support.cameras import BRIGHT, DARK, flat, say_yes_to_light, until, write_levels
@@ -115,3 +117,18 @@ def test_cameras_get_their_turns_in_order():
     for thread in threads:
         thread.join()
     assert "".join(order) == "abcabcabc"
+
+
+def test_two_loops_over_one_file_object_each_get_all_of_it(plain):
+    noise = np.random.default_rng(0).integers(0, 256, (12, 256, 256, 3), np.uint8)  # more than FFmpeg reads at once
+    write_clip(file := io.BytesIO(), map(Image.fromarray, noise), 1)
+    with plain.watch(file, window=1) as live:
+        pairs = zip(live.observations(), live.observations(), strict=True)
+        assert [one.window.times + other.window.times for one, other in pairs] == [[time, time] for time in range(12)]
+
+
+def test_a_recording_that_is_cut_off_says_so(plain, tmp_path, caplog):
+    path = clips.write(tmp_path / "a.mp4", range(200), movflags="faststart")
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    assert 5 < len(list(plain.watch(path).observations())) < 18
+    assert "of its 0:20" in caplog.text
