@@ -153,7 +153,7 @@ class Events:
                 yield now
         if visit.preparation in (preparation, None):
             is_ready = visit.preparation and visit.preparation.is_ready
-            yield views.ahead("The video is encoded, so an answer starts at once." if is_ready else "")
+            yield views.ahead("The video has been encoded ahead of your question." if is_ready else "")
         yield gr.skip()
 
     def choose_subtitles(self, request: gr.Request, path: str | None) -> None:
@@ -168,8 +168,9 @@ class Events:
         yield from self._follow(request)
 
     def stop(self, request: gr.Request) -> None:
-        if task := self._visit(request).task:
+        if task := (visit := self._visit(request)).task:
             task.job.cancel()
+            self._visits.set_preparation(visit, None)
 
     def _request(
         self, request: gr.Request, path: str | None, text: str, values: tuple[Any, ...], kind: Callable[..., Task]

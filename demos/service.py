@@ -149,6 +149,8 @@ class Service:
                 self._preparer.add(preparation)
 
     def _prepare(self, job: Job, visit: Visit, path: str, settings: Settings) -> None:
+        if not self.visits.has_room_to_prepare(visit):
+            raise Cancelled("other visitors' chats take all the room")
         with visit.answering:
             opened = self._chat(job, visit, path, QUESTION, settings)
         opened.chat.prepare(job.on_progress, job.stop)

@@ -135,6 +135,12 @@ class Visits:
                 self.set_preparation(other, None)
                 other.chat = other.finder = None
 
+    def has_room_to_prepare(self, visit: Visit) -> bool:
+        """A mere upload takes the place of no chat that has been asked about."""
+        with self._lock:
+            others = self._to_evict(visit, lambda other: other.chat or other.finder)
+            return not any(other.turns or other.finder or other.task for other in others)
+
     def keep_searchable(self, visit: Visit, path: str, searchable: Searchable) -> None:
         """Unless the visitor has moved on. These are counted apart, so that a search ends nobody's cached chat."""
         with self._lock:

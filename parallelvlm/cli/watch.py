@@ -1,7 +1,6 @@
 """Watch cameras, and report when the answer to a question turns to yes, and back."""
 
 import argparse
-import io
 import os
 import re
 import sys
@@ -33,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_flags(parser, EventOptions)
     add = parser.add_argument_group("what is done with an event, beside printing it").add_argument
     add("--out", type=Path, metavar="FILE", help="append it to this file, as a line of JSON")
-    add("--json", action="store_true", help="print that line too")
+    add("--json", action="store_true", help="print that line in place of words")
     add("--describe", action="store_true", help="add a caption")
     add("--describe-prompt", metavar="TEXT", help=f'what to ask for that (default: "{CAPTION}")')
     add("--snapshots", type=Path, metavar="DIR", help="save its picture here")
@@ -53,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _stdin() -> Any:
     if not sys.stdin or sys.stdin.isatty():
         raise OptionError("the source - is read from a pipe or a redirected file")
-    return io.FileIO(sys.stdin.fileno(), closefd=False)
+    return sys.stdin.buffer
 
 
 def _source(spelt: str, options: WatchOptions) -> "LiveSource":

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -97,14 +97,13 @@ class Camera:
 
     def __str__(self) -> str:
         status = self._live.status
-        parts = ["failed" if self.problem else status.state] * (status.state != "watching")
-        parts += [" ".join(f"{each:.0%}" for each in self._probabilities.values())] * bool(self._probabilities)
-        parts += [f"{status.sampled:,} frames"]
-        parts += [f"{status.static:,} static"] * bool(status.static) + [f"{status.dropped:,} dropped"] * bool(
-            status.dropped
-        )
-        if status.delay is not None and status.state == "watching":
-            parts += [f"delay {status.delay:.1f} s"]
+        parts = [f"{each:.0%}" for each in self._probabilities.values()]
+        if status.state != "watching":
+            parts.insert(0, "failed" if self.problem else status.state)
+        elif status.delay is not None:
+            parts.append(f"delay {status.delay:.1f} s")
+        counts = {"frames": status.sampled, "static": status.static, "dropped": status.dropped}
+        parts += [f"{count:,} {name}" for name, count in counts.items() if count]
         return f"{self._live.name}: {', '.join(parts)}"
 
 
@@ -140,10 +139,11 @@ def monitor(
 ) -> int:
     """Until every source has ended, or a signal comes. Returns the exit status."""
     with ExitStack() as stack:
-        line = stack.enter_context(StatusLine().showing("parallelvlm.live"))
-        stack.enter_context(outputs.webhook or nullcontext())
+        line = stack.enter_context(StatusLine(len(sources)).showing("parallelvlm.live"))
         reporter = Reporter(outputs, line)
         stack.enter_context(_stopping_on_signals(reporter))
+        if outputs.webhook:
+            stack.enter_context(outputs.webhook.running(lambda: reporter.is_stopping))
         threads = stack.enter_context(ThreadPoolExecutor(len(sources), "parallelvlm-events"))
         cameras, running = list[Camera](), []
         for number, source in enumerate(sources, 1):
@@ -155,7 +155,7 @@ def monitor(
             done, left = wait(running, REFRESH_SECONDS, FIRST_EXCEPTION)
             if not left or any(future.exception() for future in done):
                 break
-            line.show(" | ".join(map(str, cameras)))
+            line.show(list(map(str, cameras)))
     for future in running:
         future.result()
     for camera in cameras:

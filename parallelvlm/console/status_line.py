@@ -1,11 +1,11 @@
-"""One line on a terminal that keeps changing, with messages above it. In a log, it is written now and then."""
+"""Lines on a terminal that keep changing, with messages above them. In a log, they are written now and then."""
 
 import logging
 import sys
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from tqdm import tqdm
 
@@ -16,20 +16,21 @@ LOG_SECONDS = 60
 
 
 class StatusLine(logging.Handler):
-    def __init__(self) -> None:
+    def __init__(self, count: int) -> None:
         super().__init__()
-        self._bar = tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True, disable=not sys.stderr.isatty())
+        lines = range(count) if sys.stderr.isatty() else ()
+        self._bars = [tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True, position=line) for line in lines]
         self._due = time.monotonic() + LOG_SECONDS
 
-    def show(self, text: str) -> None:
-        if not self._bar.disable:
-            self._bar.set_description_str(printable(text))
-        elif time.monotonic() >= self._due:
+    def show(self, texts: Sequence[str]) -> None:
+        for bar, text in zip(self._bars, texts, strict=False):
+            bar.set_description_str(printable(text))
+        if not self._bars and time.monotonic() >= self._due:
             self._due = time.monotonic() + LOG_SECONDS
-            self.say(text)
+            self.say(" | ".join(texts))
 
     def say(self, line: str) -> None:
-        with tqdm.external_write_mode(sys.stderr):
+        with suppress(OSError), tqdm.external_write_mode(sys.stderr):  # the terminal may have been closed
             note(line)
 
     def result(self, line: str) -> None:
@@ -45,8 +46,10 @@ class StatusLine(logging.Handler):
         """Meanwhile that logger's messages, and warnings, go above the line."""
         logging.getLogger(logger).addHandler(self)
         try:
-            with self._bar, warnings.catch_warnings():
+            with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: self.say(f"warning: {message}")
                 yield self
         finally:
             logging.getLogger(logger).removeHandler(self)
+            for bar in reversed(self._bars):
+                bar.close()

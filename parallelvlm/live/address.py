@@ -24,6 +24,7 @@ PROTOCOLS = {
 SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
 # People paste a password as it is, with any @, / or # in it. Digits and then a slash are a port.
 LOGIN = re.compile(r"([^:/?#\[]*):(?!\d+[/?])(.*)@", re.DOTALL)
+QUERY = re.compile(r"\?[^@]*=")
 SECRET_IN_PATH = re.compile(r"(passw(?:or)?d|pass|pwd|token|key|secret|auth)=[^&/]*", re.IGNORECASE)
 VARIABLE = re.compile(r"\$\{(\w+)\}")
 
@@ -58,7 +59,9 @@ def with_variables(address: str) -> str:
 def as_url(address: str) -> str:
     """With its scheme in lower case, and its login escaped."""
     scheme, _, rest = address.strip().partition("://")
-    if login := LOGIN.match(rest):
+    if login := LOGIN.match(QUERY.split(rest)[0]):
+        if re.search(r"^[^/?#]*@.*/", login[2]):  # else the password might go to a host that is named in the path
+            raise VideoError("an address has an @ that may be its password's or its path's; write that one as %40")
         rest = f"{quote(login[1], safe='%')}:{quote(login[2], safe='%')}@{rest[login.end() :]}"
     return f"{scheme.lower()}://{rest}"
 

@@ -11,7 +11,7 @@ from av.container import InputContainer
 from av.format import Flags
 
 from parallelvlm.live.frames import Frame, FrameSampler, StreamClock
-from parallelvlm.live.sources import LiveSource, Recording, video_stream
+from parallelvlm.live.sources import LiveSource, Recording, has_stamps, video_stream
 from parallelvlm.options.live import WatchOptions
 from parallelvlm.system.times import clock
 from parallelvlm.video.cancelling import check_cancelled
@@ -25,12 +25,6 @@ CUT_OFF_SECONDS = 2  # a recording that ends this much before its stated length 
 USUAL_RATE = 25  # for a recording that states none
 
 log = logging.getLogger("parallelvlm.live")
-
-
-def _has_stamps(container: InputContainer) -> bool:
-    """For Motion JPEG and for bare H.264, FFmpeg makes up stamps that say nothing of the time."""
-    name = container.format.name
-    return not (Flags.no_timestamps in Flags(container.format.flags) or name == "image2pipe" or name.endswith("_pipe"))
 
 
 def _from_last_keyframe(stream: Iterator[Packet], backlog_bytes: int) -> list[Packet]:
@@ -61,15 +55,16 @@ class StreamReader:
         self._sampler.restart()
         self._clock.forget_stamp()
         self._painter = None
-        timed = self._recorded if self._source.is_finite(container) else self._live
+        timed = self._recorded if self._source.is_finished else self._live
         for seconds, frame in timed(container, stream):
             if sampled := self._sampler.sample(seconds, partial(self._paint, frame, stream)):
                 yield sampled
 
     def _recorded(self, container: InputContainer, stream: av.VideoStream) -> Iterator[tuple[float, av.VideoFrame]]:
         is_broadcast = Flags.ts_discont in Flags(container.format.flags)
-        longest, guess = BROADCAST_STEP_SECONDS if is_broadcast else FILE_STEP_SECONDS, 1 / USUAL_RATE
-        guess = float(1 / stream.guessed_rate) if stream.guessed_rate else guess
+        longest = BROADCAST_STEP_SECONDS if is_broadcast else FILE_STEP_SECONDS
+        guess = 1 / float(stream.guessed_rate or USUAL_RATE)
+        # A file is read up to any damage. A broken connection is an error.
         given = packets(container, stream) if isinstance(self._source, Recording) else container.demux(stream)
         seconds = 0.0
         for frame in decode(container, stream.index, given=given):
@@ -80,12 +75,12 @@ class StreamReader:
             log.warning("%s has no frames after %s of its %s", self._source.name, clock(seconds), clock(stated))
 
     def _live(self, container: InputContainer, stream: av.VideoStream) -> Iterator[tuple[float, av.VideoFrame]]:
-        arriving, has_stamps = container.demux(stream), _has_stamps(container)
+        arriving, is_stamped = container.demux(stream), has_stamps(container)
         given = chain(self._past_backlog(arriving, stream), arriving)
         for frame in decode(container, stream.index, given=self._keeping_up(given)):
             now = time.monotonic()
             waited, self._last_arrival = now - self._last_arrival, now
-            seconds = self._clock.advance(frame.time if has_stamps else None, waited, waited + BROADCAST_STEP_SECONDS)
+            seconds = self._clock.advance(frame.time if is_stamped else None, waited, waited + BROADCAST_STEP_SECONDS)
             if not frame.is_corrupt:
                 yield seconds, frame
 

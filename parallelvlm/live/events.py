@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from parallelvlm.errors import OptionError
 from parallelvlm.options import check_text
-from parallelvlm.options.live import MAX_QUESTIONS, EventOptions
+from parallelvlm.options.live import MAX_QUESTION_LENGTH, MAX_QUESTIONS, EventOptions
 
 HYSTERESIS = 1.5  # by default, an event ends at odds this many times lower than those at which it starts
 
@@ -24,6 +24,8 @@ def checked_questions(given: Sequence[object]) -> list[str]:
         raise OptionError(f"there are {len(questions):,} standing questions; the limit is {MAX_QUESTIONS}")
     for question in questions:
         check_text("a standing question", question)
+        if len(str(question)) > MAX_QUESTION_LENGTH:
+            raise OptionError(f"a standing question may have up to {MAX_QUESTION_LENGTH:,} characters")
     return list(dict.fromkeys(map(str, questions)))
 
 

@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 import psutil
 
+from parallelvlm.errors import VideoError, printable
 from parallelvlm.video.container import open_container
 from parallelvlm.video.source import Source
 
@@ -20,18 +21,18 @@ IDLE_SECONDS = 15  # a recording has ended if it has not grown for this long, an
 HEADER_BYTES = 1 << 16
 
 
-def _has_writer(path: Path) -> bool:
-    """A recorder may keep half a minute of a quiet scene in its buffer."""
-    real = str(path.resolve())
+def _writers(path: Path) -> set[int]:
+    """The processes that have it open for writing. A recorder may keep half a minute of a quiet scene in its buffer."""
+    real, found = str(path.resolve()), set()
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             if any(file.path == real and getattr(file, "mode", "r") != "r" for file in process.open_files()):
-                return True
-    return False
+                found.add(process.pid)
+    return found
 
 
 def _states_its_length(path: Path) -> bool:
-    """Which a recorder writes last. It raises if the file is no video."""
+    """It raises if the file is no video."""
     source = Source(path)
     with open_container(source) as container:
         if "matroska" in container.format.name:
@@ -42,15 +43,19 @@ def _states_its_length(path: Path) -> bool:
 
 def is_growing(path: Path) -> bool:
     """It may take a few seconds to tell, for a new file in a format that has no ending."""
-    first = path.stat()
-    if first.st_size and _states_its_length(path):
-        return False
-    if _has_writer(path):
+    first, writers = path.stat(), _writers(path)
+    if writers - {os.getpid()}:
+        head = Source(path).head(HEADER_BYTES) if first.st_size else b""
+        if head[4:8] == b"ftyp" and b"mdat" in head and b"moov" not in head:
+            remedy = "record to .ts or .mkv, or with -movflags frag_keyframe+empty_moov"
+            raise VideoError(f"{printable(path)} is an MP4 that cannot be read until it is finished; {remedy}")
         return True
+    if first.st_size and _states_its_length(path):  # a caller may well hold its temporary file open
+        return False
     deadline = time.monotonic() + min(first.st_mtime + FRESH_SECONDS - time.time(), FRESH_SECONDS)
-    while path.stat().st_size == first.st_size and time.monotonic() < deadline:
+    while not writers and path.stat().st_size == first.st_size and time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)
-    return path.stat().st_size != first.st_size
+    return bool(writers) or path.stat().st_size != first.st_size
 
 
 class GrowingFile:
@@ -58,35 +63,37 @@ class GrowingFile:
 
     def __init__(self, path: Path, file: BinaryIO, stop: threading.Event) -> None:
         self._path, self._file, self._stop = path, file, stop
+        self.was_replaced = False
 
     def read(self, count: int) -> bytes:
         deadline = time.monotonic() + IDLE_SECONDS
-        while not (data := self._file.read(count)) and not self._stop.wait(POLL_SECONDS):
+        while not (self.was_replaced or self._stop.is_set()):
+            if data := self._file.read(count):
+                return data
             if time.monotonic() > deadline:
-                if not _has_writer(self._path):
+                if not _writers(self._path):
                     return self._file.read(count)
                 deadline = time.monotonic() + IDLE_SECONDS
-        return data
-
-
-class Pipe:
-    """A read of it can be stopped."""
-
-    def __init__(self, descriptor: int, stop: threading.Event) -> None:
-        self._descriptor, self._stop = descriptor, stop
-
-    def read(self, count: int) -> bytes:
-        while not self._stop.is_set():
-            if select.select([self._descriptor], [], [], POLL_SECONDS)[0]:
-                return os.read(self._descriptor, count)
+            self._stop.wait(POLL_SECONDS)
+            with suppress(FileNotFoundError):
+                now = self._path.stat()
+                is_same = os.path.samestat(now, os.fstat(self._file.fileno()))
+                self.was_replaced = not is_same or now.st_size < self._file.tell()
         return b""
 
 
-class CallersFile:
-    """Gives what has come so far, where a buffered `read` would wait for the whole count."""
+class Pipe:
+    """Gives what has come so far. Waiting for the system's own pipes can be stopped, and holds no buffer's lock."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self.read = getattr(file, "read1", file.read)
+    def __init__(self, file: BinaryIO, stop: threading.Event) -> None:
+        self._file, self._stop = file, stop
+        self._can_select = isinstance(getattr(file, "raw", file), io.FileIO)
+
+    def read(self, count: int) -> bytes:
+        while not self._stop.is_set():
+            if not self._can_select or select.select([self._file], [], [], POLL_SECONDS)[0]:
+                return getattr(self._file, "read1", self._file.read)(count)
+        return b""
 
 
 class SharedFile(io.RawIOBase):

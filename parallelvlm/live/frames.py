@@ -27,6 +27,17 @@ class Frame(NamedTuple):
     run: int  # a window has the frames of one run. A new size, a new connection or a step back in time begins the next
 
 
+class FrameCounts:
+    def __init__(self) -> None:
+        self.sampled = self.static = 0
+        self.newest: Frame | None = None
+
+    def add(self, frame: Frame) -> None:
+        self.sampled += 1
+        self.static += bool(self.newest and self.newest.picture is frame.picture)
+        self.newest = frame
+
+
 class StreamClock:
     """Seconds since a stream's first frame. It never goes back, and it leaves out the jumps of the stream's stamps."""
 

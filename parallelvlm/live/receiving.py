@@ -1,15 +1,14 @@
 """Receives a live source on a thread of its own, and connects again when it is lost."""
 
-import errno
 import logging
 import threading
 
 import av
 
-from parallelvlm.errors import VideoError, system_reason
+from parallelvlm.errors import VideoError
 from parallelvlm.live.decoding import StreamReader
 from parallelvlm.live.queue import FrameQueue
-from parallelvlm.live.sources import LiveSource
+from parallelvlm.live.sources import READ_ERRORS, LiveSource
 from parallelvlm.options.live import WatchOptions
 
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.5, 15
@@ -18,17 +17,6 @@ REFUSALS = (av.error.HTTPUnauthorizedError, av.error.HTTPForbiddenError, Permiss
 NO_VIDEO = (av.error.InvalidDataError, av.error.ProtocolNotFoundError, VideoError)
 
 log = logging.getLogger("parallelvlm.live")
-
-
-def _reason(error: Exception, source: LiveSource) -> str:
-    """FFmpeg's whole message has the address in it, with any password."""
-    if isinstance(error, av.error.ExitError | TimeoutError):
-        return "it sends nothing"
-    if isinstance(error, av.error.InvalidDataError):
-        return "what it sends is not a video"
-    if source.checks_certificate and getattr(error, "errno", None) == errno.EIO:
-        return "the connection failed, perhaps on its certificate, which verify_tls checks"
-    return str(error.strerror).lower() if isinstance(error, av.FFmpegError) else system_reason(error)
 
 
 class Receiver:
@@ -58,25 +46,24 @@ class Receiver:
 
     def _receive(self) -> str | None:
         """One connection. Returns why it was lost, or None if the source has come to its end."""
-        source, is_finite = self._source, False
+        source = self._source
         try:
             with source.open(self._stop) as container:
-                is_finite = source.is_finite(container)
                 for frame in self._reader.frames(container):
                     if self.problem:
                         log.warning("connected to %s", source.name)
                         self.problem, self.reconnections = None, self.reconnections + bool(self._frames)
                     self._frames += 1
-                    self._queue.put(frame, wait=is_finite)
-            if source.reconnects and not is_finite:
+                    self._queue.put(frame)
+            if source.reconnects:
                 return "the stream ended"
             if not self._frames:
                 raise VideoError("it has no frame that can be decoded")
             return None
-        except (av.FFmpegError, OSError, VideoError, IndexError) as error:  # PyAV's, if a stream appears midway
+        except READ_ERRORS as error:
             # A camera that has worked may refuse while it starts up. A wrong password, tried on, would lock it.
             is_mistake = not self._frames and isinstance(error, (*REFUSALS, *NO_VIDEO))
-            if source.reconnects and not (is_finite or is_mistake):
-                return _reason(error, source)
-            problem = _reason(error, source).removeprefix(f"{source.name} ")
+            problem = source.explain(error)
+            if source.reconnects and not is_mistake:
+                return problem
         raise VideoError(f"cannot watch {source.name}: {problem}")  # here, so that it has no context with the address

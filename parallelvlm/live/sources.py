@@ -1,21 +1,23 @@
 """What can be watched, and how each kind is opened."""
 
+import errno
 import io
 import os
 import stat
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 import av
 from av.container import InputContainer
+from av.format import Flags
 
 from parallelvlm.errors import VideoError, printable, system_reason
 from parallelvlm.live.address import as_url, ffmpeg_options, is_address, public_name
-from parallelvlm.live.files import CallersFile, GrowingFile, Pipe, SharedFile, is_growing
+from parallelvlm.live.files import GrowingFile, Pipe, SharedFile, is_growing
 from parallelvlm.options.live import WatchOptions
 from parallelvlm.video.container import DECODER_OPTIONS, open_container
 from parallelvlm.video.crop import Crop, read_crop
@@ -23,6 +25,8 @@ from parallelvlm.video.source import Source, can_seek
 
 TIMEOUT_SECONDS = 10  # without a packet, after which a connection is made anew
 HTTP_TIMEOUT_SECONDS = 30  # HLS is silent from one segment to the next
+PROBE_SECONDS = 5  # to learn whether an HTTP address has a finished video
+READ_ERRORS = (av.FFmpegError, OSError, VideoError, IndexError)  # the last is PyAV's, if a stream appears midway
 SHORT_PROBE = {"analyzeduration": "500000", "fpsprobesize": "0"}  # FFmpeg would first gather five seconds
 NO_PROTOCOL = {"protocol_whitelist": "none"}
 
@@ -35,6 +39,12 @@ def _open(given: Any, options: Mapping[str, str], **arguments: Any) -> InputCont
     return container
 
 
+def has_stamps(container: InputContainer) -> bool:
+    """For Motion JPEG and for bare H.264, FFmpeg makes up stamps that say nothing of the time."""
+    name = container.format.name
+    return not (Flags.no_timestamps in Flags(container.format.flags) or name == "image2pipe" or name.endswith("_pipe"))
+
+
 def video_stream(container: InputContainer, name: str) -> av.VideoStream:
     if not container.streams.video:
         raise VideoError(f"{name} has no video")
@@ -44,9 +54,8 @@ def video_stream(container: InputContainer, name: str) -> av.VideoStream:
 
 
 class LiveSource:
-    """Its frames come at their own pace."""
-
-    reconnects = checks_certificate = False
+    is_finished = False  # a recording, which can be read at any pace and many times over
+    reconnects = False
     backlog_bytes = 0  # at its start, which are not watched
     crop: Crop | None = None
 
@@ -56,9 +65,15 @@ class LiveSource:
     def open(self, stop: threading.Event) -> AbstractContextManager[InputContainer]:
         raise NotImplementedError
 
-    def is_finite(self, container: InputContainer) -> bool:
-        """Whether it has turned out to be a finished recording, which waits for its reader."""
-        return False
+    def explain(self, error: Exception) -> str:
+        """FFmpeg's whole message has the address in it, with any password."""
+        if isinstance(error, av.error.ExitError | TimeoutError):
+            return "it sends nothing"
+        if isinstance(error, av.error.InvalidDataError):
+            return "what it sends is not a video"
+        if isinstance(error, av.FFmpegError):
+            return str(error.strerror).lower()
+        return system_reason(error).removeprefix(f"{self.name} ")
 
 
 AnySource = str | os.PathLike[str] | int | BinaryIO | LiveSource
@@ -66,6 +81,8 @@ AnySource = str | os.PathLike[str] | int | BinaryIO | LiveSource
 
 class Recording(LiveSource):
     """A finished file."""
+
+    is_finished = True
 
     def __init__(self, file: Source, name: str | None) -> None:
         super().__init__(name or file.name)
@@ -78,9 +95,6 @@ class Recording(LiveSource):
             return open_container(self._file)
         return open_container(Source(cast(BinaryIO, SharedFile(place, self._reading))))
 
-    def is_finite(self, container: InputContainer) -> bool:
-        return True
-
 
 class GrowingRecording(LiveSource):
     def __init__(self, path: Path, name: str) -> None:
@@ -89,8 +103,14 @@ class GrowingRecording(LiveSource):
 
     @contextmanager
     def open(self, stop: threading.Event) -> Iterator[InputContainer]:
-        with self._path.open("rb", 0) as file, _open(GrowingFile(self._path, file, stop), NO_PROTOCOL) as container:
-            yield container
+        """A recorder that starts its file anew is followed there, as a camera that is back would be."""
+        with self._path.open("rb", 0) as file:
+            growing = GrowingFile(self._path, file, stop)
+            try:
+                with _open(growing, NO_PROTOCOL) as container:
+                    yield container
+            finally:
+                self.reconnects, self.backlog_bytes = growing.was_replaced, 0
 
 
 class PipeSource(LiveSource):
@@ -104,8 +124,7 @@ class PipeSource(LiveSource):
             file = self._given
             if isinstance(file, Path):  # without O_NONBLOCK, this would wait for a writer
                 file = stack.enter_context(io.FileIO(os.open(file, os.O_RDONLY | os.O_NONBLOCK)))
-            reader = Pipe(file.fileno(), stop) if isinstance(file, io.FileIO) else CallersFile(file)
-            yield stack.enter_context(_open(reader, NO_PROTOCOL))
+            yield stack.enter_context(_open(Pipe(file, stop), NO_PROTOCOL))
 
 
 class NetworkSource(LiveSource):
@@ -116,14 +135,24 @@ class NetworkSource(LiveSource):
         self._url = as_url(address)
         self._options = ffmpeg_options(self._url, self.name, options.verify_tls)
         self._is_http = self._url.startswith("http")
-        self.checks_certificate = options.verify_tls and self._url.partition("://")[0].endswith("s")
+        self._checks_certificate = options.verify_tls and self._url.partition("://")[0].endswith("s")
+        self.is_finished = self._is_http and self._has_an_end()
+
+    def _has_an_end(self) -> bool:
+        """One that cannot be reached now is taken for a camera."""
+        with suppress(*READ_ERRORS), _open(self._url, self._options, timeout=PROBE_SECONDS) as container:
+            if container.format.name == "hls":
+                return container.duration is not None
+            return (container.size or 0) > 0 and has_stamps(container)
+        return False
 
     def open(self, stop: threading.Event) -> InputContainer:
         return _open(self._url, self._options, timeout=HTTP_TIMEOUT_SECONDS if self._is_http else TIMEOUT_SECONDS)
 
-    def is_finite(self, container: InputContainer) -> bool:
-        has_end = self._is_http and (container.format.name == "hls" or (container.size or 0) > 0)
-        return has_end and container.duration is not None
+    def explain(self, error: Exception) -> str:
+        if self._checks_certificate and getattr(error, "errno", None) == errno.EIO:
+            return "the connection failed, perhaps on its certificate, which verify_tls checks"
+        return super().explain(error)
 
 
 class LocalCamera(LiveSource):
@@ -141,9 +170,9 @@ class LocalCamera(LiveSource):
 
 def _at_path(spelt: str, options: WatchOptions) -> LiveSource:
     path = Path(os.path.expanduser(spelt))  # noqa: PTH111 - Path's raises on "~clip.mp4"
-    is_login = "@" in spelt and ":" in spelt and not os.path.exists(path)  # noqa: PTH110 - Path's raises on long names
-    if is_login:  # an address with a slip in its scheme must not be shown as a file's name
-        raise VideoError(f"***@{printable(spelt.rpartition('@')[2])} is no file, and an address begins like rtsp://")
+    if {*spelt} & {*"@?="} and not os.path.exists(path):  # noqa: PTH110 - Path's raises on long names
+        shown = options.name or public_name(f"://{spelt}").removeprefix("://")  # it may be an address with a slip in it
+        raise VideoError(f"{shown} is no file, and an address begins like rtsp://")
     name = options.name or printable(spelt)
     try:
         mode = path.stat().st_mode

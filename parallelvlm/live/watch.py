@@ -4,7 +4,6 @@ source -> Receiver (decodes and samples) -> FrameQueue (drops) -> Watcher (encod
                                                                              `-> Observer (standing questions)
 """
 
-import threading
 import time
 import warnings
 import weakref
@@ -17,10 +16,11 @@ from parallelvlm.answer import Answer
 from parallelvlm.engine.core import Engine
 from parallelvlm.errors import OptionError
 from parallelvlm.live.events import Event, checked_questions
-from parallelvlm.live.frames import FrameSampler
 from parallelvlm.live.observer import Observation, Observer
+from parallelvlm.live.recording_watcher import RecordingWatcher
 from parallelvlm.live.sources import AnySource, live_source
-from parallelvlm.live.watcher import Status, Watcher
+from parallelvlm.live.stream_watcher import CameraWatcher, PushWatcher
+from parallelvlm.live.watcher import Status, Watcher, running
 from parallelvlm.live.window import StreamMemory, Window
 from parallelvlm.options import QUESTION, AnswerKeywords, PromptOptions, check_number
 from parallelvlm.options.live import EventOptions, WatchOptions
@@ -29,6 +29,13 @@ from parallelvlm.video import Video
 from parallelvlm.video.load import read_picture
 
 Questions = str | Sequence[str]
+
+
+def _watcher(given: AnySource | None, memory: StreamMemory, options: WatchOptions) -> Watcher:
+    if given is None:
+        return PushWatcher(memory, options)
+    source = live_source(given, options)
+    return (RecordingWatcher if source.is_finished else CameraWatcher)(source, memory, options)
 
 
 class Live:
@@ -40,25 +47,20 @@ class Live:
         if engine.target.ranks.count > 1:
             raise OptionError("watch cannot run under tensor_parallel, whose processes would see different frames")
         engine.target.template.given(prompting.chat_template_kwargs)  # only to check them
-        source = None if given is None else live_source(given, options)
-        self._max_pixels, self._sampler = options.max_pixels, None if source else FrameSampler(options)
-        self._pushing, self._first_push = threading.Lock(), 0.0
-        self._watcher = Watcher(StreamMemory(engine, prompting), source, options)
+        self._watcher = _watcher(given, StreamMemory(engine, prompting), options)
+        self._max_pixels = options.max_pixels
         self.name = self._watcher.name  # it has no password in it
-        weakref.finalize(self, self._watcher.close, wait=False)
+        running.add(self._watcher)
+        weakref.finalize(self, self._watcher.stop)
 
     def push(self, frame: Any, seconds: float | None = None) -> None:
         """Takes a picture, and never waits for the model. `seconds` is its time, by default since the first push."""
-        if not self._sampler:
+        if not isinstance(self._watcher, PushWatcher):
             raise OptionError(f"this watch reads {self.name}; only watch(None) takes pushed frames")
         if seconds is not None:
             check_number("seconds", seconds, zero=True)
-        self._watcher.check_open()
-        with self._pushing:
-            self._first_push = self._first_push or time.monotonic()
-            seconds = time.monotonic() - self._first_push if seconds is None else float(seconds)
-            if sampled := self._sampler.sample(seconds, lambda: read_picture(frame, self._max_pixels)):
-                self._watcher.queue.put(sampled)
+            seconds = float(seconds)
+        self._watcher.push(lambda: read_picture(frame, self._max_pixels), seconds)
 
     @property
     def window(self) -> Window:
@@ -115,11 +117,17 @@ class Live:
         return (event for observation in observations for event in observation.events)
 
     def close(self) -> None:
-        """Stops reading. The last window can still be asked about."""
-        self._watcher.close()
+        """Stops reading. The last window can still be asked about, and pushed frames first give their events."""
+        try:
+            if isinstance(self._watcher, PushWatcher):
+                self._watcher.finish()
+        finally:
+            self._watcher.close()
 
     def __enter__(self) -> "Live":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure:
+            self._watcher.stop()
         self.close()

@@ -2,8 +2,9 @@
 
 import logging
 import threading
-from collections.abc import Mapping
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from queue import Queue
 from typing import Any
 from urllib.parse import unquote
@@ -15,7 +16,7 @@ from parallelvlm.errors import OptionError, printable
 from parallelvlm.live.address import as_url
 
 MAX_WAITING = 1000
-TIMEOUT_SECONDS, CLOSING_SECONDS = 10, 5
+TIMEOUT_SECONDS, CLOSING_SECONDS, POLL_SECONDS = 10, 5, 0.1
 RETRY = urllib3.Retry(  # at once, and then after 2, 4 and 8 s
     total=4,
     backoff_factor=1,
@@ -44,15 +45,19 @@ class Webhook:
         self._waiting: Queue[Mapping[str, Any] | None] = Queue()
         self._thread = threading.Thread(target=self._run, name="parallelvlm-webhook", daemon=True)
 
-    def __enter__(self) -> "Webhook":
+    @contextmanager
+    def running(self, is_in_a_hurry: Callable[[], bool]) -> Iterator[None]:
+        """At the end it posts what is waiting, but after an error or in a hurry only for a few seconds."""
         self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._waiting.put(None)
-        self._thread.join(CLOSING_SECONDS)
-        if self._thread.is_alive():
-            log.warning("the webhook at %s has not got the last events (%d)", self._host, self._waiting.qsize())
+        try:
+            yield
+            while self._waiting.unfinished_tasks and not is_in_a_hurry():
+                time.sleep(POLL_SECONDS)
+        finally:
+            self._waiting.put(None)
+            self._thread.join(CLOSING_SECONDS)
+            if self._thread.is_alive():
+                log.warning("the webhook at %s has not got the last events (%d)", self._host, self._waiting.qsize())
 
     def send(self, record: Mapping[str, Any]) -> None:
         if self._waiting.qsize() < MAX_WAITING:
@@ -65,6 +70,7 @@ class Webhook:
             for record in iter(self._waiting.get, None):
                 if problem := self._post(pool, record):
                     log.warning("the webhook at %s did not get an event: %s", self._host, problem)
+                self._waiting.task_done()
 
     def _post(self, pool: urllib3.PoolManager, record: Mapping[str, Any]) -> str | None:
         try:

@@ -185,7 +185,9 @@ class SlidingWindow:
         known = [*self._frames, *frames]
         known = [frame for frame in known if frame.run == known[-1].run]
         too_old = sum(frame.number <= known[-1].number - self.size for frame in known)
-        return known[min(too_old + -too_old % self.step, (len(known) - 1) // self.step * self.step) :]
+        first_whole_step = too_old + -too_old % self.step
+        last_step = (len(known) - 1) // self.step * self.step
+        return known[min(first_whole_step, last_step) :]
 
     def _window(self, frames: Sequence[Frame]) -> Window:
         prompt = next((prompt for prompt in self._prompts if prompt.serves(frames)), None)

@@ -8,7 +8,7 @@ from parallelvlm.options.declaring import ON_OR_OFF, Kind, Options, check_text, 
 
 MAX_WINDOW = 256
 MAX_FPS = 1000
-MAX_QUESTIONS = 32  # standing ones, in one call
+MAX_QUESTIONS, MAX_QUESTION_LENGTH = 32, 2000  # standing ones in one call, and the characters of each
 
 
 @dataclass(frozen=True)

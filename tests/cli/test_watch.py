@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from datetime import datetime, timezone
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -75,6 +76,7 @@ def test_events_of_several_sources_are_appended_with_a_caption_and_a_picture(wat
 
 
 def test_a_webhook_is_retried_in_order_and_its_secrets_stay_out_of_the_output(watch, visit, monkeypatch):
+    monkeypatch.setattr(webhook, "CLOSING_SECONDS", 1)
     got, statuses = [], iter([503, 503, 200, *[500] * 5])
 
     def respond(handler):
@@ -90,8 +92,9 @@ def test_a_webhook_is_retried_in_order_and_its_secrets_stay_out_of_the_output(wa
     assert "s3cret" not in out + err
 
 
-def test_a_webhook_that_hangs_holds_up_nothing(watch, visit, monkeypatch):
+def test_a_webhook_that_hangs_holds_up_no_event_and_no_signal(watch, visit, monkeypatch):
     monkeypatch.setattr(webhook, "CLOSING_SECONDS", 0.1)
+    monkeypatch.setattr(webhook, "time", SimpleNamespace(sleep=lambda _: signal.raise_signal(signal.SIGTERM)))
     with serving(lambda handler: handler.server.is_down.wait()) as server:
         status, out, err = watch(visit, "--webhook", f"http://{server.place}/")
     assert (status, len(out.splitlines()), "has not got the last events (2)" in err) == (0, 2, True)

@@ -17,7 +17,7 @@ from support.browsing import MARKUP, PHONE, chromium, one_test_of, running_demo,
 pytestmark = pytest.mark.slow
 
 LENGTH = {"max_new_tokens": 24}
-ENCODED = "The video is encoded"
+ENCODED = "The video has been encoded"
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +90,17 @@ def test_it_gives_way_to_another_visitor_and_its_own_question_goes_on_from_it(de
     assert (going_on.stop.is_set(), last_answer(demo, guest).stats.encoded_frames) == (False, 0)
     guest.remove()
     assert going_on.stop.is_set()
+
+
+def test_an_upload_takes_the_place_of_no_chat_that_is_in_use(demo, clip):
+    *askers, late = (demo.visitor() for _ in range(3))
+    for guest in askers:
+        guest.upload(clip)
+        guest.ask("Why?")
+        guest.answer(0)
+    late.upload(clip)
+    until(lambda: (preparation := demo.visit(late).preparation) and preparation.ended.is_set())
+    assert [bool(demo.visit(guest).chat) for guest in (*askers, late)] == [True, True, False]
 
 
 def watching(demo, source, **options):

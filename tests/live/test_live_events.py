@@ -83,6 +83,14 @@ def test_a_slow_reader_of_pushed_frames_loses_no_event(plain):
     assert len(observations) == len(WANTED)
 
 
+def test_frames_that_are_pushed_in_a_burst_all_give_their_events_before_it_closes(plain):
+    with plain.watch(None, window=1) as live:
+        events = live.events("Is it light?")
+        for second, level in enumerate(LEVELS):
+            live.push(flat(level), 100 * second)
+    assert kinds_and_times(events) == [(kind, 100 * second) for kind, second in WANTED]
+
+
 def test_a_question_that_comes_late_begins_with_the_present_window(plain):
     with plain.watch(None) as live:
         live.push(flat(BRIGHT), 7)

@@ -99,8 +99,8 @@ def frame(number, arrival, picture=None, run=0):
     return Frame(flat(number) if picture is None else picture, float(number), arrival, number, run)
 
 
-def filled(frames, step=1):
-    queue = FrameQueue("door", step, window=4)
+def filled(frames, step=1, plays_bursts=False):
+    queue = FrameQueue("door", step, 4, plays_bursts)
     for each in frames:
         queue.put(each)
     return queue
@@ -125,10 +125,20 @@ def test_a_burst_waits_until_a_frame_comes_in_real_time():
     assert len(filled(frame(number, 0) for number in range(100)).waiting) == BURST_FRAMES
 
 
+def test_a_slow_model_sees_frames_from_all_over_a_cameras_burst(monkeypatch):
+    now, seen = [100.0], []
+    monkeypatch.setattr("parallelvlm.live.queue.time", SimpleNamespace(monotonic=lambda: now[0]))
+    queue = filled((frame(number, 100) for number in range(12)), plays_bursts=True)
+    for seconds in (0.1, 0.1, 3, 3, 3, 3, 3):
+        seen += numbers(queue.take())
+        now[0] += seconds
+    assert (seen, queue.dropped) == ([0, 1, 2, 3, 6, 9, 11], 5)
+
+
 def test_repeats_are_not_dropped_and_are_taken_together(caplog):
     queue = filled(frame(number, number, SCENE) for number in range(9))
     assert [numbers(queue.take()) for _ in range(2)] == [[5], [6, 7, 8]]
-    assert (queue.static, queue.dropped, caplog.records) == (8, 0, [])
+    assert (queue.counts.static, queue.dropped, caplog.records) == (8, 0, [])
 
 
 def test_half_a_pair_waits_for_the_end():

@@ -17,7 +17,7 @@ import pytest
 
 from parallelvlm import VideoError, load_video
 from parallelvlm.errors import OptionError
-from parallelvlm.live import files, receiving, sources, watcher
+from parallelvlm.live import files, receiving, sources, stream_watcher
 from parallelvlm.live.address import as_url, public_name, with_variables
 from parallelvlm.options.live import WatchOptions
 
@@ -45,6 +45,7 @@ def plain(smol, monkeypatch):
     monkeypatch.setattr(receiving, "FIRST_RETRY_SECONDS", 0.05)
     monkeypatch.setattr(receiving, "LAST_RETRY_SECONDS", 0.2)
     monkeypatch.setattr(sources, "TIMEOUT_SECONDS", 3)
+    monkeypatch.setattr(sources, "PROBE_SECONDS", 3)
     monkeypatch.setattr(files, "FRESH_SECONDS", 0.2)
     monkeypatch.setattr(files, "IDLE_SECONDS", 0.2)
     monkeypatch.delenv("http_proxy", raising=False)
@@ -79,6 +80,9 @@ def test_a_name_has_no_secret(address, name):
 
 def test_a_pasted_password_is_escaped_and_a_port_is_not_taken_for_one(monkeypatch):
     assert as_url("RTSP://admin:a/b@c%40@cam:554/x") == "rtsp://admin:a%2Fb%40c%40@cam:554/x"
+    assert as_url("http://admin:a@cam/x?mail=a@b") == "http://admin:a@cam/x?mail=a@b"
+    with pytest.raises(VideoError, match="write that one as %40"):
+        as_url("http://admin:a@cam/x@b")
     assert as_url("http://cam:80/x?mail=a@b") == "http://cam:80/x?mail=a@b"
     monkeypatch.setenv("SECRET", "1/%41")
     assert as_url(with_variables("rtsp://a:${SECRET}@cam/${SECRET}")) == "rtsp://a:1%2F%2541@cam/1/%41"
@@ -94,6 +98,7 @@ def test_a_pasted_password_is_escaped_and_a_port_is_not_taken_for_one(monkeypatc
         ("rtsp://", "not a valid address"),
         ("missing.mp4", "cannot read missing.mp4"),
         ("rtsp:/admin:two s3cret words@cam/live", "an address begins like"),
+        ("cam/video?user=a&pwd=s3cret", "an address begins like"),
         (__file__, "is not a video"),
         (os.path.dirname(__file__), "is a directory"),  # noqa: PTH120
         (987, "cannot read /dev/video987"),
@@ -163,7 +168,7 @@ def test_tries_come_further_and_further_apart(monkeypatch):
 
 
 def test_a_source_that_goes_quiet_is_reported_and_a_question_does_not_wait_for_ever(plain, monkeypatch, caplog):
-    monkeypatch.setattr(watcher, "QUIET_SECONDS", 0.5)
+    monkeypatch.setattr(stream_watcher, "QUIET_SECONDS", 0.5)
     scene = [None]
     with serving(motion_jpeg(lambda: scene[0])) as server, plain.watch(f"http://{server.place}/", fps=10) as live:
         with pytest.raises(VideoError, match="no frame yet"):
@@ -199,19 +204,20 @@ def test_live_hls_begins_at_its_newest_segment_and_goes_on(plain, tmp_path):
     with serving(respond) as server, plain.watch(f"http://{server.place}/live.m3u8", window=1) as live:
         windows = (each.window for each in live.observations())
         window = next(window for window in windows if window.times[-1] >= 2)
-    assert (clips.numbers(window.video), asked[1]) == ([50 + 10 * window.times[-1]], "5.ts")
+    assert clips.numbers(window.video)[0] >= 70
+    assert "4.ts" not in asked
 
 
-def test_a_finished_video_at_an_address_is_read_once_and_whole(plain, tmp_path, monkeypatch):
-    monkeypatch.setattr("parallelvlm.live.queue.BURST_FRAMES", 1)
-    bodies = {f"/{number}.ts": segment(tmp_path, number) for number in range(6)}
-    bodies["/a.m3u8"] = playlist([name[1:] for name in bodies], has_ended=True)
+@pytest.mark.parametrize("name", ["a.m3u8", "a.ts"])
+def test_a_finished_video_at_an_address_is_a_recording(plain, tmp_path, name):
+    bodies = {f"/{number}.ts": segment(tmp_path, number) for number in range(1, 7)}
+    bodies |= {"/a.ts": b"".join(bodies.values()), "/a.m3u8": playlist([name[1:] for name in bodies], has_ended=True)}
     with (
         serving(lambda handler: reply(handler, bodies[handler.path])) as server,
-        plain.watch(f"http://{server.place}/a.m3u8", window=1) as live,
+        plain.watch(f"http://{server.place}/{name}", window=1) as live,
     ):
-        assert shown(live)[-1][0] >= 50
-        assert live.status[:5] == ("ended", 6, 0, 0, 0)
+        until(lambda: live.window.times[-1] >= 1)
+        assert shown(live) == [(10 * second + 10, second) for second in range(6)]
 
 
 def test_a_playlist_cannot_lead_to_a_file(plain, tmp_path):
@@ -273,10 +279,12 @@ def test_a_pipe_is_read_as_its_bytes_come_and_to_its_end(plain, tmp_path, kind):
 
 def test_a_silent_pipe_can_be_closed_and_a_change_of_size_in_one_is_followed(plain, tmp_path):
     os.mkfifo(path := tmp_path / "pipe")
-    with plain.watch(path) as live:
-        reader = live._watcher._reader
-    reader.join(60)
-    assert not reader.is_alive()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as silent:
+        for source in (path, silent.stdout):
+            with plain.watch(source) as live:
+                reader = live._watcher._receiving
+            reader.join(60)
+            assert not reader.is_alive()
 
     def doubled(picture):
         return av.VideoFrame.from_ndarray(picture.repeat(2, 0).repeat(2, 1))
@@ -302,6 +310,31 @@ def test_a_growing_recording_is_watched_from_its_present_end(plain, tmp_path, ca
     assert 70 < seen[0][0] < seen[-1][0] > 188
     assert [number / 10 for number, _ in seen] == pytest.approx([seconds for _, seconds in seen])
     assert "is still being written, so it is watched from 0:" in caplog.text
+
+
+def test_a_recorder_that_starts_its_file_anew_is_followed(plain, tmp_path):
+    dark, bright = (write_levels(tmp_path / f"{level}.ts", [level] * 6).read_bytes() for level in (DARK, BRIGHT))
+    with (tmp_path / "a.ts").open("wb", 0) as recorder, plain.watch(tmp_path / "a.ts", window=1) as live:
+        events = live.events("Is it light?")
+        recorder.write(dark)
+        until(lambda: live.status.delay)
+        recorder.seek(recorder.truncate(0))
+        until(lambda: live.status.state == "reconnecting")
+        recorder.write(bright)
+        assert next(events).kind == "start"
+
+
+def test_a_file_that_another_process_writes_is_growing_whatever_its_header_says(tmp_path):
+    mkv, mp4 = (clips.write(tmp_path / name).read_bytes() for name in ("a.mkv", "a.mp4"))
+    with (path := tmp_path / "recording").open("wb") as file:
+        recorder = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file)
+    with recorder:
+        for begun in (b"", mkv[:2000], mp4[:32]):
+            path.write_bytes(begun)
+            assert files.is_growing(path)
+        path.write_bytes(mp4[:2000])
+        with pytest.raises(VideoError, match="cannot be read until it is finished"):
+            files.is_growing(path)
 
 
 def test_a_file_that_has_just_been_finished_is_a_recording(plain, tmp_path):

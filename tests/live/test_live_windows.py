@@ -208,6 +208,7 @@ def test_mistakes_are_named(plain, clip):
             (lambda: live.push(flat(0), float("nan")), OptionError, "seconds must be"),
             (lambda: live.events(), OptionError, "give a standing question"),
             (lambda: live.events(" "), OptionError, "some text"),
+            (lambda: live.events("word " * 40_000), OptionError, "up to 2,000 characters"),
             (lambda: live.events(["Is it?"] * 99), OptionError, "the limit is 32"),
             (lambda: live.events("Is it?", threshold=0.5, end_threshold=0.7), OptionError, "must not be above"),
         ]:
