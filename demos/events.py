@@ -19,6 +19,7 @@ from parallelvlm.demos.visits import Visit
 Updates = dict[Any, Any]
 IDLE_SECONDS = 1  # between empty updates: Gradio notices that a tab has gone only when it has something to send
 TOAST_SECONDS = 4
+FIRST_TOKEN_SECONDS = 0.02  # between looks, at the very start of a job
 
 
 class Parts(NamedTuple):
@@ -88,7 +89,7 @@ class Events:
         Several handlers may follow one visit. Each looks again after its last update, so none leaves a stale one.
         """
         shown: Updates = {}
-        sent = monotonic()
+        began = sent = monotonic()
         while True:
             screen, task = self._visits.look(session_of(request))
             now = self._draw(screen, task)
@@ -99,7 +100,8 @@ class Events:
                 shown, sent = now, monotonic()
                 yield changed or _no_change()
             if task:
-                task.job.ended.wait(REFRESH_SECONDS)
+                is_imminent = not task.job.text and monotonic() - began < REFRESH_SECONDS  # if the video is encoded
+                task.job.ended.wait(FIRST_TOKEN_SECONDS if is_imminent else REFRESH_SECONDS)
         yield _no_change()  # Gradio sends the last update a second time, by when it may be stale
 
     def _follow_file(self, request: gr.Request) -> Iterator[Updates]:

@@ -106,3 +106,9 @@ def test_every_text_has_enough_contrast_in_light_and_dark(demo, clip):
     expect(page.locator("#status .problem")).to_be_visible()
     assert at_first + faint_texts() == []
     assert page.evaluate(SMALL_TARGETS, 24) == []
+
+    page.get_by_role("tab", name="Live").click()
+    guest.press("Play an example")
+    expect(page.locator("#board polyline")).to_have_count(2)
+    assert faint_texts() + page.evaluate(SMALL_TARGETS, 24) == []
+    guest.press("End")
