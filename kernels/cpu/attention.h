@@ -11,7 +11,11 @@
 
 #include "team.h"
 
-enum { QUERY_BLOCK = 2 * LANES, KEY_CHUNK = 128, HEAD_STEP = 8, MAX_HEAD = 256, SPLIT_BLOCKS = 4 };
+enum {
+    QUERY_VECTORS = 3, QUERY_BLOCK = QUERY_VECTORS * LANES,  // twelve sums fill AVX2's registers
+    KEY_CHUNK = 128, VALUE_RUN = 16, HEAD_STEP = 8, MAX_HEAD = 256, SPLIT_BLOCKS = 4,
+    FEW_QUERIES = 3, FEW_VECTORS = 4, KEYS_AHEAD = 16,
+};
 
 typedef struct {
     float *data;
@@ -37,7 +41,7 @@ typedef struct {
 } Attention;
 
 // Attention to some of the keys, for one block of queries: [PEAK], [TOTAL], then a row per dimension.
-typedef vec Partial[2];
+typedef vec Partial[QUERY_VECTORS];
 enum { PEAK, TOTAL, MIXED };
 
 typedef struct {
@@ -48,19 +52,19 @@ typedef struct {
 
 INLINE float *row_of(Heads h, int64_t head, int64_t row) { return h.data + head * h.head_stride + row * h.row_stride; }
 INLINE int64_t group_of(const Attention *a) { return a->heads / a->key_heads; }
-INLINE int64_t blocks_per_head(const Attention *a) { return CEIL_DIV(a->rows * group_of(a), QUERY_BLOCK); }
+INLINE int64_t blocks_per_head(const Attention *a, int width) { return CEIL_DIV(a->rows * group_of(a), width); }
 INLINE int64_t chunk_count(const Attention *a) { return CEIL_DIV(a->context + a->tail, KEY_CHUNK); }
 
 // Few rows make too few blocks to keep the threads busy. Then each chunk is a task, and its result
 // waits in a shared buffer of this size. Zero means that each block is a task.
 static size_t split_bytes(const Attention *a) {
-    if (blocks_per_head(a) > SPLIT_BLOCKS) return 0;
-    return a->key_heads * blocks_per_head(a) * chunk_count(a) * (MIXED + a->head_size) * sizeof(Partial);
+    if (blocks_per_head(a, QUERY_BLOCK) > SPLIT_BLOCKS) return 0;
+    return a->key_heads * blocks_per_head(a, QUERY_BLOCK) * (chunk_count(a) * (MIXED + a->head_size) + 1) * sizeof(Partial);
 }
 
-static Block block_at(const Attention *a, int64_t index) {
-    Block block = {.key_head = index / blocks_per_head(a), .first = index % blocks_per_head(a) * QUERY_BLOCK};
-    block.count = MIN(QUERY_BLOCK, a->rows * group_of(a) - block.first);
+static Block block_at(const Attention *a, int64_t index, int width) {
+    Block block = {.key_head = index / blocks_per_head(a, width), .first = index % blocks_per_head(a, width) * width};
+    block.count = MIN(width, a->rows * group_of(a) - block.first);
     block.keys = a->context + (a->tail ? a->tail - a->rows + CEIL_DIV(block.first + block.count, group_of(a)) : 0);
     block.vectors = CEIL_DIV(block.count, LANES);
     return block;
@@ -71,26 +75,27 @@ static float *query_row(const Attention *a, Heads heads, Block block, int lane) 
     return row_of(heads, block.key_head * group + query % group, query / group);
 }
 
-static void transpose_queries(const Attention *a, Block block, vec to[][2]) {
-    for (int d = 0; d < a->head_size; d++) to[d][0] = to[d][1] = splat(0);
+static void transpose_queries(const Attention *a, Block block, vec to[][QUERY_VECTORS]) {
+    __builtin_memset(to, 0, a->head_size * sizeof *to);
     for (int lane = 0; lane < block.count; lane++) {
         const float *query = query_row(a, a->queries, block, lane);
         for (int d = 0; d < a->head_size; d++) ((float *)to[d])[lane] = query[d];
     }
 }
 
-static void hide_keys(const Attention *a, Block block, int64_t first, int count, vec scores[][2]) {
+// `scores` is [keys, width].
+static void hide_keys(const Attention *a, Block block, int64_t first, int count, float *scores, int width) {
     if (first + count <= a->context) return;
     for (int lane = 0; lane < block.count; lane++) {
         int64_t row = (block.first + lane) / group_of(a);
         int64_t own = a->context + a->tail - a->rows + row;
         for (int64_t key = MAX(first, a->mask ? a->context : own + 1); key < first + count; key++)
             if (key > own || !a->mask[row * a->tail + key - a->context])
-                ((float *)scores[key - first])[lane] = -__builtin_inff();
+                scores[(key - first) * width + lane] = -__builtin_inff();
     }
 }
 
-static void hide_far_keys(const Attention *a, Block block, int64_t first, int count, vec scores[][2]) {
+static void hide_far_keys(const Attention *a, Block block, int64_t first, int count, vec scores[][QUERY_VECTORS]) {
     for (int lane = 0; lane < block.count; lane++) {
         int64_t own = a->context + a->tail - a->rows + (block.first + lane) / group_of(a) - first;
         for (int64_t key = MIN(own - a->window, count - 1); key >= 0; key--) ((float *)scores[key])[lane] = -__builtin_inff();
@@ -98,27 +103,81 @@ static void hide_far_keys(const Attention *a, Block block, int64_t first, int co
     }
 }
 
-INLINE void attend_fixed(const Attention *a, Block block, int64_t first, vec queries[][2], Partial *out,
-                         const int vectors) {
-    const int step = REGISTERS == 32 || vectors == 1 ? HEAD_STEP : HEAD_STEP / 2;
-    const int count = MIN(KEY_CHUNK, block.keys - first), size = a->head_size;
-    const float *keys[KEY_CHUNK + 2 * HEAD_STEP], *values[KEY_CHUNK + 2 * HEAD_STEP];
-    for (int i = 0; i < count + 2 * HEAD_STEP; i++) {  // the spare entries serve a ragged step and the prefetch
-        int64_t key = MIN(first + i, block.keys - 1), slot = a->slots ? a->slots[key] : key;
-        bool own = slot >= a->shared;
-        keys[i] = row_of(own ? a->keys : a->prefix_keys, block.key_head, slot - own * a->shared);
-        values[i] = row_of(own ? a->values : a->prefix_values, block.key_head, slot - own * a->shared);
+// Where `count` keys or values lie. Past the last key, that one is repeated.
+static void find_rows(const Attention *a, Block block, Heads own, Heads prefix, int64_t first, int count, const float **rows) {
+    const bool is_own = first >= a->shared;
+    if (!a->slots && first + count <= (is_own ? block.keys : MIN(a->shared, block.keys))) {
+        const float *row = row_of(is_own ? own : prefix, block.key_head, first - is_own * a->shared);
+        for (int i = 0; i < count; i++, row += (is_own ? own : prefix).row_stride) rows[i] = row;
+        return;
     }
+    for (int i = 0; i < count; i++) {
+        int64_t key = MIN(first + i, block.keys - 1), slot = a->slots ? a->slots[key] : key;
+        rows[i] = slot >= a->shared ? row_of(own, block.key_head, slot - a->shared) : row_of(prefix, block.key_head, slot);
+    }
+}
 
-    vec scores[KEY_CHUNK][2];
-    for (int key = 0; key < count; key += step) {
-        vec sums[HEAD_STEP][2] = {0};
-        for (int line = 0; line < size; line += 16) {
-            UNROLL for (int i = 0; i < step; i++) {
-                __builtin_prefetch(keys[key + HEAD_STEP + i] + line, 0, 3);
-                __builtin_prefetch(values[key + i] + line, 0, 2);
+// A core has only a few reads from memory under way, so it must never stop asking. The arithmetic on each row
+// therefore fetches the one that is KEYS_AHEAD further on: a chunk's keys, its values, and then the next chunk's keys.
+INLINE void fetch_row(const float *row, const int size) {
+    for (int line = 0; line < size; line += 16) __builtin_prefetch(row + line, 0, 3);
+}
+
+// The weighted sum of the values. Each run of them is passed over several times, and must stay in L1.
+INLINE void mix_values(int count, const float *const *values, vec weights[][QUERY_VECTORS], Partial *out, const int vectors, const int size) {
+    const int step = REGISTERS == 32 || vectors == 1 ? HEAD_STEP : HEAD_STEP / 2, passes = size / step;
+    const float *const *next = values + KEYS_AHEAD;
+    for (int start = 0, wait = passes; start < count; start += VALUE_RUN)
+        for (int d = 0; d < size; d += step) {
+            vec sums[HEAD_STEP][QUERY_VECTORS];
+            UNROLL for (int i = 0; i < step; i++)
+                UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = start ? out[MIXED + d + i][v] : splat(0);
+            _Pragma("GCC unroll 2") for (int key = start; key < MIN(start + VALUE_RUN, count); key++) {
+                if (!--wait) fetch_row(*next++, size), wait = passes;
+                const float *value = values[key] + d;
+                UNROLL for (int i = 0; i < step; i++)
+                    UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = vfma(splat(value[i]), weights[key][v], sums[i][v]);
             }
-            for (int d = line; d < MIN(line + 16, size); d++)
+            UNROLL for (int i = 0; i < step; i++)
+                UNROLL for (int v = 0; v < vectors; v++) out[MIXED + d + i][v] = sums[i][v];
+        }
+}
+
+// With few queries most lanes would idle, so here they hold a value's dimensions. Each sum is the same.
+INLINE void mix_for_few(int few, int count, const float *const *values, vec weights[][QUERY_VECTORS], Partial *out, const int size) {
+    const float *const *next = values + KEYS_AHEAD;
+    const int passes = few / FEW_QUERIES * size / (FEW_VECTORS * LANES);
+    vec mixed[QUERY_BLOCK][MAX_HEAD / LANES];
+    for (int start = 0, wait = passes; start < count; start += VALUE_RUN)
+        for (int first = 0; first < few; first += FEW_QUERIES)
+            for (int d = 0; d < size / LANES; d += FEW_VECTORS) {
+                vec sums[FEW_QUERIES][FEW_VECTORS];
+                UNROLL for (int i = 0; i < FEW_QUERIES; i++)
+                    UNROLL for (int v = 0; v < FEW_VECTORS; v++) sums[i][v] = start ? mixed[first + i][d + v] : splat(0);
+                for (int key = start; key < MIN(start + VALUE_RUN, count); key++) {
+                    if (!--wait) fetch_row(*next++, size), wait = passes;
+                    UNROLL for (int v = 0; v < FEW_VECTORS; v++) {
+                        vec value = computed_here(vload(values[key] + (d + v) * LANES));
+                        UNROLL for (int i = 0; i < FEW_QUERIES; i++) sums[i][v] = vfma(value, splat(((float *)weights[key])[first + i]), sums[i][v]);
+                    }
+                }
+                UNROLL for (int i = 0; i < FEW_QUERIES; i++)
+                    UNROLL for (int v = 0; v < FEW_VECTORS; v++) mixed[first + i][d + v] = sums[i][v];
+            }
+    __builtin_memset(out + MIXED, 0, size * sizeof *out);
+    for (int d = 0; d < size; d++)
+        for (int query = 0; query < few; query++) ((float *)out[MIXED + d])[query] = ((float *)mixed[query])[d];
+}
+
+INLINE void attend_fixed(const Attention *a, Block block, int64_t first, const float *const *keys, vec queries[][QUERY_VECTORS], Partial *out, const int vectors, const int size) {
+    const int step = REGISTERS == 32 || vectors == 1 ? HEAD_STEP : HEAD_STEP / 2, passes = size / step;
+    const int count = MIN(KEY_CHUNK, block.keys - first);
+    vec scores[KEY_CHUNK][QUERY_VECTORS];
+    for (int key = 0; key < count; key += step) {
+        vec sums[HEAD_STEP][QUERY_VECTORS] = {0};
+        _Pragma("GCC unroll 1") for (int part = 0; part < step; part++) {
+            fetch_row(keys[key + part + KEYS_AHEAD], size);
+            _Pragma("GCC unroll 4") for (int d = part * passes; d < (part + 1) * passes; d++)
                 UNROLL for (int i = 0; i < step; i++)
                     UNROLL for (int v = 0; v < vectors; v++)
                         sums[i][v] = vfma(splat(keys[key + i][d]), queries[d][v], sums[i][v]);
@@ -126,7 +185,7 @@ INLINE void attend_fixed(const Attention *a, Block block, int64_t first, vec que
         UNROLL for (int i = 0; i < step; i++)
             UNROLL for (int v = 0; v < vectors; v++) scores[key + i][v] = sums[i][v] * a->scale;
     }
-    hide_keys(a, block, first, count, scores);
+    hide_keys(a, block, first, count, (float *)scores, QUERY_BLOCK);
     if (a->window) hide_far_keys(a, block, first, count, scores);
 
     for (int v = 0; v < vectors; v++) {
@@ -136,21 +195,26 @@ INLINE void attend_fixed(const Attention *a, Block block, int64_t first, vec que
         out[PEAK][v] = peak, out[TOTAL][v] = total;
     }
 
-    for (int d = 0; d < size; d += step) {
-        vec sums[HEAD_STEP][2] = {0};
-        for (int key = 0; key < count; key++) {
-            const float *value = values[key] + d;
-            UNROLL for (int i = 0; i < step; i++)
-                UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = vfma(splat(value[i]), scores[key][v], sums[i][v]);
-        }
-        UNROLL for (int i = 0; i < step; i++)
-            UNROLL for (int v = 0; v < vectors; v++) out[MIXED + d + i][v] = sums[i][v];
-    }
+    const int few = CEIL_DIV(block.count, FEW_QUERIES) * FEW_QUERIES;
+    if (vectors == 1 && 4 * few <= 3 * LANES && size % (FEW_VECTORS * LANES) == 0) mix_for_few(few, count, keys + KEY_CHUNK, scores, out, size);
+    else mix_values(count, keys + KEY_CHUNK, scores, out, vectors, size);
 }
 
-static void attend_chunk(const Attention *a, Block block, int64_t chunk, vec queries[][2], Partial *out) {
-    if (block.vectors == 1) attend_fixed(a, block, chunk * KEY_CHUNK, queries, out, 1);
-    else attend_fixed(a, block, chunk * KEY_CHUNK, queries, out, 2);
+INLINE void attend_sized(const Attention *a, Block block, int64_t first, vec queries[][QUERY_VECTORS], Partial *out, const int size) {
+    const float *keys[2 * KEY_CHUNK + KEYS_AHEAD], **values = keys + KEY_CHUNK;  // in the order of their reading
+    find_rows(a, block, a->keys, a->prefix_keys, first, KEY_CHUNK, keys);
+    find_rows(a, block, a->values, a->prefix_values, first, KEY_CHUNK, values);
+    find_rows(a, block, a->keys, a->prefix_keys, first + KEY_CHUNK, KEYS_AHEAD, values + KEY_CHUNK);
+
+    if (block.vectors == 1) attend_fixed(a, block, first, keys, queries, out, 1, size);
+    else if (block.vectors == 2) attend_fixed(a, block, first, keys, queries, out, 2, size);
+    else attend_fixed(a, block, first, keys, queries, out, 3, size);
+}
+
+static void attend_chunk(const Attention *a, Block block, int64_t chunk, vec queries[][QUERY_VECTORS], Partial *out) {
+    if (a->head_size == 64) attend_sized(a, block, chunk * KEY_CHUNK, queries, out, 64);
+    else if (a->head_size == 128) attend_sized(a, block, chunk * KEY_CHUNK, queries, out, 128);
+    else attend_sized(a, block, chunk * KEY_CHUNK, queries, out, a->head_size);
 }
 
 static void merge(const Attention *a, Block block, Partial *into, Partial *next) {
@@ -189,18 +253,18 @@ static void load_partial(const Attention *a, Block block, Partial *to) {
     }
 }
 
-INLINE int64_t block_count_of(const Attention *a) { return a->key_heads * blocks_per_head(a); }
+INLINE int64_t block_count_of(const Attention *a) { return a->key_heads * blocks_per_head(a, QUERY_BLOCK); }
 
 // Several jobs in one phase, with a task for each block of queries.
 static void attend_blocks(Worker *worker, const Attention *jobs, int64_t count) {
     int64_t tasks = 0;
     for (int64_t i = 0; i < count; i++) tasks += block_count_of(jobs + i);
-    vec queries[MAX_HEAD][2];
+    vec queries[MAX_HEAD][QUERY_VECTORS];
     Partial result[MIXED + MAX_HEAD], next[MIXED + MAX_HEAD];
     for (int64_t index; claim(worker, tasks, &index);) {
         const Attention *a = jobs;
         while (index >= block_count_of(a)) index -= block_count_of(a++);
-        Block block = block_at(a, index);
+        Block block = block_at(a, index, QUERY_BLOCK);
         transpose_queries(a, block, queries);
         if (a->chunks_done) load_partial(a, block, result);
         else attend_chunk(a, block, 0, queries, result);
@@ -220,18 +284,24 @@ static void attention(Worker *worker, const Attention *a, Partial *split) {
         return;
     }
     int64_t blocks = block_count_of(a), chunks = chunk_count(a), size = MIXED + a->head_size;
-    vec queries[MAX_HEAD][2];
-    for (int64_t task, transposed = -1; claim(worker, blocks * chunks, &task);) {
-        Block block = block_at(a, task / chunks);
-        if (task % chunks * KEY_CHUNK >= block.keys) continue;
-        if (transposed != task / chunks) transpose_queries(a, block, queries), transposed = task / chunks;
-        attend_chunk(a, block, task % chunks, queries, split + task * size);
+    vec queries[MAX_HEAD][QUERY_VECTORS];
+    int64_t *merged = (int64_t *)(split + blocks * chunks * size);  // by block: how many chunks its first result has
+    Partial next[MIXED + MAX_HEAD];
+    for (int64_t task, transposed = -1, in_turn = -1; claim(worker, blocks * chunks, &task);) {
+        int64_t index = task / chunks, chunk = task % chunks;
+        Block block = block_at(a, index, QUERY_BLOCK);
+        if (chunk * KEY_CHUNK >= block.keys) continue;
+        if (transposed != index) transpose_queries(a, block, queries), transposed = index;
+        bool merges = chunk && task == in_turn;  // this worker has had all the chunks before it
+        attend_chunk(a, block, chunk, queries, merges ? next : split + task * size);
+        if (merges) merge(a, block, split + index * chunks * size, next);
+        if (merges || !chunk) merged[index] = chunk + 1, in_turn = task + 1;
     }
     barrier(worker);
     for (int64_t index; claim(worker, blocks, &index);) {
-        Block block = block_at(a, index);
+        Block block = block_at(a, index, QUERY_BLOCK);
         Partial *result = split + index * chunks * size;
-        for (int64_t chunk = 1; chunk * KEY_CHUNK < block.keys; chunk++) merge(a, block, result, result + chunk * size);
+        for (int64_t chunk = merged[index]; chunk * KEY_CHUNK < block.keys; chunk++) merge(a, block, result, result + chunk * size);
         write_block(a, block, result);
     }
 }

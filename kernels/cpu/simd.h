@@ -37,6 +37,9 @@ INLINE vec vload(const void *from) {
 
 INLINE void vstore(void *to, vec v) { __builtin_memcpy(to, &v, sizeof v); }
 
+INLINE vec to_float(ivec x) { return __builtin_convertvector(x, vec); }
+INLINE vec vabs(vec x) { return (vec)((uvec)x & 0x7fffffffu); }
+
 // The first `count` lanes, for the ragged end of a row. The other lanes load as zero.
 INLINE vec vload_some(const float *from, int64_t count) {
     if (count >= LANES) return vload(from);
@@ -79,6 +82,32 @@ INLINE void relax(void) { _mm_pause(); }
 INLINE float from_f16(uint16_t bits) { return _cvtsh_ss(bits); }
 INLINE uint16_t to_f16(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 #endif
+
+// In unrolled code, GCC would put off a chain of multiply-adds until its end, and spill all their operands.
+INLINE vec computed_here(vec x) {
+#if defined(__x86_64__) && !defined(EMULATED)
+    __asm__ volatile("" : "+v"(x));
+#endif
+    return x;
+}
+
+// Each lane's partner at a distance that is a power of two.
+INLINE vec partners(vec x, const int distance) {
+    vec swapped;
+    UNROLL for (int lane = 0; lane < LANES; lane++) swapped[lane] = x[lane ^ distance];
+    return swapped;
+}
+
+// Every lane gets the result for the lanes that are a multiple of `distance` away.
+INLINE vec max_across(vec x, const int distance) {
+    UNROLL for (int step = distance; step < LANES; step *= 2) x = vmax(x, partners(x, step));
+    return x;
+}
+
+INLINE vec sum_across(vec x, const int distance) {
+    UNROLL for (int step = distance; step < LANES; step *= 2) x += partners(x, step);
+    return x;
+}
 
 // e^x to about one unit in the last place. Below e^-60 it gives zero, which no float32 sum that
 // also holds a 1 can tell apart, and which keeps slow denormals out of the products that follow.

@@ -8,6 +8,7 @@
 
 enum {
     NORM_LIMIT = 32000, WEIGHT_BITS = 13, VALUE_LIMIT = 2040,
+    INTEGER_BLOCK = 2 * LANES,   // queries; a window of 64 patches makes whole blocks
     DOTS = LANES == 16 ? 8 : 4,  // keys, or dimensions, that share each load of the lanes
 };
 
@@ -113,7 +114,7 @@ INLINE void dot_lanes(ivec lanes[][2], int count, const int32_t *words, int64_t 
 
 // Gives each lane the factor from its integer scores to logits in base 2.
 static void quantize_queries(const Attention *a, Block block, float key_scale, ivec to[][2], vec factors[2]) {
-    for (int lane = 0; lane < QUERY_BLOCK; lane++) {
+    for (int lane = 0; lane < INTEGER_BLOCK; lane++) {
         const float *query = query_row(a, a->queries, block, MIN(lane, block.count - 1));
         float scale = scale_for(squared_norm(query, a->head_size));
         int16_t shorts[MAX_HEAD];
@@ -137,7 +138,7 @@ static void attend_block(const Attention *a, Block block, const IntegerHead *hea
         const int count = MIN(KEY_CHUNK, block.keys - first), padded = CEIL_DIV(count, DOTS) * DOTS;
         for (int key = 0; key < padded; key += DOTS)
             dot_lanes(queries, size / 2, (int32_t *)(head->keys + (first + key) * head->stride), head->stride / 2, 1, scores + key);
-        hide_keys(a, block, first, count, scores);
+        hide_keys(a, block, first, count, (float *)scores, INTEGER_BLOCK);
         for (int key = count; key < padded; key++) scores[key][0] = scores[key][1] = splat(-__builtin_inff());
 
         vec fade[2], share[2];  // of what came before, and of this chunk
@@ -173,13 +174,13 @@ static void attend_block(const Attention *a, Block block, const IntegerHead *hea
 
 static void integer_attention(Worker *worker, const WindowedAttention *job) {
     Attention largest = largest_window(job);
-    int64_t blocks = blocks_per_head(&largest), heads = largest.key_heads;
+    int64_t blocks = blocks_per_head(&largest, INTEGER_BLOCK), heads = largest.key_heads;
     IntegerHead head;
     for (int64_t task, quantized = -1; claim(worker, MAX(job->windows, 1) * heads * blocks, &task);) {
         Attention a = window_at(job, task / blocks / heads);
         int64_t key_head = task / blocks % heads;
-        if (task % blocks >= blocks_per_head(&a)) continue;
+        if (task % blocks >= blocks_per_head(&a, INTEGER_BLOCK)) continue;
         if (quantized != task / blocks) quantize_head(&a, key_head, worker->scratch, &head), quantized = task / blocks;
-        attend_block(&a, block_at(&a, key_head * blocks_per_head(&a) + task % blocks), &head);
+        attend_block(&a, block_at(&a, key_head * blocks_per_head(&a, INTEGER_BLOCK) + task % blocks, INTEGER_BLOCK), &head);
     }
 }
