@@ -4,7 +4,7 @@ MARKERS ?= not slow
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard kernels/cpu/*.[ch] kernels/cpu/int8/*.[ch])
 
-.PHONY: ask demo serve test lint lmms-eval dflash speculators
+.PHONY: ask demo serve test lint lmms-eval dflash speculators quantizers
 
 # make ask ARGS='clip.mp4 "What happens?"'
 ask: $(VENV)/.installed
@@ -38,6 +38,10 @@ dflash: | $(BIN)/python
 
 speculators: | $(BIN)/python
 	$(BIN)/python -m pip install --no-deps --upgrade --target $(VENV)/speculators speculators==0.9.0 loguru==0.7.3
+
+# And the reading of AWQ and GPTQ checkpoints with these.
+quantizers: | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --no-build-isolation --upgrade --target $(VENV)/quantizers autoawq==0.2.9 auto-gptq==0.7.1
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

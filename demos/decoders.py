@@ -16,6 +16,7 @@ from parallelvlm.demos.model_info import describe
 from parallelvlm.demos.settings import Settings
 from parallelvlm.kernels.cpu.int8 import Int8Backend
 from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype
+from parallelvlm.models.quantized.formats import LackingKernels, format_of
 from parallelvlm.options import PRECISIONS, DraftOptions
 from parallelvlm.prompts.frame_choice import FrameChooser
 from parallelvlm.runtime.backends import cpu_backend
@@ -24,11 +25,13 @@ from parallelvlm.runtime.backends import cpu_backend
 def _can_be_fast(checkpoint: Checkpoint, device: torch.device) -> bool:
     """As far as can be told without loading the model again."""
     kernels = cpu_backend(device, torch.float32)
-    if not kernels or checkpoint.is_quantized:
+    if not kernels or checkpoint.weights.quantization_config:
         return False
     try:
         Int8Backend(kernels)
-    except OSError:
+        if checkpoint.quantization:
+            format_of(checkpoint.quantization)
+    except (OSError, LackingKernels):
         return False
     return True
 

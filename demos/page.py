@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -107,8 +108,9 @@ def _question(service: Service, question: gr.Textbox) -> gr.Radio:
             min_width=176,
             elem_id="precision",
         )
-    note = gr.HTML(views.precision_note(first), elem_id="promise")
-    switch.change(views.precision_note, switch, note, trigger_mode="always_last", **QUICK)
+    explain = partial(views.precision_note, is_rounded=bool(service.decoders.checkpoint.weights.weights))
+    note = gr.HTML(explain(first), elem_id="promise")
+    switch.change(explain, switch, note, trigger_mode="always_last", **QUICK)
     return switch
 
 

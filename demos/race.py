@@ -56,7 +56,7 @@ class Race:
             report(f"Racing parallelvlm: {'decoding' if progress.stage == 'decode' else 'encoding'}", None)
 
         speculative = run_decoder(decoder, inputs, tokens, on_progress=on_progress)
-        yield NamedRun("parallelvlm, Fast" if speculative.lossy else "parallelvlm", speculative)
+        yield NamedRun("parallelvlm, Fast" if "precision" in speculative.lossy else "parallelvlm", speculative)
         report("Loading stock transformers", None)
         with ExitStack() as hooks, memory_advice("running stock transformers", "lower the number of frames"):
             stock, written = self._stock, [0]

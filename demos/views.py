@@ -19,6 +19,8 @@ PRECISION_NOTES = {
     "exact": "Exact gives the model's own answer, token for token.",
     "fast": "Fast starts sooner because it reads the video in 8 bits, so its answer can differ from the model's own.",
 }
+ROUNDED_NOTE = "This server has rounded the model's weights, so an answer can differ from the model's own."
+LOSSY = {"precision": "Fast", "weights": "rounding"}
 
 
 class Turn(NamedTuple):
@@ -43,8 +45,8 @@ def moment(seconds: float, content: str, is_first: bool, kind: str) -> str:
     return f'<button class="{kind}" data-time="{seconds:.3f}" tabindex="{0 if is_first else -1}">{content}</button>'
 
 
-def precision_note(precision: str) -> str:
-    return f'<p class="hint">{PRECISION_NOTES[precision]}</p>'
+def precision_note(precision: str, is_rounded: bool = False) -> str:
+    return f'<p class="hint">{ROUNDED_NOTE if is_rounded else PRECISION_NOTES[precision]}</p>'
 
 
 def ahead(text: str) -> str:
@@ -77,7 +79,7 @@ def _figures(answer: Answer) -> str:
             f"<b>{stats.tokens_per_pass:.2f}</b> tokens per pass",
         ]
     parts += [f"drafter {stats.drafter}", *([] if stats.seed is None else [f"seed {stats.seed}"])]
-    parts += ["Fast, so not exact"] * bool(stats.lossy)
+    parts += [f"{' and '.join(LOSSY[name] for name in stats.lossy)}, so not exact"] * bool(stats.lossy)
     parts += {"cancelled": ["stopped"], "length": ["cut at the length limit"]}.get(answer.finish_reason, [])
     return " · ".join(f"<span>{part}</span>" for part in parts)
 
@@ -102,11 +104,11 @@ def _verdict(runs: Sequence[NamedRun], tokenizer: Any) -> str:
     count = len(speculative.token_ids)
     difference = first_difference(speculative.token_ids, stock.token_ids, speculative.gaps)
     if not difference:
-        luck = " Fast does not promise that." * bool(speculative.lossy)
+        luck = " Fast does not promise that." * ("precision" in speculative.lossy)
         return f'<p class="verdict">The tokens are equal: all {count}.{luck}</p>'
     verdict = f"The tokens differ from number {difference['index'] + 1} on."
     if speculative.lossy:
-        verdict += " That can happen with Fast, which is not exact."
+        verdict += f" That can happen with {LOSSY[speculative.lossy[0]]}, which is not exact."
     elif difference["gap"] is not None:
         verdict += f" The best two were {difference['gap']:.2g} logits apart there."
     if count != len(stock.token_ids):

@@ -156,7 +156,7 @@ def _settings(arguments: argparse.Namespace, pool: "ModelPool", frames: FrameOpt
     settings |= {"device_map": arguments.device_map, "draft_device": arguments.draft_device}
     settings |= {name: value or None for name, value in asdict(redundancy).items()}
     settings |= {"precision": None if arguments.precision == "exact" else arguments.precision}
-    settings |= {name: getattr(arguments, name) for name in ("attn_implementation", "quantization_config")}
+    settings |= {name: getattr(arguments, name) for name in ("weights", "attn_implementation", "quantization_config")}
     return settings | {"adapter": (adapter := pool.checkpoint.adapter) and adapter.repository.name}
 
 

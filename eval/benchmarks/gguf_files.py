@@ -10,7 +10,12 @@ from torch import Tensor
 
 from parallelvlm.errors import ParallelVLMError
 
-ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3_5_text": gguf.MODEL_ARCH.QWEN35}
+ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen2_5_vl_text": gguf.MODEL_ARCH.QWEN2,  # which is the same on text
+    "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
+}
 FRAME_MARKS = ("<|vision_start|>", "<|vision_end|>")
 FLOAT32_TENSORS = ("ssm_conv1d", "position_embd")  # beside the vectors
 Weights = Iterator[tuple[str, Tensor]]
@@ -69,7 +74,7 @@ def _add_hybrid_settings(writer: gguf.GGUFWriter, config: Any) -> None:
 def write_language_model(model: Any, path: Path) -> None:
     config = model.config.get_text_config()
     if (architecture := ARCHITECTURES.get(config.model_type)) is None:
-        raise ParallelVLMError("only SmolVLM2 and dense Qwen3.5 can be written as GGUF here")
+        raise ParallelVLMError(f"a language model of the type {config.model_type} cannot be written as GGUF here")
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     _add_vocabulary(writer, config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
@@ -78,8 +83,9 @@ def write_language_model(model: Any, path: Path) -> None:
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
+    head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    writer.add_key_length(head_size)
+    writer.add_value_length(head_size)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     weights = model.get_decoder().state_dict(prefix="model.")
@@ -87,6 +93,8 @@ def write_language_model(model: Any, path: Path) -> None:
         weights["lm_head.weight"] = model.lm_head.weight.data
     if config.model_type == "llama":
         converted = _llama_weights(weights, config)
+    elif architecture == gguf.MODEL_ARCH.QWEN2:
+        converted = iter(weights.items())
     else:
         _add_hybrid_settings(writer, config)
         converted = _hybrid_weights(weights)

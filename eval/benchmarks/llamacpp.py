@@ -14,6 +14,7 @@ from llama_cpp import mtmd_cpp
 
 from parallelvlm import Video
 from parallelvlm.eval.methods import TimedAnswer
+from parallelvlm.system.storage import replacing
 
 FIRST_WORD = 300  # the text is ids from here on
 
@@ -21,6 +22,17 @@ FIRST_WORD = 300  # the text is ids from here on
 def _check(code: int, call: str) -> None:
     if code:
         raise RuntimeError(f"{call} returned {code}")
+
+
+def quantize(source: Path, kind: str) -> Path:
+    """Writes a copy of a file beside it, unless it is there. `kind` is llama.cpp's, such as Q4_K_M."""
+    if not (path := source.with_suffix(f".{kind}.gguf")).exists():
+        logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+        settings = llama_cpp.llama_model_quantize_default_params()
+        settings.ftype, settings.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}"), torch.get_num_threads()
+        with replacing(path) as partial:
+            _check(llama_cpp.llama_model_quantize(bytes(source), bytes(partial), settings), "llama_model_quantize")
+    return path
 
 
 class Context:
@@ -54,6 +66,27 @@ class Context:
         _check(llama_cpp.llama_decode(self.handle, batch), "llama_decode")
         logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.handle), (picks, self._vocabulary))
         return list(logits.argmax(1).tolist())
+
+    def forced(self, embeddings: torch.Tensor, answer: Sequence[int]) -> tuple[torch.Tensor, float]:
+        """The logits before each token of an answer to a prompt of these rows, and the seconds of its decode steps."""
+        llama_cpp.llama_memory_clear(self.memory, True)
+        rows, width = embeddings.shape
+        batch = llama_cpp.llama_batch_init(rows, width, 1)
+        batch.n_tokens = rows
+        np.ctypeslib.as_array(batch.embd, (rows, width))[:] = embeddings.numpy()
+        for row in range(rows):
+            batch.pos[row], batch.logits[row], batch.n_seq_id[row], batch.seq_id[row][0] = row, row == rows - 1, 1, 0
+        code = llama_cpp.llama_decode(self.handle, batch)
+        llama_cpp.llama_batch_free(batch)
+        _check(code, "llama_decode")
+        logits, began = [self._last_logits()], time.perf_counter()
+        for position, token in enumerate(answer[:-1], rows):
+            self.decode([(token, position, 0)], 1)
+            logits.append(self._last_logits())
+        return torch.stack(logits), time.perf_counter() - began
+
+    def _last_logits(self) -> torch.Tensor:
+        return torch.tensor(np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.handle), (self._vocabulary,)))
 
     def write_text(self, count: int, position: int = 0) -> int:
         """Prefills this many tokens, and returns the best after them."""

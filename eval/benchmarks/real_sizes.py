@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -24,7 +25,8 @@ from parallelvlm.eval.methods import Inputs, TimedAnswer
 from parallelvlm.eval.model_pool import ModelPool
 from parallelvlm.eval.tables import table
 from parallelvlm.models.loading import Checkpoint
-from parallelvlm.options import check_choice
+from parallelvlm.options import WEIGHT_BITS, WeightOptions, check_choice
+from parallelvlm.system.storage import replacing
 
 CPU = torch.device("cpu")
 QUESTION_TOKENS = 12
@@ -32,6 +34,7 @@ HEADER = ("model", "method", "load, s", "first token, s", "tokens/s", "total, s"
 STEPS_HEADER = ("model", "in turns", "ms", "in plain steps")
 STOCK_TYPES = {"stock": torch.float32, "stock-bf16": torch.bfloat16}
 GGUF_FILES = ("model.gguf", "tower.gguf")
+PEER_KINDS = {"int8": "Q8_0", "int4": "Q4_K_M"}
 
 
 def save_checkpoint(shape: str, folder: Path) -> None:
@@ -47,8 +50,20 @@ def save_gguf(folder: Path) -> None:
     from parallelvlm.eval.benchmarks import gguf_files
 
     model = Checkpoint.open(folder).load_stock(torch.bfloat16)
-    gguf_files.write_language_model(model, folder / GGUF_FILES[0])
-    gguf_files.write_tower(model, folder / GGUF_FILES[1])
+    if model.config.model_type == "qwen3_5":
+        gguf_files.write_tower(model, folder / GGUF_FILES[1])
+    with replacing(folder / GGUF_FILES[0]) as partial_file:  # last, so that a folder that has it is whole
+        gguf_files.write_language_model(model, partial_file)
+
+
+def gguf_peers(folder: Path, kinds: Sequence[str], methods: Mapping[str, bool]) -> dict[str, tuple[Path, bool]]:
+    """For each kind of file and each way to run it: the file, and whether with flash attention."""
+    from parallelvlm.eval.benchmarks.llamacpp import quantize
+
+    if not (source := folder / GGUF_FILES[0]).exists():
+        harness.in_fresh_process(save_gguf, folder)
+    files = {kind: source if kind == "F16" else quantize(source, kind) for kind in kinds}
+    return {name.replace("F16", kind): (files[kind], flash) for kind in kinds for name, flash in methods.items()}
 
 
 def _inputs(shape: str, pool: ModelPool, visual_tokens: int) -> Inputs:
@@ -61,9 +76,11 @@ def _figures(folder: Path, load_seconds: float, answer: TimedAnswer) -> list[str
     return [*(f"{figure:.1f}" for figure in times), *(f"{size / 1e9:.2f}" for size in sizes)]
 
 
-def measure(shape: str, folder: Path, name: str, visual_tokens: int, new_tokens: int) -> list[str]:
+def measure(
+    shape: str, folder: Path, name: str, visual_tokens: int, new_tokens: int, weights: str | None = None
+) -> list[str]:
     """The load time is of the weights alone, since the processor is opened before."""
-    pool = ModelPool(str(folder), CPU)
+    pool = ModelPool(str(folder), CPU, weights=WeightOptions(weights=weights))
     inputs = _inputs(shape, pool, visual_tokens)
     began = time.perf_counter()
     method = pool.method(name)
@@ -91,6 +108,8 @@ def run(arguments: argparse.Namespace) -> None:
     shapes = arguments.shapes.split(",")
     for shape in shapes:
         check_choice("each of --shapes", shape, tuple(MODELS))
+    for weights in arguments.rounded:
+        check_choice("each of --rounded", weights, tuple(WEIGHT_BITS))
     llama_cpp = harness.llama_cpp_methods(arguments)
     lengths = (arguments.visual_tokens, arguments.max_new_tokens)
     rows, costs = [], []
@@ -100,13 +119,15 @@ def run(arguments: argparse.Namespace) -> None:
             harness.in_fresh_process(save_checkpoint, shape, folder)
         runs = {name: partial(measure, shape, folder, name) for name in method_names(arguments.methods)}
         stock = {name: dtype for name, dtype in STOCK_TYPES.items() if name in runs}
-        peers = llama_cpp if MODELS[shape].model_type == "qwen3_5" else {}
-        if peers:
-            harness.in_fresh_process(save_gguf, folder)
-            runs |= {name: partial(measure_llama_cpp, shape, folder, flash) for name, flash in peers.items()}
+        runs |= {f"none, {each}": partial(measure, shape, folder, "none", weights=each) for each in arguments.rounded}
+        kinds = [PEER_KINDS[each] for each in arguments.rounded]
+        if MODELS[shape].model_type == "qwen3_5":
+            kinds.append("F16")
+            runs |= {name: partial(measure_llama_cpp, shape, folder, flash) for name, flash in llama_cpp.items()}
+        peers = gguf_peers(folder, kinds, llama_cpp) if llama_cpp and kinds else {}
         for name, measured in runs.items():
             note(f"{shape}: {name}")
             rows.append([shape, name, *harness.in_fresh_process(measured, *lengths)])
-        in_turns = partial(steps.measure, folder, arguments.visual_tokens, stock, folder / GGUF_FILES[0], peers)
+        in_turns = partial(steps.measure, folder, arguments.visual_tokens, stock, arguments.rounded, peers)
         costs += [[shape, *row] for row in harness.in_fresh_process(in_turns)]
     harness.print_table(HEADER, rows, CPU, footer=table(STEPS_HEADER, costs))

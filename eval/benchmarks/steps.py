@@ -3,8 +3,9 @@
 A shared machine's bandwidth drifts by more than these differ, so they take turns in one process.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -17,7 +18,9 @@ from parallelvlm.drafting.eagle.mtp import load_mtp
 from parallelvlm.eval import machine
 from parallelvlm.eval.benchmarks import harness
 from parallelvlm.models.loading import Checkpoint
+from parallelvlm.options import WeightOptions
 from parallelvlm.runtime.stack import TextStack
+from parallelvlm.runtime.state import SequenceState
 
 CPU, REPEATS, TOKEN = torch.device("cpu"), 16, 99
 TREE, PATH = Draft(list(range(100, 107)), [0, 0, 1, 1, 2, 3, 3]), [0, 1, 3, 7]  # what is verified, and then committed
@@ -28,7 +31,10 @@ Step = Callable[[], object]
 def _own_steps(stack: TextStack, context: int) -> dict[str, Step]:
     state = stack.new_state()
     stack.extend(torch.arange(context) % stack.vocabulary, state)
+    return passes(stack, state)
 
+
+def passes(stack: TextStack, state: SequenceState) -> dict[str, Step]:
     def verify(draft: Draft, path: list[int]) -> None:
         ids = (torch.tensor([TOKEN, *draft.tokens]) + 8 * state.length) % stack.vocabulary  # new ones, for new experts
         stack.step(ids, [state.begin(len(ids), draft.mask())])
@@ -59,7 +65,11 @@ def _llama_cpp_step(path: Path, flash_attention: bool, context: int, cleanup: Ex
 
 
 def measure(
-    folder: Path, context: int, stock: Mapping[str, torch.dtype], gguf: Path, llama_cpp: Mapping[str, bool]
+    folder: Path,
+    context: int,
+    stock: Mapping[str, torch.dtype],
+    rounded: Sequence[str],
+    llama_cpp: Mapping[str, tuple[Path, bool]],
 ) -> list[list[str]]:
     """Each pass's name, its milliseconds and its cost in plain steps, after text of the video's length."""
     checkpoint, bandwidth = Checkpoint.open(folder), machine.Bandwidth(CPU)
@@ -68,9 +78,13 @@ def measure(
     calls: dict[str, Step] = {FLOOR: bandwidth.read, **_own_steps(stack, context)}
     if target.family.has_mtp and (mtp := load_mtp(checkpoint, target, required=True)):
         calls["an MTP draft step"] = _draft_step(mtp, stack.width, context)
+    del target  # with its tower, to make room for the others
+    for weights in rounded:
+        other = replace(checkpoint, weights=WeightOptions(weights=weights)).load(CPU, torch.float32).stack
+        calls |= {f"{name}, {weights}": step for name, step in _own_steps(other, context).items()}
     calls |= {name: _stock_step(checkpoint, dtype, context) for name, dtype in stock.items()}
     with ExitStack() as cleanup:
-        calls |= {name: _llama_cpp_step(gguf, flash, context, cleanup) for name, flash in llama_cpp.items()}
+        calls |= {name: _llama_cpp_step(*each, context, cleanup) for name, each in llama_cpp.items()}
         seconds = harness.median_seconds(calls, CPU, REPEATS)
     seconds[FLOOR] *= (stack.step_bytes + context * stack.row_bytes) / bandwidth.nbytes
     return [[name, f"{each * 1e3:.1f}", f"{each / seconds[PLAIN]:.2f}"] for name, each in seconds.items()]

@@ -14,7 +14,9 @@ from parallelvlm.options import DEFAULT_MODEL, QUESTION
 DEFAULT_METHODS = (*STOCK, *DRAFTING, "auto" + FAST)
 SERVING_METHODS = ("transformers", "exact", "fast", "engine-exact", "engine-fast")
 SEARCH_PARTS = ("indexing", "hits", "batch", "questions", "scale")
+GGUF_KINDS = ("F16", "Q8_0", "Q4_0", "Q4_1", "Q4_K_M")
 LIVE_PARTS = ("first-token", "throughput", "still", "repeats")
+PRUNING_METHODS = "self,quantized:even:1,quantized:even:0.1,quantized:uv:0.1,quantized:attention:0.1"
 DEFAULT = "(default: %(default)s)"
 
 
@@ -84,9 +86,10 @@ def serving(parser: ArgumentParser) -> None:
 
 
 def fidelity(parser: ArgumentParser) -> None:
-    """How far each lossy option moves the output from float32's on a CPU, and how much sooner it starts."""
+    """How far each lossy option moves the output from float32's on a CPU, and how much faster it is."""
     _add_videos(parser, num_frames=8, max_new_tokens=128)
-    meaning = f"each is stock-bf16, or any of fast, skip-static and prune=RATE joined by + {DEFAULT}"
+    peers = f"stock-bf16, llama.cpp:KIND for {', '.join(GGUF_KINDS)}"
+    meaning = f"each is {peers}, or any of fast, int8, int4, skip-static and prune=RATE joined by + {DEFAULT}"
     parser.add_argument("--variants", default="stock-bf16,fast", metavar="A,B", help=meaning)
     _add_model_name(parser)
 
@@ -96,6 +99,29 @@ def pruning(parser: ArgumentParser) -> None:
     _add_videos(parser, num_frames=8, max_new_tokens=128)
     parser.add_argument("--draft-model", metavar="MODEL", help="(default: the model's known small drafter)")
     shared.add_model_options(parser)
+
+
+def long_context(parser: ArgumentParser) -> None:
+    """A step after thousands of tokens beside the memory floor, and the drafters that prune, by selector."""
+    _add_videos(parser, num_frames=64, max_new_tokens=128)
+    meaning = f"beside none; each is DRAFTER or DRAFTER:SELECTOR:KEEP_RATIO {DEFAULT}"
+    parser.add_argument("--drafters", type=list_of(str), default=PRUNING_METHODS, metavar="A,B", help=meaning)
+    shared.add_model_options(parser)
+
+
+def checkpoints(parser: ArgumentParser) -> None:
+    """The speed and the tokens of a model that compressed-tensors has quantised, in three schemes."""
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="where the quantised checkpoints are written")
+    _add_videos(parser, num_frames=4, max_new_tokens=64)
+    _add_model_name(parser)
+
+
+def peak(parser: ArgumentParser) -> None:
+    """This CPU's peak for 8-bit products, and the share of it that the kernels and oneDNN reach."""
+    parser.add_argument("videos", nargs="*", metavar="VIDEO", help="(default: a small rendered sample)")
+    _add_count(parser, "--num-frames", 8)
+    _add_count(parser, "--repeats", 3)
+    _add_model_name(parser)
 
 
 def locating(parser: ArgumentParser) -> None:
@@ -115,7 +141,10 @@ def real_sizes(parser: ArgumentParser) -> None:
     _add_methods(parser, "stock,stock-bf16,none,none-fast")
     _add_count(parser, "--visual-tokens", 392)
     _add_count(parser, "--max-new-tokens", 17)
-    parser.add_argument("--llama-cpp", action="store_true", help="add llama.cpp for dense Qwen3.5; needs that extra")
+    meaning = "add `none` with these weights, such as int8,int4"
+    parser.add_argument("--rounded", type=list_of(str), default=[], metavar="A,B", help=meaning)
+    meaning = "add llama.cpp for dense Qwen3.5, and its decode steps beside --rounded; needs that extra"
+    parser.add_argument("--llama-cpp", action="store_true", help=meaning)
 
 
 def search(parser: ArgumentParser) -> None:
@@ -159,6 +188,6 @@ SUITES = {
     declare.__name__.replace("_", "-"): declare
     for declare in (
         *(answers, acceptance, batching, serving, fidelity, pruning, locating, real_sizes),
-        *(search, lecture, live, standing),
+        *(long_context, checkpoints, peak, search, lecture, live, standing),
     )
 }

@@ -1,10 +1,8 @@
 """Tensors in, tensors out. The C side trusts its arguments, so they are checked here."""
 
 import contextlib
-import copy
-import ctypes
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,8 +10,6 @@ from torch import Tensor
 from parallelvlm.kernels.cpu import library
 from parallelvlm.kernels.cpu.threads import team_size
 
-FORMATS = (torch.bfloat16, torch.float16, torch.float32)  # numbered as in pack.h
-STORE, GELU_TANH = 0, 2  # as in linear.h
 HUGE_PAGE = 2 << 20
 ARENA_BYTES = 64 * HUGE_PAGE
 
@@ -82,79 +78,3 @@ class CpuBackend:
         job = library.Attention(*strided, rows, heads, key_heads, size, context, 0, None, None, scale)
         self.library.pvlm_attention(job, team_size())
         return out
-
-
-class PackedMatrix:
-    """Weights [outputs, inputs], stacked, in the narrowest format that changes none of their values.
-
-    With `gated`, the two weights are a gate and an up projection, and the product is their SwiGLU.
-    """
-
-    def __init__(
-        self, backend: CpuBackend, weights: Sequence[Tensor], biases: Sequence[Tensor | None], gated: bool = False
-    ) -> None:
-        self._library = backend.library
-        types = {weight.dtype for weight in weights}
-        source = types.pop() if len(types) == 1 and types <= set(FORMATS) else torch.float32
-        weights = [weight.detach().to(source).contiguous() for weight in weights]
-        number = self._narrowest_format(weights) if source == torch.float32 else FORMATS.index(source)
-        self.dtype = FORMATS[number]
-        self.inputs = weights[0].shape[1]
-        self.outputs = len(weights[0]) if gated else sum(map(len, weights))
-
-        def in_panel_order(parts: list[Tensor]) -> Tensor:
-            def pad(part: Tensor, multiple: int) -> Tensor:
-                return torch.nn.functional.pad(part, (0, -len(part) % multiple))
-
-            if gated:
-                return torch.stack([pad(part, backend.lanes).view(-1, backend.lanes) for part in parts], 1).flatten()
-            return pad(torch.cat(parts), 2 * backend.lanes)
-
-        self.bias = None
-        if any(bias is not None for bias in biases):
-            pairs = zip(weights, biases, strict=True)
-            self.bias = in_panel_order([(w.new_zeros(len(w)) if b is None else b.detach()).float() for w, b in pairs])
-        self.struct = library.Matrix(None, address(self.bias), self.outputs, self.inputs, number, gated)
-        self._panels = backend.allocate(self._library.pvlm_packed_bytes(self.struct))
-        self.struct.panels = self._panels.data_ptr()
-        rows = in_panel_order([w.data_ptr() + w.itemsize * self.inputs * torch.arange(len(w)) for w in weights])
-        self._library.pvlm_pack(self.struct, address(rows, torch.int64), FORMATS.index(source), team_size())
-
-    def _narrowest_format(self, weights: Sequence[Tensor]) -> int:
-        for number in range(len(FORMATS) - 1):  # the first is the quickest to check, and the usual one
-            exact = ctypes.c_int(1 << number)
-            for weight in weights:
-                self._library.pvlm_check_formats(address(weight), weight.numel(), exact, team_size())
-            if exact.value:
-                return number
-        return len(FORMATS) - 1
-
-    @property
-    def nbytes(self) -> int:
-        return len(self._panels)
-
-    def part(self, outputs: range) -> "PackedMatrix":
-        """Some outputs of a matrix with no gate and no bias, in the same memory. They must start a panel."""
-        starts_panel = outputs.start % (2 * self._library.pvlm_lanes()) == 0
-        if self.struct.gated or self.bias is not None or not starts_panel or outputs.stop > self.outputs:
-            raise ValueError(f"the matrix cannot be cut to the outputs {outputs}")
-        before = library.Matrix(None, None, outputs.start, self.inputs, self.struct.format, False)
-        part = copy.copy(self)
-        part.outputs = len(outputs)
-        part.struct = library.Matrix(None, None, len(outputs), self.inputs, self.struct.format, False)
-        start, size = map(self._library.pvlm_packed_bytes, (before, part.struct))
-        part._panels = self._panels[start : start + size]
-        part.struct.panels = part._panels.data_ptr()
-        return part
-
-    def rows(self, outputs: Tensor) -> Tensor:
-        """The weights of these outputs, [outputs, inputs], read back from an ungated matrix."""
-        lanes = self._library.pvlm_lanes()
-        panels = self._panels.view(self.dtype)[: self._library.pvlm_packed_bytes(self.struct) // self.dtype.itemsize]
-        panel, column = outputs // (2 * lanes), outputs % (2 * lanes)
-        if self.dtype == torch.bfloat16:
-            column = column % lanes * 2 + column // lanes
-        return panels.view(-(-self.outputs // (2 * lanes)), -1, 2 * lanes)[panel, : self.inputs, column].float()
-
-    def __call__(self, x: Tensor, gelu_tanh: bool = False) -> Tensor:
-        return multiply(self._library.pvlm_linear, self.struct, x, GELU_TANH if gelu_tanh else STORE)

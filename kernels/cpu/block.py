@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from parallelvlm.kernels.cpu import library
-from parallelvlm.kernels.cpu.backend import CpuBackend, PackedMatrix, address, floats
+from parallelvlm.kernels.cpu.backend import CpuBackend, address, floats
+from parallelvlm.kernels.cpu.matrix import PackedMatrix
 
 
 class BlockKernel:

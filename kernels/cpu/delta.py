@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from parallelvlm.kernels.cpu import library
-from parallelvlm.kernels.cpu.backend import CpuBackend, PackedMatrix, address, floats
+from parallelvlm.kernels.cpu.backend import CpuBackend, address, floats
+from parallelvlm.kernels.cpu.matrix import PackedMatrix
 from parallelvlm.kernels.cpu.threads import team_size
 from parallelvlm.kernels.plan import DeltaShape
 

@@ -14,6 +14,11 @@ bool pvlm_pack(const Matrix *matrix, const void *const *rows, int source, int th
     return run(pack, &(Packing){matrix, rows, source}, threads, 0);
 }
 
+// `to` has the shape of `from`, and a format with groups.
+bool pvlm_round(const Matrix *from, const Matrix *to, int threads) {
+    return run(round_to_groups, &(Rounding){from, to}, threads, 0);
+}
+
 bool pvlm_linear(const Matrix *matrix, const float *x, float *out, int64_t rows, int finish, int threads) {
     return run(linear, &(Linear){matrix, x, out, rows, finish, NULL, 0}, threads, linear_scratch(matrix, rows));
 }

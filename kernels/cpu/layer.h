@@ -231,7 +231,8 @@ static size_t layer_scratch(const LayerJob *job, Products products) {
     DeltaJob scan = delta_job(job);
     size_t most = layer->delta ? delta_scratch(&scan) : job->attend_scratch;
     for (int i = 0; i < 5; i++) most = MAX(most, products.scratch(matrices[i], job->rows->rows));
-    return MAX(most, linear_scratch(layer->qkv, job->rows->rows));  // for the router and the scalars
+    if (layer->delta) most = MAX(most, linear_scratch(layer->delta->scalars, job->rows->rows));
+    return router ? MAX(most, linear_scratch(router, job->rows->rows)) : most;
 }
 
 // `job` comes with its layer and rows, and gets its buffers here. The MLP's take the place of attention's.

@@ -14,7 +14,8 @@ import torch
 class Matrix(Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("panels", "bias")),
-        *((name, c_int64) for name in ("outputs", "inputs", "format", "gated")),
+        *((name, c_int64) for name in ("outputs", "inputs", "format", "gated", "span_shift", "range_words")),
+        ("order", c_void_p),
     )
 
 
@@ -98,6 +99,7 @@ def load(instruction_set: str) -> ctypes.CDLL:
         ("check_formats", c_bool, [c_void_p, c_int64, POINTER(c_int), c_int]),
         ("packed_bytes", c_int64, [POINTER(Matrix)]),
         ("pack", c_bool, [POINTER(Matrix), c_void_p, c_int, c_int]),
+        ("round", c_bool, [POINTER(Matrix), POINTER(Matrix), c_int]),
         ("linear", c_bool, [POINTER(Matrix), c_void_p, c_void_p, c_int64, c_int, c_int]),
         ("attention", c_bool, [POINTER(Attention), c_int]),
         *((name, c_bool, [POINTER(Layer), POINTER(Rows), c_int]) for name in ("decoder_layer", "write_cache")),

@@ -8,18 +8,44 @@
 #include "team.h"
 
 enum { PANEL = 2 * LANES, DEPTH_STEP = 16 };  // inputs are padded with zeros to a whole step
-enum { BF16, F16, F32 };
+enum { BF16, F16, F32, INT8, INT4, STORED_INT8, STORED_INT4, STORED_FP8 };  // groups.h has all but the first three
+enum { GROUP = 32 };                                                        // inputs that share a scale in those
 
 typedef struct {
     char *panels;
     const float *bias;  // [panels, PANEL] in the panels' order, or NULL
     int64_t outputs, inputs, format, gated;
+    int64_t span_shift, range_words;  // in a stored format, a range has this many words, and serves 2^span_shift groups
+    const int32_t *order;             // the input of each column; NULL if column i is for input i
 } Matrix;
 
 INLINE int64_t step_bytes(int format) { return PANEL * (format == F32 ? 4 : 2); }
 INLINE int64_t padded_depth(const Matrix *m) { return CEIL_DIV(m->inputs, DEPTH_STEP) * DEPTH_STEP; }
-INLINE int64_t panel_bytes(const Matrix *m) { return padded_depth(m) * step_bytes(m->format); }
+INLINE bool has_groups(int format) { return format >= INT8; }
+INLINE bool is_stored(int format) { return format >= STORED_INT8; }
+INLINE int bits_in(int format) { return format == INT4 || format == STORED_INT4 ? 4 : 8; }
+INLINE int64_t level_bytes(int format) { return 2 * bits_in(format) * sizeof(vec); }  // of a group
+INLINE int64_t group_count(const Matrix *m) { return CEIL_DIV(m->inputs, GROUP); }
+
+// Where a group's levels begin in its panel. Each range stands before the first group that it serves.
+INLINE int64_t levels_offset(const Matrix *m, int64_t group, int format) {
+    int64_t ranges = is_stored(format) ? ((group >> m->span_shift) + 1) * m->range_words * 2 : group + 1;
+    return group * level_bytes(format) + ranges * sizeof(vec);
+}
+
+INLINE int64_t panel_bytes(const Matrix *m) {
+    if (!has_groups(m->format)) return padded_depth(m) * step_bytes(m->format);
+    return levels_offset(m, group_count(m) - 1, m->format) + level_bytes(m->format);
+}
 INLINE int64_t panel_count(const Matrix *m) { return CEIL_DIV(m->outputs, m->gated ? LANES : PANEL); }
+
+// A row's values for the columns from `first` on. Past the last they are zero.
+INLINE vec load_columns(const float *row, int64_t width, const int32_t *order, int64_t first) {
+    if (!order) return vload_some(row + first, width - first);
+    float lanes[LANES] = {0};
+    for (int lane = 0; lane < MIN(LANES, width - first); lane++) lanes[lane] = row[order[first + lane]];
+    return vload(lanes);
+}
 
 INLINE void load_weights(int format, const char *from, vec *first, vec *second) {
     if (format == BF16) {

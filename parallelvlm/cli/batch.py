@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from parallelvlm.batch.results import Results
 
 PLOT_FORMATS = (".png", ".svg", ".pdf")
-MODEL_SETTINGS = ("model", "adapter", "revision", "precision", "quantization_config")
+MODEL_SETTINGS = ("model", "adapter", "revision", "precision", "weights", "quantization_config")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -61,7 +61,7 @@ def add_flags(group: Any, kind: type[Options], only: Collection[str] = (), witho
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     group.add_argument("--model", default=options.DEFAULT_MODEL, help="hub id or folder (default: %(default)s)")
-    add_flags(group, WeightOptions, only=["adapter"])
+    add_flags(group, WeightOptions, only=["adapter", "weights"])
     group.add_argument("--device", default="auto", help="such as cpu or cuda:1 (default: auto)")
     group.add_argument("--dtype", default="auto", choices=options.DTYPES, help="auto is float32 on a CPU")
     group.add_argument(
@@ -72,7 +72,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group("loading, as in transformers")
     add_flags(group, HubOptions)
-    add_flags(group, WeightOptions, without=["adapter"])
+    add_flags(group, WeightOptions, without=["adapter", "weights"])
 
 
 def open_checkpoint(arguments: argparse.Namespace) -> "Checkpoint":

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from torch.nn.functional import linear
 
 from parallelvlm.kernels.cpu import CpuBackend, PackedMatrix
 from parallelvlm.kernels.cpu.int8 import Int8Backend, Int8Matrix, RoundedMatrix
-from parallelvlm.runtime.backends.cpu import PackedStack
+from parallelvlm.runtime.backends.cpu import PackedStack, integer_backend
 from parallelvlm.runtime.int4 import Int4Linear
 from parallelvlm.runtime.packing import is_plain_linear
 from parallelvlm.runtime.stack import TextStack
@@ -74,10 +73,7 @@ def cpu_kernels(target: TextStack) -> CpuBackend | None:
 
 
 def integer_kernels(target: TextStack) -> Int8Backend | None:
-    with suppress(OSError):  # this CPU has none
-        if backend := cpu_kernels(target):
-            return Int8Backend(backend)
-    return None
+    return integer_backend(backend) if (backend := cpu_kernels(target)) else None
 
 
 def _unrounded(target: TextStack, weight: Tensor) -> Product:

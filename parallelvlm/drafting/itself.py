@@ -16,6 +16,8 @@ from parallelvlm.drafting.protocol import Draft, DraftContext
 from parallelvlm.models import Vlm
 from parallelvlm.options import MAX_DRAFT_SIZE
 
+DEAREST_STEP = 0.8  # of a plain step: with a dearer one, its usual agreement cannot pay
+
 
 class ScratchDrafter(ChainDrafter):
     """It goes on from the target's own state, which has every token but the anchor."""
@@ -40,6 +42,9 @@ class SelfDrafter(ScratchDrafter):
     @classmethod
     def shared_model(cls, target: Vlm, models: Mapping[str, Any], by_name: bool) -> Vlm:
         return target
+
+    def needs_scores(self, by_name: bool) -> bool:
+        return by_name or pruned_share(self._target.stack, self.context) < DEAREST_STEP
 
     def estimate(self, times: PrefillTimes, step_seconds: float) -> ChainCosts:
         target = self._target

@@ -64,6 +64,11 @@ class DraftPolicy:
     def _drafters(self) -> list[Drafter]:
         return [*self._trees, *self._chains]
 
+    @property
+    def needs_scores(self) -> bool:
+        """Whether a drafter that may run will see only the visual rows that pruning keeps."""
+        return any(drafter.needs_scores(self._forced) for drafter in (*self._trees, *self._candidates))
+
     def encoded(self, prompt: Prompt) -> None:
         for drafter in self._trees:
             drafter.encoded(prompt)

@@ -206,7 +206,7 @@ class Drafter(ABC):
     """
 
     name: ClassVar[str]
-    sees_video: ClassVar[bool] = True  # so the prefill has to score the visual rows
+    sees_video: ClassVar[bool] = True
     scratch_rows: ClassVar[int] = 0  # the rows of the target's state that it takes as scratch
     taps: Sequence[int] = ()
     is_pruned = True  # if it sees the video: only the kept rows
@@ -247,6 +247,10 @@ class Drafter(ABC):
     @abstractmethod
     def commit(self, tokens: Sequence[int]) -> None:
         """The target has emitted these, whoever drafted them."""
+
+    def needs_scores(self, by_name: bool) -> bool:
+        """Whether the prefill should score the visual rows for it."""
+        return self.sees_video
 
     def encoded(self, prompt: Prompt) -> None:
         """The target is about to prefill these rows, which have the new media."""

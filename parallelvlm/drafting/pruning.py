@@ -90,14 +90,16 @@ class TokenScorer:
         self._inputs = prompt.embeddings
 
     def __call__(self, layer: int, hidden: Tensor) -> PruneScores | None:
-        prompt, scores = self._prompt, None
+        prompt = self._prompt
         if layer == self._layer - 1 and self._selector == "attention":
             self._inputs = hidden.clone()
         if layer != self._layer:
             return None
+        if self._selector == "even":
+            return PruneScores(prompt.frames[prompt.visual], None, torch.eye(int(prompt.frames.max()) + 1))
         if self._selector == "uv":
             scores = uv_scores(self._stack, prompt, hidden, question_rows(prompt)).cpu()
-        elif self._selector == "attention":
+        else:
             scores = attention_scores(self._stack, layer, prompt, self._inputs, self._state.keys(layer)).cpu()
         return PruneScores(prompt.frames[prompt.visual], scores, frame_likeness(prompt, self._stack.chunk_rows).cpu())
 

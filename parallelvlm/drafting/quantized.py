@@ -20,13 +20,11 @@ from parallelvlm.drafting.lookup import LookupDrafter
 from parallelvlm.drafting.protocol import Draft, DraftContext
 from parallelvlm.errors import OptionError, first_line
 from parallelvlm.models import Vlm
-from parallelvlm.runtime import int4, ops
+from parallelvlm.runtime import ops
 from parallelvlm.runtime.memory import Need
-from parallelvlm.runtime.placement import free_bytes
 from parallelvlm.runtime.specs import Experts
 from parallelvlm.runtime.stack import Ids, TextStack
 
-MEMORY_SHARE = 1 / 3  # of the free memory: `auto` makes no larger copy
 PATIENCE = 8  # tokens; `auto` makes the copy only for an answer that has grown this long
 MAKING_SECONDS = 0.1  # between two passes
 PRUNING_PAYS = 0.3  # the share of its step that leaving out rows must save, to be worth the misses
@@ -41,11 +39,6 @@ class RankedPick(NamedTuple):
     odds: float  # that the target agrees with the pick
 
 
-def has_room_for_copy(target: Vlm) -> bool:
-    stack = target.stack
-    return bool(target.int4.stack) or int4.SIZE * stack.nbytes <= MEMORY_SHARE * free_bytes(stack.device)
-
-
 class QuantizedDrafter(ScratchDrafter):
     name, agreement = "quantized", 0.83
 
@@ -55,24 +48,26 @@ class QuantizedDrafter(ScratchDrafter):
         if by_name:
             if copy.obstacle:
                 raise OptionError(f"the drafter quantized cannot serve this model: {copy.obstacle}")
+            copy.is_pinned = True
             copy.advance()
             return target
         # With experts, each row that is verified reads more weights, which leaves too little to gain for the memory.
         has_experts = any(isinstance(layer.mlp, Experts) for layer in stack.spec.layers)
-        is_quick = (copy.is_packed or stack.device.type == "cuda") and not has_experts
+        is_quick = (copy.is_packed or stack.device.type == "cuda") and copy.size < 1 and not has_experts
         has_trained_drafter = any(name in models for name in ("block", "eagle", "mtp"))
         return target if is_quick and not has_trained_drafter and not copy.obstacle else None
 
     @classmethod
     def needs(cls, target: Vlm, model: Any, keep_ratio: float) -> list[Need]:
-        is_to_come = not (target.int4.stack or target.int4.obstacle) and has_room_for_copy(target)
-        return [Need(target.stack.device, fixed=int4.SIZE * target.stack.nbytes)] if is_to_come else []
+        """The copy makes way for a prompt, so its memory counts as free."""
+        return [Need(target.stack.device, fixed=-target.int4.spare_bytes)]
 
     def __init__(self, target: Vlm, context: DraftContext) -> None:
         super().__init__(target, context)
         self._copy, stack = target.int4, target.stack
         whole, kept = (
-            int4.SIZE * stack.step_bytes + rows * stack.row_bytes for rows in (len(context.ids), context.kept_rows)
+            target.int4.size * stack.step_bytes + rows * stack.row_bytes
+            for rows in (len(context.ids), context.kept_rows)
         )
         self.is_pruned = kept < (1 - PRUNING_PAYS) * whole
         self._step = (kept if self.is_pruned else whole) / (stack.step_bytes + len(context.ids) * stack.row_bytes)
@@ -81,13 +76,14 @@ class QuantizedDrafter(ScratchDrafter):
         self._runner_ups: list[Tensor] = []  # of the last window, if that stayed on the device
         self._least_chance, self._lookup = 0.0, LookupDrafter(target.family.placeholder_ids, context)
 
-    def estimate(self, times: PrefillTimes, step_seconds: float) -> ChainCosts | None:
-        if not has_room_for_copy(self._target):
-            return None
+    def needs_scores(self, by_name: bool) -> bool:
+        return self.is_pruned
+
+    def estimate(self, times: PrefillTimes, step_seconds: float) -> ChainCosts:
         return ChainCosts(self._step, crowding(self.device, self.device), runner_up=RUNNER_UP)
 
     def prepare(self) -> bool:
-        if not (self._copy.stack or self._copy.obstacle) and len(self._answer) >= PATIENCE:
+        if not (self._copy.stack or self._copy.obstacle) and len(self._answer) >= PATIENCE and self._copy.fits:
             try:
                 with self.context.timer.span("drafter", "quantize"):
                     self._copy.advance(MAKING_SECONDS)
@@ -120,9 +116,10 @@ class QuantizedDrafter(ScratchDrafter):
         self._lookup.commit(tokens)
 
     def write(self, answer: list[int], committed: int) -> Iterator[int | Tensor]:
-        assert self._copy.stack
         self._runner_ups = []
-        return (self._queue if self._queues else self._write_on_host)(self._copy.stack, answer, committed)
+        if not (stack := self._copy.stack):  # another engine has just taken its memory
+            return iter(())
+        return (self._queue if self._queues else self._write_on_host)(stack, answer, committed)
 
     def _queue(self, stack: TextStack, answer: list[int], committed: int) -> Iterator[Tensor]:
         sampler = self.context.sampler

@@ -37,7 +37,7 @@ from parallelvlm.options import (
     GenerationOptions,
     MemoryOptions,
 )
-from parallelvlm.runtime.memory import Need
+from parallelvlm.runtime.memory import Need, peak_bytes
 from parallelvlm.runtime.placement import free_bytes
 from parallelvlm.runtime.stack import TextStack, run_to_end
 
@@ -80,18 +80,19 @@ class Engine:
             MAX_DRAFT_SIZE + self.drafters.scratch_rows + target.stack.recurrent_bytes // target.stack.row_bytes,
             in_lockstep=target.ranks.count > 1,
         )
-        selector = options.selector if self.drafters.seeing_video or always_score else None
         self._prefiller = Prefiller(
             target,
             self.drafters,
             self.prefixes,
             options.keep_ratio,
-            selector,
+            options.selector,
+            always_score,
             visual_taps,
             self.scheduler.any_decoding,
         )
         self._prefill_seconds = CPU_PREFILL_SECONDS if target.stack.device.type == "cpu" else GPU_PREFILL_SECONDS
         self._driver = Driver()
+        self._reserved_rows: tuple[list[int], int] = ([], 0)
         self._idle_seconds, self._last_step = 0.0, time.perf_counter()
 
     def longest_prompt(self, wanted: int) -> int:
@@ -167,13 +168,30 @@ class Engine:
             self._drop(request)
         with self._working():
             decoding, prefilling = self.scheduler.schedule()
+            self._reserve_memory()
             if decoding:
                 self._decode(decoding)
             if prefilling and not self._prefill_texts(prefilling):
                 self._prefill(prefilling[0], self._prefill_seconds if decoding else 0.0)
+            self._reserve_memory()
         if not (decoding or prefilling):
             time.sleep(IDLE_SECONDS)
         self._last_step = time.perf_counter()
+
+    def _reserve_memory(self) -> None:
+        """Tells the 4-bit copy what the running requests may yet take, whenever that changes."""
+        running, stack = self.scheduler.running, self.target.stack
+        prompts = [
+            len(each.ids) if each.has_frames else len(each.ids) - each.layout.end
+            for each in running
+            if not each.is_decoding
+        ]
+        answers = sum(each.sampler.max_new_tokens for each in running)
+        if (prompts, answers) != self._reserved_rows:
+            self._reserved_rows = prompts, answers
+            needs = [need for need in (*stack.prefill_needs(), *self.needs()) if need.fixed >= 0] if prompts else []
+            prefills = sum(peak_bytes(needs, stack.device, rows) for rows in prompts)
+            self.target.int4.reserve(self, prefills + answers * stack.row_bytes)
 
     def _decode(self, batch: Sequence[Request]) -> None:
         budget = self.drafters.costs.budget(len(batch))
@@ -282,6 +300,7 @@ class Engine:
     def _drop(self, request: Request) -> None:
         with self._working():
             self._finish(request)
+            self._reserve_memory()
 
     def _finish(self, request: Request, error: BaseException | None = None) -> None:
         """Ends its threads, and leaves what it computed to later requests. After an interrupt it can be repeated."""

@@ -35,7 +35,8 @@ class Prefiller:
     drafters: DrafterRegistry
     prefixes: PrefixCache
     keep_ratio: float
-    selector: str | None  # how to score the visual rows for pruning, if anything needs that
+    selector: str
+    always_scores: bool  # even if no drafter needs that
     visual_taps: Sequence[int]  # the layers whose visual rows are saved with each prefix, for a shape head
     others_wait: Callable[[], bool]
 
@@ -101,7 +102,10 @@ class Prefiller:
         policy.encoded(prompt)
         request.state.mark(layout.end)
 
-        scorer = TokenScorer(stack, prompt, request.state, self.selector) if self.selector else None
+        # Evenly spaced rows cost nothing, and serve a later request that drafts in another way.
+        selector = self.selector if self.always_scores or policy.needs_scores else "even"
+        prunes = self.always_scores or self.drafters.seeing_video
+        scorer = TokenScorer(stack, prompt, request.state, selector) if prunes else None
         recorder = StateRecorder(self.visual_taps if layout.grid else ())  # a shape head reads whole frames
         listen = ListenerTap([*request.listeners, recorder])
         scores: PruneScores | None = None

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -35,6 +36,7 @@ JSON_FILES = (
     *("config.json", "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
     *("chat_template.json", "model.safetensors.index.json", "adapter_config.json"),
 )
+GGUF_NAME = re.compile(r"[.-]gguf(:\w+)?$", re.IGNORECASE)  # llama.cpp takes a kind of file after a colon
 REPAIR = "copy or download it again"
 UNWRITABLE = (errno.EACCES, errno.EROFS)
 
@@ -100,7 +102,19 @@ class Repository:
             model, report = model_class.from_pretrained(self.name, output_loading_info=True, **self.keywords, **options)
         return model, report
 
+    def _refuse_gguf(self) -> None:
+        """By its name or its files. A repository of them may have a config.json too."""
+        if os.path.isdir(self.name):  # noqa: PTH112 - Path's raises on long names
+            kinds = {file.suffix for file in Path(self.name).glob("*")}
+            is_gguf = ".gguf" in kinds and not kinds & {".safetensors", ".bin"}
+        else:
+            is_gguf = bool(GGUF_NAME.search(self.name))
+        if is_gguf:
+            remedy = 'give the model that it was made from, with weights="int4" or "int8"'
+            raise ParallelVLMError(f"{self.name} is in llama.cpp's GGUF format, which is not supported; {remedy}")
+
     def config(self) -> dict[str, Any]:
+        self._refuse_gguf()
         try:
             settings = dict(PreTrainedConfig.get_config_dict(self.name, **self.keywords)[0])
         except (OSError, ValueError, TypeError, AttributeError) as error:

@@ -1,17 +1,18 @@
 """Checkpoints from the hub or a folder. Whatever can be refused is refused before any weight is fetched."""
 
 import os
+import warnings
 import weakref
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 from transformers.distributed.configuration_utils import DistributedConfig
+from transformers.quantizers.auto import AutoHfQuantizer
 
 from parallelvlm.errors import OptionError, ParallelVLMError, first_line
 from parallelvlm.models.families import FAMILIES, Family, family_of, unsupported
@@ -19,10 +20,13 @@ from parallelvlm.models.generation_config import check_generation_config, with_e
 from parallelvlm.models.hub import Repository
 from parallelvlm.models.load_report import check_load_report
 from parallelvlm.models.lora import Adapter
+from parallelvlm.models.quantized.formats import Format, LackingKernels, format_of
+from parallelvlm.models.quantized.matrices import HALF_TYPES, StoredMatrices
+from parallelvlm.models.quantized.replacing import Replacement, ReplacingConfig
 from parallelvlm.models.renaming import with_current_skip_list
 from parallelvlm.models.template import template_problem, with_template
 from parallelvlm.models.vlm import Vlm
-from parallelvlm.options import DTYPES, HubOptions, WeightOptions, check_choice
+from parallelvlm.options import DTYPES, WEIGHT_BITS, HubOptions, WeightOptions, check_choice
 from parallelvlm.runtime.backends import cpu_backend
 from parallelvlm.runtime.cards import card_problem, default_device
 from parallelvlm.runtime.weights import mark_private
@@ -31,7 +35,6 @@ DeviceMap = str | dict[str, int | str | torch.device] | None
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # any one holds a vocabulary
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 WEIGHT_FILES = [f"{name}{end}" for name in ("model.safetensors", "pytorch_model.bin") for end in (".index.json", "")]
-HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def choose_device(device: str | torch.device, name: str = "device") -> torch.device:
@@ -109,15 +112,6 @@ def _check_vocabulary(name: str, family: Family, tokenizer: Any) -> None:
         raise ParallelVLMError(f"{problem}; set it to the number of rows in the embedding")
 
 
-def _load_weights(source: Repository, **options: Any) -> Any:
-    """The model as transformers loads it, unless its weights do not fit its config."""
-    given = {key: value for key, value in options.items() if value is not None}
-    with source.reading("weights"):
-        model, report = source.load(AutoModelForImageTextToText, ignore_mismatched_sizes=True, **given)
-    check_load_report(source.name, model, report)
-    return model
-
-
 @dataclass(frozen=True)
 class Checkpoint:
     """A model's config and processor, with its weights still to come."""
@@ -168,8 +162,10 @@ class Checkpoint:
         return self.repository.name
 
     @property
-    def is_quantized(self) -> bool:
-        return bool(self.weights.quantization_config or getattr(self.family.config, "quantization_config", None))
+    def quantization(self) -> dict[str, Any]:
+        """The settings of a checkpoint that is stored quantised. Else it is empty."""
+        configs = (self.family.config, self.family.config.get_text_config())
+        return dict(next(filter(None, (getattr(each, "quantization_config", None) for each in configs)), {}))
 
     def sibling(self, source: str | os.PathLike[str]) -> Repository:
         """A draft model's files, with this one's token and cache."""
@@ -187,14 +183,23 @@ class Checkpoint:
 
     def load_stock(self, dtype: torch.dtype, **placement: Any) -> Any:
         """The model as transformers runs it, with any adapter applied. It stops where the engine does."""
-        model = _load_weights(
-            self.repository,
-            config=self._quantised_config(),
-            dtype=dtype,
-            attn_implementation=self.weights.attn_implementation,
-            quantization_config=self.weights.quantization_config,
-            **placement,
-        )
+        settings = self.quantization
+        if settings and not AutoHfQuantizer.supports_quant_method(settings):  # transformers would ignore its scales
+            problem = f"{self.name} is quantised with {settings.get('quant_method')}, which transformers cannot load"
+            raise ParallelVLMError(f'{problem}; give the model that it was made from, with weights="int4" or "int8"')
+        options = {"config": self._quantised_config(), "quantization_config": self.weights.quantization_config}
+        return self._finished(self._load_weights(dtype=dtype, **options, **placement))
+
+    def _load_weights(self, **options: Any) -> Any:
+        """The model as transformers loads it, unless its weights do not fit its config."""
+        options["attn_implementation"] = self.weights.attn_implementation
+        given = {key: value for key, value in options.items() if value is not None}
+        with self.repository.reading("weights"):
+            model, report = self.repository.load(AutoModelForImageTextToText, ignore_mismatched_sizes=True, **given)
+        check_load_report(self.name, model, report)
+        return model
+
+    def _finished(self, model: Any) -> Any:
         model.generation_config = with_end_of_turn(model.generation_config, self.family, self.processor.tokenizer)
         return self.adapter.applied_to(model, self.family) if self.adapter else model
 
@@ -206,7 +211,7 @@ class Checkpoint:
         tensor_parallel: bool = False,
         precision: str = "exact",
     ) -> Vlm:
-        placement: dict[str, Any] = {"device_map": {"": device}} if device.type != "cpu" or self.is_quantized else {}
+        placement: dict[str, Any] = {"device_map": {"": device}} if device.type != "cpu" else {}
         offloaded = None
         if device_map is not None:  # transformers joins a checkpoint's experts, so to offload them it writes them anew
             offloaded = TemporaryDirectory(prefix="parallelvlm-offload-")
@@ -215,18 +220,59 @@ class Checkpoint:
             if self.adapter:
                 raise OptionError("tensor_parallel takes no adapter; merge it with peft, and give the saved model")
             placement = {"distributed_config": DistributedConfig(tp_size=self._ranks())}
-        # Weights that will be packed back into 16 bits need never be widened all at once. A merge would be rounded.
-        can_stay_narrow = not (placement or self.adapter) and cpu_backend(device, wanted)
-        with self.repository.reading("weights", self.files.name):
-            stored, wide = self._half_type() if can_stay_narrow else (None, {})
-        model = self.load_stock(stored or wanted, **placement)
+        bits = WEIGHT_BITS.get(self.weights.weights or "")
+        try:
+            model = self._load_for_kernels(device, wanted, placement, bits)
+        except LackingKernels as lack:
+            if bits:
+                raise OptionError(f'weights="{self.weights.weights}" cannot be used with {lack}') from None
+            model = self.load_stock(wanted, **placement or {"device_map": {"": device}})
+            problem = f"parallelvlm has no kernels for {lack}, so {self.name} runs on that format's own library"
+            warnings.warn(f"{problem}, which can be several times slower; see docs/quantization.md", stacklevel=3)
         if offloaded:
             weakref.finalize(model, offloaded.cleanup)
-        for name, values in wide.items():
-            model.get_decoder().get_parameter(name).data = values
         mark_private(model)
         adapter = self.adapter.repository.name if self.adapter else None
-        return Vlm(model, self.processor, owns_model=True, dtype=wanted, precision=precision, adapter=adapter)
+        options: dict[str, Any] = {"dtype": wanted, "precision": precision, "adapter": adapter, "weight_bits": bits}
+        return Vlm(model, self.processor, owns_model=True, **options)
+
+    def _load_for_kernels(
+        self, device: torch.device, dtype: torch.dtype, placement: dict[str, Any], bits: int | None
+    ) -> Any:
+        """Raises LackingKernels if it is quantised in a way that needs another library."""
+        is_packed = not placement and cpu_backend(device, dtype)
+        bits = None if is_packed else bits  # those kernels round each matrix as they pack it
+        with ExitStack() as closing, self.repository.reading("weights", self.files.name):
+            format = self._format(device, placement, rounds=bool(bits))
+            matrices = StoredMatrices(self._weight_files() if is_packed or format or bits else (), format, closing)
+            if (format or bits) and not matrices.names:
+                raise LackingKernels("weights that are not in safetensors files")
+            # Weights that will be packed back into 16 bits need never be widened all at once. A merge would be rounded.
+            half, wide = matrices.half_type(self.family.wide_vectors) if is_packed and not self.adapter else (None, {})
+            if format or bits:
+                replacement = Replacement(matrices, self.family, bits)
+                options = {
+                    "config": self._plain_config(matrices),
+                    "quantization_config": ReplacingConfig(replacement.replace),
+                }
+                replacement.fill(model := self._load_weights(dtype=half or dtype, **options, **placement))
+                del model.config.quantization_config  # it holds the files
+            else:
+                model = self._load_weights(dtype=half or dtype, **placement)
+        for name, values in wide.items():
+            model.get_decoder().get_parameter(name[name.index("layers.") :]).data = values
+        return self._finished(model)
+
+    def _format(self, device: torch.device, placement: dict[str, Any], rounds: bool) -> Format | None:
+        if given := self.weights.quantization_config:
+            raise LackingKernels(f"a quantization_config of {dict(given).get('quant_method', 'bitsandbytes')}")
+        if not (self.quantization or rounds):
+            return None
+        if "distributed_config" in placement:
+            raise LackingKernels("quantised layers under tensor_parallel")
+        if not rounds and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+            raise LackingKernels("quantised layers on cards before Ampere")
+        return format_of(self.quantization) if self.quantization else None
 
     def _ranks(self) -> int:
         if "WORLD_SIZE" not in os.environ:
@@ -241,28 +287,21 @@ class Checkpoint:
 
     def _quantised_config(self) -> Any:
         """The config of a checkpoint that is stored quantised, with current names in its skip list. Else None."""
-        if not (settings := getattr(self.family.config, "quantization_config", None)):
+        if not self.quantization:
             return None
         with self.repository.reading("weights", self.files.name):
             config = AutoConfig.from_pretrained(self.files.name, **self.files.keywords)
-            config.quantization_config = with_current_skip_list(settings, self.family, self._weight_files())
+            config.quantization_config = with_current_skip_list(self.quantization, self.family, self._weight_files())
         return config
 
-    def _half_type(self) -> tuple[torch.dtype | None, dict[str, torch.Tensor]]:
-        """The 16-bit type of the stored tensors, if they have one. A config's word for it is not enough.
-
-        The family's few `wide_vectors` need not have it. They are returned in float32, by their names in the decoder.
-        """
-        types, wide = set(), {}
-        for path in self._weight_files():
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118 - not a dict
-                    if key.endswith(self.family.wide_vectors):
-                        wide[key[key.index("layers.") :]] = file.get_tensor(key).float()
-                    else:
-                        types.add(file.get_slice(key).get_dtype())
-        half = HALF_TYPES.get(types.pop()) if len(types) == 1 else None
-        return half, wide if half else {}
+    def _plain_config(self, matrices: StoredMatrices) -> Any:
+        """As if the checkpoint were not quantised. A head that is cannot be the embedding too."""
+        config = AutoConfig.from_pretrained(self.files.name, **self.files.keywords)
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
+            if any(name.endswith("lm_head") for name in matrices.quantized):
+                part.tie_word_embeddings = False
+        return config
 
 
 def local_tokenizer(model: Any) -> Any:

@@ -18,6 +18,12 @@ def current_name(family: Family, name: str) -> str:
     return name
 
 
+def current_names(family: Family, name: str) -> set[str]:
+    """Under each release of transformers."""
+    name = current_name(family, name)
+    return {name, *(name.replace(long, short) for long, short in family.shortened)}
+
+
 def _unquantised_layers(weight_files: Iterable[str]) -> set[str]:
     """The stored names of the layers that have a matrix of floats, and nothing beside it but a bias."""
     matrices, others = set(), set()
@@ -38,7 +44,6 @@ def with_current_skip_list(settings: Mapping[str, Any], family: Family, weight_f
     The weights say which those are. An old name such as "visual" does not: transformers 4 skipped the tower for it,
     while transformers 5 quantises the tower and saves the name all the same.
     """
-    names = {current_name(family, name) for name in _unquantised_layers(weight_files)}
-    names |= {name.replace(long, short) for name in names for long, short in family.shortened}
+    names = {name for stored in _unquantised_layers(weight_files) for name in current_names(family, stored)}
     lists = {field: settings[field] for field in SKIP_LISTS if settings.get(field)}
     return {**settings, **{field: sorted(names.union(listed)) for field, listed in lists.items()}}

@@ -49,6 +49,7 @@ class Vlm:
         dtype: torch.dtype | None = None,
         precision: str = "exact",
         adapter: str | None = None,
+        weight_bits: int | None = None,
     ) -> None:
         model, processor, self.adapter = unwrapped(model), with_template(processor), adapter
         check_choice("precision", precision, PRECISIONS)
@@ -61,13 +62,16 @@ class Vlm:
             raise OptionError(f"expected the model's processor (from AutoProcessor), not {type(processor).__name__}")
         self.name = str(model.name_or_path)
         self.model, self.processor, self.tokenizer = model, processor, processor.tokenizer
+        if hasattr(model, "ct_decompress_hook"):  # compressed-tensors does this at the model's first call
+            model.hf_quantizer.compressor.decompress_model(model)
         self.hooks, self.adapters = Hooks(model, self.family.mixer_names), Adapters(model)
         self.ranks, self.lock = Ranks(model.tp_size or 1), ModelLock(model)
 
         spec = self.family.decoder(model)
         self.template = Template(processor, self.family)
-        packer = packer_for(model, spec, dtype or spec.embedding.weight.dtype, owns_model, precision)
+        packer = packer_for(model, spec, dtype or spec.embedding.weight.dtype, owns_model, precision, weight_bits)
         self.precision = "fast" if packer and packer.int8 else "exact"  # the one in effect
+        self._is_rounded = bool(weight_bits)
         self._int8 = packer.int8 if packer else None
         self.stack = text_stack(spec, packer, self.ranks)
         self.int4 = Int4Copy(self.stack)
@@ -77,7 +81,7 @@ class Vlm:
 
     @property
     def lossy(self) -> tuple[str, ...]:
-        return ("precision",) if self.precision == "fast" else ()
+        return ("precision",) * (self.precision == "fast") + ("weights",) * self._is_rounded
 
     @property
     def generation_config(self) -> GenerationConfig:

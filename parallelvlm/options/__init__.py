@@ -58,6 +58,7 @@ SELECTORS = ("uv", "attention", "even")
 SCHEDULES = ("auto", "sequential", "overlapped")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 PRECISIONS = ("exact", "fast")
+WEIGHT_BITS = {"int8": 8, "int4": 4}
 READERS = ("pyav", "decord")
 SELECTIONS = ("even", "changes", "question")
 MAX_DRAFT_SIZE = 63  # with the anchor, 64 rows
@@ -380,6 +381,7 @@ class WeightOptions(Options):
         instance_of(str | os.PathLike, "a hub id or a folder", metavar="LORA"),
         "the hub id or folder of an adapter to merge into it",
     )
+    weights: str | None = option(one_of(tuple(WEIGHT_BITS)), "round the language model as it loads; this is lossy")
     attn_implementation: str | dict[str, str] | None = option(
         instance_of(str | dict, 'a name, such as "sdpa"', metavar="NAME"),
         "for the vision tower, such as sdpa or flash_attention_2",
@@ -391,6 +393,7 @@ class WeightOptions(Options):
 
 class WeightKeywords(TypedDict, total=False):
     adapter: str | os.PathLike[str] | None
+    weights: str | None
     attn_implementation: str | dict[str, str] | None
     quantization_config: Any
 

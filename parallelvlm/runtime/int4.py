@@ -7,6 +7,7 @@ from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +15,15 @@ from torch.nn.functional import pad
 
 from parallelvlm.kernels.cpu import CpuBackend
 from parallelvlm.kernels.cpu.int8 import Int8Backend
-from parallelvlm.runtime.backends.cpu import PackedStack
+from parallelvlm.runtime.backends.cpu import PackedStack, integer_backend
 from parallelvlm.runtime.packing import is_plain, is_plain_linear
+from parallelvlm.runtime.placement import free_bytes
 from parallelvlm.runtime.specs import GatedDelta, LayerSpec
 from parallelvlm.runtime.stack import TextStack
 
-SIZE = 5 / 16  # of weights in 16 bits, at most
+SIZES = {16: 5 / 16, 8: 9 / 16, 4: 1.0}  # at most, of the target's weights, by the bits that those have
+HOST_SHARE = 1 / 2  # of the free memory, for the copy and the requests together; other programs need some too
+CARD_HEADROOM = 1 << 30  # bytes, for the vision tower and for CUDA's own needs
 GROUP, TOP_LEVEL, MIDDLE_LEVEL = 32, 15, 8
 INNER_TILES, INPUT_MULTIPLE, OUTPUT_MULTIPLE = 8, 128, 16  # as PyTorch's product wants its weights
 ROUNDED_ROWS = 4096  # at a time, since they pass through float32
@@ -71,20 +75,49 @@ def _rounded_layer(layer: LayerSpec) -> LayerSpec:
 
 def _from_modules(source: TextStack) -> Making:
     spec, layers = source.spec, []
+    head = Int4Linear(spec.head)  # first, since it takes the most memory on the way
     for layer in spec.layers:
         layers.append(_rounded_layer(layer))
         yield
-    return type(source)(replace(spec, layers=layers, head=Int4Linear(spec.head)))
+    return type(source)(replace(spec, layers=layers, head=head))
 
 
 class Int4Copy:
-    """It costs nothing until `advance` is called, and is then made a layer at a time."""
+    """It costs nothing until `advance` is called, and is then made a layer at a time.
+
+    Unless it `is_pinned`, it is dropped when the requests that run on its model need the room.
+    """
 
     def __init__(self, source: TextStack) -> None:
-        self._source = source
+        self._source, self.size = source, SIZES[source.weight_bits]
         self.stack: TextStack | None = None  # once it is whole
         self._making: Making | None = None
         self._lock = threading.Lock()
+        self.is_pinned = False
+        self._reserved: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # bytes, by engine
+
+    @property
+    def spare_bytes(self) -> float:
+        """What dropping it would free."""
+        return self.stack.nbytes if self.stack and not self.is_pinned else 0
+
+    def _room(self) -> float:
+        free = free_bytes(device := self._source.device)
+        usable = HOST_SHARE * free if device.type == "cpu" else free - CARD_HEADROOM
+        return usable - sum(self._reserved.copy().values())
+
+    @property
+    def fits(self) -> bool:
+        """Beside the requests that are running."""
+        return bool(self.stack or self._making) or self.size * self._source.nbytes <= self._room()
+
+    def reserve(self, engine: object, nbytes: float) -> None:
+        """That engine's running requests may yet take this much."""
+        has_grown, self._reserved[engine] = nbytes > self._reserved.get(engine, 0), nbytes
+        if has_grown and (self.stack or self._making) and not self.is_pinned and self._room() < 0:
+            with self._lock:
+                self.stack = self._making = None
+                vars(self).pop("_backend", None)  # it holds the end of the memory
 
     @property
     def is_packed(self) -> bool:
@@ -92,8 +125,8 @@ class Int4Copy:
 
     @cached_property
     def _backend(self) -> Int8Backend | None:
-        with suppress(OSError):
-            return Int8Backend(CpuBackend(self._source.backend))
+        with suppress(OSError):  # if no layer could be packed
+            return integer_backend(CpuBackend(self._source.backend))
         return None
 
     @cached_property
@@ -108,7 +141,7 @@ class Int4Copy:
             is_usual = all(is_plain_linear(linear, device.type) for linear in linears)
             is_usual &= all(layer.is_stock and is_plain(layer.mlp.module) for layer in layers)
         if not (is_usual and source.is_whole):
-            return "some of its layers are quantised, adapted, hooked, or spread over several devices"
+            return "some of its layers are another library's, adapted, hooked, or spread over several devices"
         if self.is_packed and not self._backend:
             return "the integer kernels are not available on this CPU"
         if device.type != "cpu" and not (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)):

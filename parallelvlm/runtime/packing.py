@@ -1,8 +1,5 @@
 """Moves a model's linear layers onto the CPU kernels."""
 
-import ctypes
-import mmap
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +9,10 @@ from torch import Tensor, nn
 
 from parallelvlm.kernels.cpu import CpuBackend, PackedMatrix
 from parallelvlm.kernels.cpu.int8 import Int8Backend, Int8Matrix, RoundedMatrix
+from parallelvlm.kernels.cpu.matrix import Weight
+from parallelvlm.runtime import pages
 from parallelvlm.runtime.hooks import has_forward_hooks
+from parallelvlm.runtime.quantized import SENSITIVE_BITS, QuantizedExperts, QuantizedLinear, weight_of
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -24,37 +24,65 @@ def is_plain_weight(weight: Tensor, device_type: str = "cpu") -> bool:
     return type(weight.data) is Tensor and weight.device.type == device_type
 
 
-def is_plain_linear(module: object, device_type: str = "cpu") -> bool:
-    """False for quantised, sharded, offloaded and adapted layers, which have to run as themselves."""
+def is_plain_linear(module: Any, device_type: str = "cpu") -> bool:
+    """False for layers that are sharded, offloaded, adapted or another library's, which have to run as themselves."""
+    if type(module) is QuantizedLinear:
+        return is_plain_weight(module.levels, device_type) and is_plain(module)
     return type(module) is nn.Linear and is_plain_weight(module.weight, device_type) and is_plain(module)
 
 
 class Packer:
-    """Packs the layers of one model. If it `frees_weights`, each is freed as soon as it is packed."""
+    """Packs the layers of one model. If it `frees_weights`, each is freed as soon as it is packed.
+
+    With `bits`, the language model's projections are rounded to that many, a matrix at a time.
+    """
 
     def __init__(
-        self, backend: CpuBackend, model: nn.Module, frees_weights: bool, int8: Int8Backend | None = None
+        self,
+        backend: CpuBackend,
+        model: nn.Module,
+        frees_weights: bool,
+        int8: Int8Backend | None = None,
+        bits: int | None = None,
     ) -> None:
-        self.backend, self.int8, self._frees_weights = backend, int8, frees_weights
+        self.backend, self.int8, self.bits, self._frees_weights = backend, int8, bits, frees_weights
         parameters = model.named_parameters(remove_duplicate=False)
         uses = Counter(parameter.data_ptr() for _, parameter in parameters)
         self._disposable = {address for address, count in uses.items() if frees_weights and count == 1}
 
-    def pack(self, *linears: Any, gated: bool = False) -> PackedMatrix:
-        weights, biases = [each.weight for each in linears], [getattr(each, "bias", None) for each in linears]
-        packed = PackedMatrix(self.backend, [weight.flatten(1) for weight in weights], biases, gated)
-        self._free(weights)
+    def pack(self, *linears: Any, gated: bool = False, bits: int | None = None) -> PackedMatrix:
+        weights = [weight.flatten(1) if isinstance(weight, Tensor) else weight for weight in map(weight_of, linears)]
+        packed = self._matrix(weights, [getattr(each, "bias", None) for each in linears], gated, bits)
+        self._free(*linears)
         return packed
 
-    def pack_each(self, experts: Tensor, gated: bool = False) -> list[PackedMatrix]:
-        """`experts` is [experts, outputs, inputs]. If they are gated, the gate is the first half of the outputs."""
-        parts = 2 if gated else 1
-        packed = [PackedMatrix(self.backend, weight.chunk(parts), [None] * parts, gated) for weight in experts.data]
-        self._free([experts])
+    def pack_projection(self, *linears: Any, gated: bool = False, is_sensitive: bool = False) -> PackedMatrix:
+        """Of the language model. One that `is_sensitive` keeps at least 8 bits."""
+        return self.pack(*linears, gated=gated, bits=self.bits and (SENSITIVE_BITS if is_sensitive else self.bits))
+
+    def pack_experts(self, routed: Any) -> list[PackedMatrix]:
+        """For each expert, its gate with its up projection, and then its down projection."""
+        if isinstance(routed, QuantizedExperts):
+            gates, ups, downs = (each.stored for each in (routed.gate_proj, routed.up_proj, routed.down_proj))
+        else:
+            (gates, ups), downs = routed.gate_up_proj.data.chunk(2, 1), routed.down_proj.data
+        packed = []
+        for expert in range(len(downs)):
+            packed.append(self._matrix([gates[expert], ups[expert]], [None, None], True, self.bits))
+            packed.append(self._matrix([downs[expert]], [None], False, self.bits))
+        self._free(routed)
         return packed
 
     def pack_head(self, head: nn.Linear, embedding: nn.Embedding) -> PackedMatrix:
-        """If they share their weights, as small models' do, the embedding reads its rows from the packed ones."""
+        """If they share their weights, as small models' do, the embedding reads its rows from the packed ones.
+
+        A head in groups cannot be read back. Its weights stay in their file, and only the rows in use take memory.
+        """
+        if self.bits or isinstance(head, QuantizedLinear):
+            packed = self._matrix([weight_of(head)], [head.bias], False, self.bits and SENSITIVE_BITS)
+            for weight in head.parameters():
+                pages.advise(weight, pages.PAGE_OUT)
+            return packed
         tied = self._frees_weights and head.weight is embedding.weight
         if tied:
             self._disposable.add(head.weight.data_ptr())
@@ -63,25 +91,26 @@ class Packer:
             vars(embedding)["forward"] = lambda ids: packed.rows(ids.flatten()).unflatten(0, ids.shape)
         return packed
 
+    def _matrix(
+        self, weights: Sequence[Weight], biases: Sequence[Tensor | None], gated: bool, bits: int | None
+    ) -> PackedMatrix:
+        if not bits or all(getattr(weight, "bits", 16) <= bits for weight in weights):
+            return PackedMatrix(self.backend, weights, biases, gated)
+        scratch = CpuBackend(self.backend.instruction_set)  # whose memory is freed with it
+        return PackedMatrix(scratch, weights, biases, gated).rounded(self.backend, bits)
+
     def quantize(self, *linears: nn.Linear, gated: bool = False) -> Int8Matrix:
         assert self.int8
-        rounded = Int8Matrix(self.int8, [each.weight for each in linears], [each.bias for each in linears], gated)
-        self._free([each.weight for each in linears])
+        weights = [weight if isinstance(weight, Tensor) else weight.dequantized() for weight in map(weight_of, linears)]
+        rounded = Int8Matrix(self.int8, weights, [each.bias for each in linears], gated)
+        self._free(*linears)
         return rounded
 
-    def _free(self, weights: Sequence[Tensor]) -> None:
-        for weight in weights:
+    def _free(self, *modules: nn.Module) -> None:
+        for weight in (weight for each in modules for name, weight in each.named_parameters() if name != "bias"):
             if weight.data_ptr() in self._disposable:
-                _drop_pages(weight)
+                pages.advise(weight, pages.FREE)
                 weight.data = weight.new_empty(0)
-
-
-def _drop_pages(tensor: Tensor) -> None:
-    """A loaded weight is a window on the checkpoint's file, whose pages stay resident while any window is open."""
-    start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
-    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if sys.platform == "linux" and size > 0 and tensor.is_contiguous():
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 class PackedLinear(nn.Module):

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from parallelvlm.kernels.cpu import PackedMatrix
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.backends.reference import DeltaMixer, ReferenceLayer
 from parallelvlm.runtime.memory import Need, peak_bytes
 from parallelvlm.runtime.placement import device_of, free_bytes, is_resident, whole_weight
 from parallelvlm.runtime.prompt import Prompt
+from parallelvlm.runtime.quantized import QuantizedMatrix
 from parallelvlm.runtime.rows import Rows
 from parallelvlm.runtime.specs import DecoderSpec, Experts, GatedDelta, LayerSpec
 from parallelvlm.runtime.state import MOST_CHECKPOINTS, KeepPath, Segment, SequenceState, Snapshot, keep_path
@@ -97,6 +97,8 @@ class TextStack:
         self.dtype = dtype or spec.embedding.weight.dtype  # of the activations
         weights = (*spec.module.parameters(), *spec.head.parameters())
         self.is_whole = all(is_resident(weight) and weight.device == self.device for weight in weights)
+        quantized = (part for part in spec.module.modules() if isinstance(part, QuantizedMatrix))
+        self.weight_bits = min((part.bits for part in quantized), default=16)  # the fewest that a matrix has
         self.vocabulary: int = spec.head.out_features
         self.width: int = spec.module.config.hidden_size  # an adapted embedding does not say its sizes
         self._embedding_rows: int = spec.module.config.vocab_size
@@ -209,7 +211,10 @@ class TextStack:
 
     def head_rows(self, ids: Tensor) -> Tensor:
         """The head's weights for some tokens, [ids, width]."""
-        return self.head.rows(ids) if isinstance(self.head, PackedMatrix) else whole_weight(self.head)[ids]
+        head = self.spec.head
+        return (
+            head.stored[ids].dequantized(self.dtype) if isinstance(head, QuantizedMatrix) else whole_weight(head)[ids]
+        )
 
     @torch.no_grad()
     def forward(self, embeddings: Tensor, segments: Sequence[Segment], tap: Tap | None = None) -> Tensor:

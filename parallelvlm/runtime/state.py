@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from parallelvlm.kernels.plan import MAX_ROWS, RowSpan, describe_cache
-from parallelvlm.runtime import ops
+from parallelvlm.runtime import ops, pages
 from parallelvlm.runtime.recurrence import Recurrence, Scan
 
 GROWTH_ROWS = 64  # at least this many are added at a time
 MOST_CHECKPOINTS = 3
+LONG_BUFFER_BYTES = 4 << 20
 Buffers = Sequence[
     Tensor
 ]  # by layer, [2, key heads, capacity, head size]: keys, then values. Recurrent ones have no heads
@@ -264,5 +265,7 @@ class SequenceState:
 def _resized(buffer: Tensor, rows: int, capacity: int) -> Tensor:
     """A new buffer, with a copy of this one's first rows."""
     resized = buffer.new_empty(2, buffer.shape[1], capacity, buffer.shape[3])
+    if resized.nbytes >= LONG_BUFFER_BYTES:  # each step reads all of it, and would miss the TLB every 4 KB
+        pages.advise(resized, pages.HUGE_PAGES)
     resized[:, :, :rows] = buffer[:, :, :rows]
     return resized

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from parallelvlm.drafting.block.model import BlockModel
-from parallelvlm.drafting.quantized import has_room_for_copy
 from parallelvlm.engine.call import Call, run
 from parallelvlm.engine.core import Engine
 from parallelvlm.engine.request import Request
@@ -23,7 +22,7 @@ def decode_speed_ups(
         "none": Engine(target, DraftOptions("none"), MemoryOptions()),
         "block": Engine(target, DraftOptions("auto"), MemoryOptions(), {"block": model}),
     }
-    if not target.int4.obstacle and has_room_for_copy(target):
+    if not target.int4.obstacle and target.int4.fits:
         engines["quantized"] = Engine(target, DraftOptions("quantized"), MemoryOptions())
     layout, seconds = target.layout(video, questions.DESCRIBE[0], None), dict.fromkeys(engines, 0.0)
     opening = layout.ids[: layout.end].tolist()

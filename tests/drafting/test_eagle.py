@@ -20,7 +20,7 @@ from parallelvlm.options import GenerationOptions
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.stack import TextStack
 
-from support import eagles, tiny
+from support import eagles, quantized, tiny
 from support.drafters import random_checkpoint
 
 LONG = {"max_new_tokens": 40, "min_new_tokens": 40}
@@ -315,7 +315,8 @@ def test_mtp_loads_with_joined_experts_and_from_fp8(checkpoint, tmp_path, monkey
         scales = torch.tensor([[0.01], [0.02]])[: -(-len(fp8[name]) // 128)]
         spread = scales.repeat_interleave(128, 0)[: len(fp8[name])]
         fp8 |= {name: (fp8[name] / spread).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales.clone()}
-    folders = (eagles.save_with_mtp(source, tmp_path / name, tensors) for name, tensors in [("a", joined), ("b", fp8)])
+    folders = [eagles.save_with_mtp(source, tmp_path / name, tensors) for name, tensors in [("a", joined), ("b", fp8)]]
+    quantized.declare(folders[1], {"quant_method": "fp8", "weight_block_size": [128, 128]})
     exact, narrow = (load((folder, "mtp"))._models["mtp"].network.state_dict() for folder in folders)
     assert torch.equal(exact["decoder_layer.mlp.experts.down_proj"], joined["mtp.layers.0.mlp.experts.down_proj"])
     torch.testing.assert_close(narrow, exact, atol=1e-3, rtol=0.07)

@@ -1,12 +1,15 @@
 """The 4-bit copy, the drafter that writes with it, and token recycling."""
 
+import weakref
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parallelvlm import ParallelVLMError, VideoSpecDecoder
-from parallelvlm.drafting import Draft, quantized, recycling
+from parallelvlm.drafting import Draft, pruning, quantized, recycling
 from parallelvlm.drafting.costs import PassCosts
 from parallelvlm.drafting.itself import SelfDrafter
 from parallelvlm.drafting.lookup import LookupDrafter
@@ -15,6 +18,7 @@ from parallelvlm.kernels.cpu import CpuBackend, PackedMatrix, library
 from parallelvlm.kernels.cpu.int8 import Int8Backend, RoundedMatrix
 from parallelvlm.kernels.cpu.int8.library import builds
 from parallelvlm.runtime import int4
+from parallelvlm.runtime.int4 import Int4Copy
 from parallelvlm.runtime.stack import TextStack
 
 from support import tiny
@@ -177,9 +181,48 @@ def test_auto_makes_the_copy_only_once_an_answer_has_grown_long(auto, video):
 def test_auto_goes_without_it_beside_a_block_drafter_or_when_memory_is_short(auto, video, tmp_path, monkeypatch):
     random_checkpoint(auto).save(tmp_path)
     auto.with_drafter("auto", tmp_path).generate(video, "Why?", **LONG)
-    monkeypatch.setattr(quantized, "free_bytes", lambda _: auto.weight_bytes // 2)
+    monkeypatch.setattr("parallelvlm.runtime.int4.free_bytes", lambda _: auto.weight_bytes // 2)
     auto.generate(video, "Why?", **LONG)
     assert not auto._engine.target.int4.stack
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_the_copy_makes_way_for_a_prompt_and_comes_back(auto, video, monkeypatch, pinned):
+    target, plain = auto._engine.target, auto.with_drafter("none")
+    copy, wanted = target.int4, plain.generate(video, "Why?", **LONG).token_ids
+    if pinned:
+        auto.with_drafter("quantized")
+    room = copy.size * target.stack.nbytes + 1.1 * LONG["max_new_tokens"] * target.stack.row_bytes
+    monkeypatch.setattr("parallelvlm.runtime.int4.free_bytes", lambda _: 2 * (room - copy.spare_bytes))
+    assert auto.generate(video, "Why?", **LONG).token_ids == wanted
+    held = []
+    assert copy.stack
+    made = weakref.ref(copy.stack)
+    plain.generate(video, "Who? " * 60, max_new_tokens=1, on_progress=lambda _: held.append(made() is not None))
+    assert set(held) == {pinned}
+    assert (auto.with_drafter("auto").generate(video, "Why?", **LONG).token_ids, bool(copy.stack)) == (wanted, True)
+
+
+def test_a_7b_models_copy_fits_a_24_gb_card_beside_a_long_prompt_but_not_the_longest(monkeypatch):
+    weights, row = 14.1e9, 57_344  # of Qwen2.5-VL 7B's language model
+    copy = Int4Copy(SimpleNamespace(device=torch.device("cuda"), nbytes=weights, weight_bits=16))
+    monkeypatch.setattr("parallelvlm.runtime.int4.free_bytes", lambda _: 24 * 2**30 - 16.6e9 - 1e9 - 20_000 * row)
+    assert copy.fits
+    copy.reserve(copy, 43_056 * row)
+    assert not copy.fits
+
+
+@pytest.mark.parametrize(
+    ("drafter", "frames", "scored"),
+    [("quantized", 1, False), ("self", 1, True), ("auto", 1, False), ("auto", 32, True)],
+)
+def test_visual_tokens_are_scored_only_for_a_drafter_that_may_prune(smol, drafter, frames, scored, monkeypatch):
+    calls, score = [], pruning.uv_scores
+    monkeypatch.setattr(pruning, "uv_scores", lambda *given: calls.append(1) or score(*given))
+    tiny.load_plain(smol).with_drafter(drafter, selector="uv").generate(
+        tiny.decoded_video(count=frames), "Why?", max_new_tokens=2
+    )
+    assert bool(calls) == scored
 
 
 def test_an_answer_survives_a_copy_that_cannot_be_made(auto, video, monkeypatch):

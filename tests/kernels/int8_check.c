@@ -40,8 +40,9 @@ static Matrix *random_matrix(int outputs, int inputs, bool gated) {
 
 static Matrix *rounded_copy(const Matrix *from, int bits) {
     Matrix *m = memcpy(malloc(sizeof *m), from, sizeof *m);
-    m->panels = allocate((bits == 4 ? pvlm_int4_bytes : pvlm_int8_bytes)(m));
-    (bits == 4 ? pvlm_round_to_int4 : pvlm_round_to_int8)(from, m, 1);
+    if (bits == 4) m->format = INT4;
+    m->panels = allocate(bits == 4 ? panel_count(m) * panel_bytes(m) : pvlm_int8_bytes(m));
+    run(bits == 4 ? round_to_groups : round_to_int8, &(Rounding){from, m}, 1, 0);
     return m;
 }
 

@@ -34,6 +34,25 @@ static void check_linear(int format) {
             for (int k = 0; k < INPUTS; k++) sum += x[row][k] * weights[i][k];
             expect("linear", out[row][i], sum / 2 * (1 + tanh(sqrt(2 / M_PI) * (sum + 0.044715 * pow(sum, 3)))));
         }
+
+    for (int grouped = INT8; grouped <= INT4; grouped++) {
+        Matrix copy = {.outputs = OUTPUTS, .inputs = INPUTS, .format = grouped};
+        copy.panels = allocate(pvlm_packed_bytes(&copy));
+        pvlm_round(&matrix, &copy, 1);
+        pvlm_linear(&copy, *x, *out, ROWS, STORE, 1);
+        for (int row = 0; row < ROWS; row++)
+            for (int i = 0; i < OUTPUTS; i++) {
+                double sum = 0;
+                for (int k = 0; k < INPUTS; k++) {
+                    vec group[2][GROUP];
+                    load_group(&copy, i / PANEL, k / GROUP, group);
+                    float weight = group[i % PANEL / LANES][k % GROUP][i % LANES];
+                    expect("rounding", fabs(weight - weights[i][k]) < (grouped == INT8 ? 0.005 : 0.2), 1);
+                    sum += x[row][k] * weight;
+                }
+                expect("a product in groups", out[row][i], sum);
+            }
+    }
 }
 
 static void check_attention(void) {

@@ -19,6 +19,8 @@ from transformers import Qwen2Config, Qwen2Model, Qwen3Config, Qwen3Model
 
 from parallelvlm import VideoSpecDecoder
 from parallelvlm.kernels.cpu import CpuBackend, PackedMatrix, library
+from parallelvlm.kernels.cpu.matrix import FORMATS
+from parallelvlm.kernels.quantized import QuantizedWeight, pack_nibbles
 from parallelvlm.models.families import Family, qwen3_vl
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.backends.cpu import PackedStack
@@ -44,7 +46,7 @@ def threads():
 @settings(max_examples=60)
 @given(
     rows=st.integers(1, 30) | st.just(700),
-    outputs=st.integers(1, 70),
+    outputs=st.integers(1, 70) | st.just(530),
     inputs=st.integers(1, 70) | st.just(1100),
     dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
     biased=st.booleans(),
@@ -70,8 +72,90 @@ def test_packing_changes_no_weight(backend, odd_one, dtype):
     weight = torch.randint(-100, 100, (45, 37)) / 64
     weight[-1, -1] = odd_one
     packed = PackedMatrix(backend, weight.split(20), [None] * 3)
-    assert packed.dtype == dtype
+    assert FORMATS[packed.struct.format] == dtype
     assert torch.equal(packed(torch.eye(37)), weight.T)
+
+
+@settings(max_examples=60)
+@given(
+    rows=st.integers(1, 30) | st.just(700),
+    outputs=st.integers(1, 70) | st.just(1070),
+    inputs=st.integers(1, 140) | st.just(1100),
+    bits=st.sampled_from([4, 8]),
+    gated=st.booleans(),
+)
+def test_a_rounded_matrix_multiplies_by_its_own_values_whatever_the_rows(backend, rows, outputs, inputs, bits, gated):
+    torch.manual_seed(0)
+    weights, biases = torch.randn(2, outputs, inputs) / inputs**0.5, [torch.randn(outputs), None]
+    values = [PackedMatrix(backend, [each], [None]).rounded(backend, bits)(torch.eye(inputs)).T for each in weights]
+    assert (torch.stack(values) - weights).abs().max() <= 2.6 * weights.abs().max() / 2**bits * (
+        1 if bits == 4 else 0.4
+    )
+    x, packed = torch.randn(rows, inputs), PackedMatrix(backend, list(weights), biases, gated).rounded(backend, bits)
+    first, second = (linear(x, weight, bias) for weight, bias in zip(values, biases, strict=True))
+    wanted = silu(first) * second if gated else torch.cat([first, second], 1)
+    torch.testing.assert_close(got := packed(x), wanted, atol=1e-4, rtol=1e-4)
+    for count in (1, 2, 5):
+        assert torch.equal(packed(x[:count]), got[:count])
+
+
+@settings(max_examples=100)
+@given(
+    rows=st.integers(1, 30),
+    outputs=st.integers(1, 70) | st.just(530),
+    inputs=st.integers(1, 300),
+    kind=st.sampled_from(["int4", "int8", "fp8"]),
+    group=st.sampled_from([16, 32, 64, 96, 128, None]),
+    scale_type=st.sampled_from([torch.float32, torch.float16]),
+    reorders=st.booleans(),
+    gated=st.booleans(),
+)
+def test_a_checkpoints_levels_are_multiplied_as_they_are(
+    backend, rows, outputs, inputs, kind, group, scale_type, reorders, gated
+):
+    torch.manual_seed(0)
+    group, top = group or inputs, 16 if kind == "int4" else 256
+    levels, zeros = (
+        torch.randint(top, (2, outputs, count), dtype=torch.uint8) for count in (inputs, -(-inputs // group))
+    )
+    levels = pack_nibbles(levels) if kind == "int4" else levels - (levels % 128 == 127).byte()  # FP8's NaN
+    scales = ((torch.rand(zeros.shape) + 0.5) / top / inputs**0.5).to(scale_type)
+    order = torch.randperm(inputs).int() if reorders else None
+    both = QuantizedWeight(kind, inputs, group, levels, scales, None if kind == "fp8" else zeros, order)
+    x, packed = torch.randn(rows, inputs), PackedMatrix(backend, [both[0], both[1]], [None, None], gated)
+    first, second = (linear(x, both[each].dequantized()) for each in range(2))
+    torch.testing.assert_close(
+        got := packed(x), silu(first) * second if gated else torch.cat([first, second], 1), atol=2e-5, rtol=1e-4
+    )
+    assert all(torch.equal(packed(x[:count]), got[:count]) for count in (1, 2, 5))
+    assert packed.has_groups == (group != 16 or inputs <= 16)
+    assert (packed.rounded(backend, 8)(x) - got).abs().max() < 0.1 * (1 + got.abs().max())
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.006), (4, 0.077)])
+def test_rounding_errs_little_at_any_scale_and_keeps_zeros(backend, bits, error):
+    torch.manual_seed(0)
+    weight = torch.randn(64, 256) * torch.logspace(-6, 0, 64)[:, None]
+    weight[5] = 0
+    rounded = PackedMatrix(backend, [weight], [None]).rounded(backend, bits)
+    values = rounded(torch.eye(256)).T
+    assert ((values - weight).norm(dim=1) / weight.norm(dim=1))[6:].mean() < error
+    assert (values[5].abs().max() < 1e-9, rounded.nbytes) == (True, weight.numel() * (bits + 0.5) / 8)
+
+
+@pytest.mark.parametrize(("group", "size"), [(3, 64), (1, 128), (7, 128), (2, 256), (3, 72)])
+def test_attention_over_many_keys_is_the_same_for_any_rows_and_threads(backend, threads, group, size):
+    torch.manual_seed(0)
+    queries, (keys, values) = torch.randn(3 * group, 100, size), torch.randn(2, 3, 700, size)
+    whole = backend.attention(queries, keys, values, 0.2)
+    spread = (each.repeat_interleave(group, 0) for each in (keys, values))
+    wanted = torch.nn.functional.scaled_dot_product_attention(queries, *spread, scale=0.2)
+    torch.testing.assert_close(whole, wanted.transpose(0, 1), atol=1e-4, rtol=1e-4)
+    for count in (1, 2, 5):
+        threads(count)
+        assert all(
+            torch.equal(backend.attention(queries[:, :rows], keys, values, 0.2), whole[:rows]) for rows in (1, 2, 4, 9)
+        )
 
 
 def test_activations_survive_extreme_inputs(backend):

@@ -29,7 +29,7 @@ from parallelvlm.runtime.rows import Rows
 from parallelvlm.runtime.stack import Recorder, TextStack
 from parallelvlm.runtime.state import SequenceState
 
-from support import tiny
+from support import quantized, tiny
 from support.drafters import random_checkpoint
 
 pytest.importorskip("triton")
@@ -159,7 +159,10 @@ def test_a_rows_bits_do_not_depend_on_the_rows_beside_it(dtype, monkeypatch):
 def test_nor_do_those_of_its_products(dtype, monkeypatch):
     monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ik,kj", a.astype(dtype), b.astype(dtype)))
     x, weights = random(16, 600, dtype=dtype) / 24, random(2, 40, 600, dtype=dtype)
-    for product in (lambda rows: gpu.linear(rows, weights.unbind()), lambda rows: gpu.gated_linear(rows, *weights)):
+    for product in (
+        lambda rows: gpu.linear(rows, weights.unbind()),
+        lambda rows: gpu.gated_linear(rows, weights.unbind()),
+    ):
         assert torch.equal(product(x)[:3], torch.cat([product(row[None]) for row in x[:3]]))
 
 
@@ -386,6 +389,18 @@ def test_in_16_bits_a_pass_runs_on_the_fused_products_and_keeps_its_path(load, s
         results.append((logits, state.snapshot().buffers))
     torch.testing.assert_close(*results, atol=0.08, rtol=0.02)
     assert calls
+
+
+@pytest.mark.parametrize("format", ["awq", "gptq", "gptq8", "fp8"])
+def test_the_products_dequantise_a_checkpoints_weights_as_they_load_them(
+    load, checkpoint, format, tmp_path, monkeypatch
+):
+    narrow, wide = quantized.save(checkpoint("qwen2_5", layers=1), tmp_path, format)
+    ours, twin = (load(*each, "float16")._engine.target.stack for each in (("triton", narrow), ("pytorch", wide)))
+    monkeypatch.setattr("parallelvlm.kernels.quantized.QuantizedWeight.dequantized", None)
+    for rows in (3, 20):
+        logits = [stack.step(range(rows), [stack.new_state().begin(rows)]) for stack in (ours, twin)]
+        torch.testing.assert_close(*logits, atol=0.04, rtol=0.02)
 
 
 def test_autocast_cannot_change_the_type_that_the_cache_is_read_as(load, llava):

@@ -5,7 +5,6 @@ import torch
 from torch.nn.functional import normalize
 
 from parallelvlm import Video, VideoSpecDecoder
-from parallelvlm.drafting import quantized
 from parallelvlm.drafting.pruning import frame_likeness
 from parallelvlm.runtime import ops, stack
 from parallelvlm.runtime.memory import Need, peak_bytes
@@ -98,14 +97,14 @@ def test_the_longest_prompt_is_the_last_that_fits_every_device(llava, monkeypatc
     assert text.rows_in_free_memory([Need(card, fixed=1001)]) == 0
 
 
-def test_the_4_bit_copy_is_counted_until_it_is_made(wide, monkeypatch):
+def test_the_4_bit_copy_counts_as_free_unless_it_was_asked_for(wide):
     decoder = VideoSpecDecoder.from_pretrained(wide("qwen2_5"), device="cpu")
-    copy, reserved = decoder._engine.target.int4, peak_bytes(needs_of(decoder), CPU, rows=0)
-    with monkeypatch.context() as patch:
-        patch.setattr(quantized, "free_bytes", lambda _: 2 * reserved)  # too little for `auto` to make it
-        assert peak_bytes(needs_of(decoder), CPU, rows=0) == 0
-    copy.advance()
-    assert copy.stack.nbytes <= reserved <= 1.2 * copy.stack.nbytes
+    target = decoder._engine.target
+    assert peak_bytes(needs_of(decoder), CPU, rows=0) == 0
+    target.int4.advance()
+    assert peak_bytes(needs_of(decoder), CPU, rows=0) == -target.int4.stack.nbytes
+    assert 1 <= target.int4.size * target.stack.nbytes / target.int4.stack.nbytes <= 1.2
+    decoder.with_drafter("quantized")
     assert peak_bytes(needs_of(decoder), CPU, rows=0) == 0
 
 

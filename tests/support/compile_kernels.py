@@ -17,10 +17,17 @@ from triton.compiler import ASTSource
 from parallelvlm.kernels.gpu import DeltaLayout, launch
 from parallelvlm.runtime.backends.triton_check import ExpertsShape, Shape, results
 
-TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.int32: "i32", torch.int64: "i64"}
+TYPES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.uint8: "u8",
+}
 HYBRID = {"head_norms": True, "turned": 64, "is_gated": True, "norm_offset": 1.0}
 SHAPES = {
-    "qwen2.5-7b": Shape(28, 4, 128, 3584, False),
+    "qwen2.5-7b": Shape(28, 4, 128, 3584, False, quantized=(("int4", 32), ("int8", 3584), ("fp8", 128))),
     "smolvlm-500m": Shape(15, 5, 64, 960, False),
     "wide": Shape(64, 8, 128, 8192, True),
     "qwen3.5-27b": Shape(24, 4, 256, 5120, **HYBRID, delta=DeltaLayout(4, 16, 128, 48, 128)),

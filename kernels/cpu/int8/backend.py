@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from parallelvlm.kernels.cpu.backend import CpuBackend, PackedMatrix, address, floats, multiply
+from parallelvlm.kernels.cpu.backend import CpuBackend, address, floats, multiply
 from parallelvlm.kernels.cpu.int8 import library
+from parallelvlm.kernels.cpu.matrix import PackedMatrix
 from parallelvlm.kernels.cpu.threads import team_size
 
 
@@ -26,21 +27,27 @@ class Int8Backend:
                 return
         self.library = library.load(self.build)
 
+    def multiply_in_registers(self, rounds: int) -> int:
+        """Runs the CPU at its peak for these products. Returns the number of operations, two for each multiply-add."""
+        return 2 * int(self.library.pvlm_multiply_in_registers(rounds, team_size()))
+
 
 class RoundedMatrix:
-    """A packed matrix in 4 or 8 bits. It takes that one's place in a `FusedLayer` that runs on its `layer_kernel`."""
+    """A packed matrix in 4 or 8 bits, whose inputs are rounded too. A `FusedLayer` runs it on its `layer_kernel`."""
 
     def __init__(self, backend: Int8Backend, packed: PackedMatrix, bits: int) -> None:
-        size, round_to, self._linear, self.layer_kernel = (
-            getattr(backend.library, f"pvlm_{name}")
-            for name in (f"int{bits}_bytes", f"round_to_int{bits}", f"int{bits}_linear", f"int{bits}_layer")
-        )
-        self.inputs, self.outputs, self._bias = packed.inputs, packed.outputs, packed.bias
-        self.nbytes: int = size(packed.struct)
+        self._linear = getattr(backend.library, f"pvlm_int{bits}_linear")
+        self.layer_kernel = getattr(backend.library, f"pvlm_int{bits}_layer")
+        self.inputs, self.outputs, self._kept = packed.inputs, packed.outputs, (packed.bias, packed.order)
+        if bits == 4:
+            self._grouped = packed.rounded(backend.exact, bits)
+            self.nbytes, self.struct = self._grouped.nbytes, self._grouped.struct
+            return
+        self.nbytes = backend.library.pvlm_int8_bytes(packed.struct)
         self._panels = backend.exact.allocate(self.nbytes)
         self.struct = type(packed.struct).from_buffer_copy(packed.struct)
         self.struct.panels = self._panels.data_ptr()
-        round_to(packed.struct, self.struct, team_size())
+        backend.library.pvlm_round_to_int8(packed.struct, self.struct, team_size())
 
     def __call__(self, x: Tensor) -> Tensor:
         return multiply(self._linear, self.struct, x)

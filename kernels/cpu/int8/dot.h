@@ -7,8 +7,6 @@
 typedef int16_t short_vec __attribute__((vector_size(LANES * 2)));
 
 INLINE ivec iload(const void *from) { return (ivec)vload(from); }
-INLINE vec to_float(ivec x) { return __builtin_convertvector(x, vec); }
-INLINE vec vabs(vec x) { return (vec)((uvec)x & 0x7fffffffu); }
 
 INLINE ivec broadcast_word(const void *from) {
     int32_t word;
@@ -72,24 +70,6 @@ INLINE ivec widen(ivec sums) { return (ivec)X86(madd_epi16)((native)sums, X86(se
 #ifndef NARROW_SUMS
 INLINE ivec widen(ivec sums) { return sums; }
 #endif
-
-// Each lane's partner at a distance that is a power of two.
-INLINE vec partners(vec x, const int distance) {
-    vec swapped;
-    UNROLL for (int lane = 0; lane < LANES; lane++) swapped[lane] = x[lane ^ distance];
-    return swapped;
-}
-
-// Every lane gets the result for the lanes that are a multiple of `distance` away.
-INLINE vec max_across(vec x, const int distance) {
-    UNROLL for (int step = distance; step < LANES; step *= 2) x = vmax(x, partners(x, step));
-    return x;
-}
-
-INLINE vec sum_across(vec x, const int distance) {
-    UNROLL for (int step = distance; step < LANES; step *= 2) x += partners(x, step);
-    return x;
-}
 
 // 2^x to one part in 10,000, for x up to 126.
 INLINE vec rough_exp2(vec x) {

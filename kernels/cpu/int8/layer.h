@@ -41,9 +41,9 @@ static void int8_phases(Worker *worker, const void *arguments) {
     const Int8Job *job = arguments;
     const Int8Layer *layer = job->layer;
     float *hidden = job->patches->hidden;
-    int64_t rows = job->patches->rows, width = layer->qkv.matrix->inputs;
+    int64_t rows = job->patches->rows;
 
-    quantize_rows(worker, hidden, rows, width, layer->attention_norm, job->x);
+    quantize_rows(worker, hidden, rows, layer->qkv.matrix, layer->attention_norm, job->x);
     barrier(worker);
     product(worker, &(Product){layer->qkv, job->x, rows, .out = job->qkv});
     barrier(worker);
@@ -51,11 +51,11 @@ static void int8_phases(Worker *worker, const void *arguments) {
     barrier(worker);
     integer_attention(worker, &job->attention);
     barrier(worker);
-    quantize_rows(worker, job->mixed, rows, layer->output.matrix->inputs, (Norm){0}, job->x);
+    quantize_rows(worker, job->mixed, rows, layer->output.matrix, (Norm){0}, job->x);
     barrier(worker);
     product(worker, &(Product){layer->output, job->x, rows, .out = hidden, .add = true});
     barrier(worker);
-    quantize_rows(worker, hidden, rows, width, layer->mlp_norm, job->x);
+    quantize_rows(worker, hidden, rows, layer->up.matrix, layer->mlp_norm, job->x);
     barrier(worker);
     product(worker, &(Product){layer->up, job->x, rows, .hidden = job->inner});
     barrier(worker);

@@ -54,8 +54,9 @@ def load(build: str) -> ctypes.CDLL:
         f"int8/_{build}",
         ("encoder_layer", c_bool, [POINTER(Int8Layer), POINTER(Patches), c_int]),
         ("prefill_layer", c_bool, [POINTER(Layer), POINTER(Rows), c_int]),
-        *((f"int{bits}_bytes", c_int64, [POINTER(Matrix)]) for bits in BITS),
-        *((f"round_to_int{bits}", c_bool, [POINTER(Matrix), POINTER(Matrix), c_int]) for bits in BITS),
+        ("multiply_in_registers", c_int64, [c_int64, c_int]),
+        ("int8_bytes", c_int64, [POINTER(Matrix)]),
+        ("round_to_int8", c_bool, [POINTER(Matrix), POINTER(Matrix), c_int]),
         *((f"int{bits}_linear", c_bool, [POINTER(Matrix), c_void_p, c_void_p, c_int64, c_int]) for bits in BITS),
         *((f"int{bits}_layer", c_bool, [POINTER(Layer), POINTER(Rows), c_int]) for bits in BITS),
     )

@@ -119,7 +119,7 @@ static size_t rounding_scratch(const Matrix *m, int64_t rows) { return product_s
 // The rounded inputs lie at the end of the first worker's scratch.
 static void round_and_multiply(Worker *worker, const Linear *job, Int8Matrix weights) {
     InputBlock *inputs = (InputBlock *)(worker->team->scratch + product_scratch(weights));
-    quantize_rows(worker, job->x, job->rows, job->matrix->inputs, (Norm){job->norm, NULL, job->epsilon}, inputs);
+    quantize_rows(worker, job->x, job->rows, job->matrix, (Norm){job->norm, NULL, job->epsilon}, inputs);
     barrier(worker);
     product(worker, &(Product){weights, inputs, job->rows, job->out, job->finish == ADD});
 }

@@ -4,7 +4,7 @@
 // and by a Hadamard matrix. That leaves their product unchanged and spreads an outlier over the
 // block, so one scale for the block loses little and needs no calibration.
 #pragma once
-#include "../pack.h"
+#include "../groups.h"
 #include "dot.h"
 
 enum {
@@ -139,24 +139,15 @@ INLINE int64_t block_count(int64_t inputs) { return CEIL_DIV(inputs, BLOCK); }
 
 // `to` is [blocks].
 static void quantize_panel(const Matrix *m, int64_t panel, WeightBlock *to) {
-    const char *from = m->panels + panel * panel_bytes(m);
-    const int64_t depth = padded_depth(m);
-    const int format = m->format;
     for (int64_t first = 0; first < m->inputs; first += BLOCK, to++) {
-        vec w[2][BLOCK];
-        for (int i = 0; i < BLOCK; i++, from += step_bytes(format)) {
-            vec low = {0}, high = {0};
-            __builtin_prefetch(from + BLOCK * step_bytes(format), 0, 2);
-            if (first + i < depth) load_weights(format, from, &low, &high);
-            w[0][i] = low * sign_at(i), w[1][i] = high * sign_at(i);
+        vec w[2][BLOCK], group[2][GROUP];
+        for (int start = 0; start < BLOCK; start += GROUP) {
+            load_group(m, panel, (first + start) / GROUP, group);
+            for (int i = 0; i < GROUP; i++) w[0][start + i] = group[0][i] * sign_at(start + i), w[1][start + i] = group[1][i] * sign_at(start + i);
         }
         for (int half = 0; half < 2; half++) quantize_weights(w[half], to, half);
     }
 }
-
-typedef struct {
-    const Matrix *from, *to;
-} Rounding;
 
 static void round_to_int8(Worker *worker, const void *arguments) {
     const Rounding *job = arguments;
@@ -172,7 +163,8 @@ typedef struct {
 
 INLINE size_t input_bytes(int64_t rows, int64_t width) { return CEIL_DIV(rows, INT8_ROWS) * block_count(width) * sizeof(InputBlock); }
 
-static void quantize_row(const float *x, int64_t width, Norm norm, InputBlock *to, int row) {
+static void quantize_row(const float *x, const Matrix *m, Norm norm, InputBlock *to, int row) {
+    const int64_t width = m->inputs;
     vec mean = {0}, factor = {0};
     if (norm.bias) {
         for (int64_t i = 0; i < width; i += LANES) mean += vload_some(x + i, width - i);
@@ -188,17 +180,17 @@ static void quantize_row(const float *x, int64_t width, Norm norm, InputBlock *t
         vec block[BLOCK_VECTORS];
         for (int i = 0; i < BLOCK_VECTORS; i++) {
             int64_t at = first + i * LANES;
-            block[i] = vload_some(x + at, width - at);
-            if (norm.gain) block[i] = (block[i] - mean) * factor * vload_some(norm.gain + at, width - at);
-            if (norm.bias) block[i] += vload_some(norm.bias + at, width - at);
+            block[i] = load_columns(x, width, m->order, at);
+            if (norm.gain) block[i] = (block[i] - mean) * factor * load_columns(norm.gain, width, m->order, at);
+            if (norm.bias) block[i] += load_columns(norm.bias, width, m->order, at);
         }
         quantize_inputs(block, to, row);
     }
 }
 
-// From [rows, width] to [tiles, blocks], normalising on the way. The last row is repeated to fill its tile.
-static void quantize_rows(Worker *worker, const float *x, int64_t rows, int64_t width, Norm norm, InputBlock *to) {
+// From [rows, the matrix's inputs] to [tiles, blocks], normalising on the way. The last row is repeated to fill its tile.
+static void quantize_rows(Worker *worker, const float *x, int64_t rows, const Matrix *m, Norm norm, InputBlock *to) {
     for (int64_t tile; claim(worker, CEIL_DIV(rows, INT8_ROWS), &tile);)
         for (int row = 0; row < INT8_ROWS; row++)
-            quantize_row(x + MIN(tile * INT8_ROWS + row, rows - 1) * width, width, norm, to + tile * block_count(width), row);
+            quantize_row(x + MIN(tile * INT8_ROWS + row, rows - 1) * m->inputs, m, norm, to + tile * block_count(m->inputs), row);
 }

@@ -71,6 +71,9 @@ class BlockDrafter(Drafter):
         self._reading: Future[None] | None = None
         self._thread: ThreadPoolExecutor | None = None
 
+    def needs_scores(self, by_name: bool) -> bool:
+        return self._model.config.visual_rows > 0
+
     def observe(self, states: Tensor) -> None:
         self._join()
         self._unread.append(states)

@@ -3,10 +3,13 @@
 import re
 import warnings
 from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from parallelvlm.drafting.eagle.model import EagleModel
@@ -14,9 +17,10 @@ from parallelvlm.drafting.eagle.network import Network, Norm, Weights
 from parallelvlm.errors import OptionError, first_line
 from parallelvlm.models import Vlm
 from parallelvlm.models.loading import Checkpoint
+from parallelvlm.models.quantized.formats import LackingKernels, format_of
+from parallelvlm.models.quantized.matrices import StoredMatrices
 from parallelvlm.runtime.placement import whole_weight
 
-FP8_BLOCK, FP8_SCALES = 128, "_scale_inv"
 EXPERT = re.compile(r"(?P<experts>.+\.experts)\.(?P<index>\d+)\.(?P<part>gate|up|down)_proj\.weight")
 
 
@@ -65,22 +69,13 @@ def _weight_files(target: Checkpoint) -> list[str]:
         return []
 
 
-def _read(paths: list[str]) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for path in paths:
-        with safe_open(path, "pt") as file:
-            tensors |= {name: file.get_tensor(name) for name in file.keys() if name.startswith("mtp.")}  # noqa: SIM118
-    return tensors
-
-
-def _without_fp8(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Qwen's FP8 checkpoints have a scale for each square block of a matrix."""
-    wide = {name: tensor for name, tensor in tensors.items() if not name.endswith(FP8_SCALES)}
-    for name, weight in wide.items():
-        if (scales := tensors.get(name + FP8_SCALES)) is not None:
-            spread = scales.float().repeat_interleave(FP8_BLOCK, -2).repeat_interleave(FP8_BLOCK, -1)
-            wide[name] = (weight.float() * spread[..., : weight.shape[-2], : weight.shape[-1]]).bfloat16()
-    return wide
+def _read(paths: list[str], quantization: Mapping[str, Any]) -> dict[str, Tensor]:
+    """In a format that has no kernels, the layer can serve only if it was left unquantised."""
+    format = None
+    with suppress(LackingKernels):
+        format = format_of(quantization)
+    with ExitStack() as closing:
+        return StoredMatrices(paths, format, closing).dequantized("mtp.", torch.bfloat16)
 
 
 def _with_joined_experts(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -103,7 +98,7 @@ def load_mtp(checkpoint: Checkpoint, target: Vlm, required: bool) -> EagleModel 
     """Unless it is `required`, a model that lacks the layer does without, and one whose layer is damaged warns."""
     name, paths = checkpoint.name or "this model", _weight_files(checkpoint)
     try:
-        tensors = _with_joined_experts(_without_fp8(_read(paths)))
+        tensors = _with_joined_experts(_read(paths, checkpoint.quantization))
         network = MtpNetwork(target, Weights(tensors)) if tensors else None
     except (OSError, SafetensorError, KeyError, ValueError, RuntimeError) as error:
         reason = "an expert lacks a matrix" if isinstance(error, KeyError) else first_line(error)

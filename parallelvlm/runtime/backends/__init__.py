@@ -77,7 +77,7 @@ def _int8_backend(model: Any, spec: DecoderSpec, device: torch.device) -> Int8Ba
         return None
     linears = (part for part in model.modules() if hasattr(part, "in_features"))
     if not (all(map(is_plain_linear, linears)) and all(PackedLayer.fits(layer, exact) for layer in spec.layers)):
-        _warn_exact("some layers are quantised, adapted, hooked, offloaded or of an unusual shape")
+        _warn_exact("some layers are another library's, adapted, hooked, offloaded or of an unusual shape")
         return None
     try:
         return checked_int8(exact)
@@ -87,14 +87,19 @@ def _int8_backend(model: Any, spec: DecoderSpec, device: torch.device) -> Int8Ba
 
 
 def packer_for(
-    model: Any, spec: DecoderSpec, dtype: torch.dtype, frees_weights: bool, precision: str = "exact"
+    model: Any,
+    spec: DecoderSpec,
+    dtype: torch.dtype,
+    frees_weights: bool,
+    precision: str = "exact",
+    bits: int | None = None,
 ) -> Packer | None:
     """None where the CPU kernels do not serve. With the 8-bit ones they serve a 16-bit model too, in float32."""
     keep_threads_within_quota()
     device = device_of(spec.embedding)
     int8 = _int8_backend(model, spec, device) if precision == "fast" else None
     backend = int8.exact if int8 else cpu_backend(device, dtype)
-    return Packer(backend, model, frees_weights, int8) if backend else None
+    return Packer(backend, model, frees_weights, int8, bits) if backend else None
 
 
 def _triton_works(stack: TextStack) -> bool:

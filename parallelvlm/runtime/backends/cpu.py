@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +14,19 @@ from parallelvlm.kernels.cpu.int8 import Int8Backend, RoundedMatrix
 from parallelvlm.kernels.plan import MAX_ROWS
 from parallelvlm.runtime.backends.reference import DeltaMixer, ReferenceLayer
 from parallelvlm.runtime.packing import PackedLinear, Packer, is_plain, is_plain_linear, is_plain_weight
+from parallelvlm.runtime.quantized import QuantizedExperts, QuantizedLinear, is_edge
 from parallelvlm.runtime.recurrence import Recurrence
 from parallelvlm.runtime.rows import Rows
 from parallelvlm.runtime.specs import Attention, DecoderSpec, Experts, GatedMlp, LayerSpec
 from parallelvlm.runtime.stack import TextStack
 from parallelvlm.runtime.state import Segment
+
+
+def integer_backend(exact: CpuBackend) -> Int8Backend | None:
+    """None if this CPU has no dot-product instructions."""
+    with suppress(OSError):
+        return Int8Backend(exact)
+    return None
 
 
 def _is_packable(spec: LayerSpec) -> bool:
@@ -27,30 +36,29 @@ def _is_packable(spec: LayerSpec) -> bool:
 def _mlp_fits(spec: GatedMlp | Experts) -> bool:
     if isinstance(spec, GatedMlp):
         return spec.is_swiglu and all(map(is_plain_linear, spec.projections))
-    parts = [part for part in spec.module.modules() if list(part.parameters(recurse=False))]
-    wanted = [spec.router, spec.routed, *spec.projections, *(spec.shared.projections if spec.shared else ())]
+    parts = {part for part in spec.module.modules() if list(part.parameters(recurse=False))}
+    is_quantized = isinstance(spec.routed, QuantizedExperts)
+    routed = [spec.routed.gate_proj, spec.routed.up_proj, spec.routed.down_proj] if is_quantized else [spec.routed]
     return (
         spec.is_swiglu
-        and set(parts) == set(wanted)
+        and parts == {spec.router, *routed, *spec.projections, *(spec.shared.projections if spec.shared else ())}
         and all(map(is_plain, spec.module.modules()))
-        and len(list(spec.routed.parameters())) == 2  # quantised experts have scales too
+        and (is_quantized or len(list(spec.routed.parameters())) == 2)  # another library's have scales too
         and all(map(is_plain_weight, spec.module.parameters()))
         and (not spec.shared or _mlp_fits(spec.shared))
     )
 
 
-def _pack_mlp(spec: GatedMlp, packer: Packer) -> list[PackedMatrix]:
-    return [packer.pack(spec.gate, spec.up, gated=True), packer.pack(spec.down)]
+def _pack_mlp(spec: GatedMlp, packer: Packer, at_edge: bool) -> list[PackedMatrix]:
+    gate_up = packer.pack_projection(spec.gate, spec.up, gated=True)
+    return [gate_up, packer.pack_projection(spec.down, is_sensitive=at_edge)]
 
 
-def _pack_experts(spec: Experts, packer: Packer) -> tuple[list[PackedMatrix], Routing]:
-    pairs = zip(
-        packer.pack_each(spec.routed.gate_up_proj, gated=True), packer.pack_each(spec.routed.down_proj), strict=True
-    )
-    matrices = [matrix for pair in pairs for matrix in pair]
+def _pack_experts(spec: Experts, packer: Packer, at_edge: bool) -> tuple[list[PackedMatrix], Routing]:
+    matrices = packer.pack_experts(spec.routed)
     scorers: list[nn.Module] = [spec.router]
     if spec.shared:
-        matrices += _pack_mlp(spec.shared, packer)
+        matrices += _pack_mlp(spec.shared, packer, at_edge)
         scorers.append(spec.shared_gate)
     return matrices, Routing(packer.pack(*scorers), spec.count, spec.chosen)
 
@@ -99,22 +107,27 @@ def _record(kernel: DeltaKernel, done: DeltaPass, segments: Sequence[Segment], i
 class PackedLayer(ReferenceLayer):
     """A whole layer as one call, over packed weights. It overwrites `hidden`."""
 
-    def __init__(self, spec: LayerSpec, packer: Packer) -> None:
+    def __init__(self, spec: LayerSpec, packer: Packer, at_edge: bool = False) -> None:
         super().__init__(spec)
         self._int8 = packer.int8.library.pvlm_prefill_layer if packer.int8 else None
         mixer, settings = spec.mixer, dict[str, Any]()
         if isinstance(mixer, Attention):
-            matrices = [packer.pack(mixer.query, mixer.key, mixer.value), packer.pack(mixer.output)]
+            matrices = [
+                packer.pack_projection(mixer.query, mixer.key, mixer.value),
+                packer.pack_projection(mixer.output),
+            ]
             settings |= {"head_size": mixer.head_size, "scale": mixer.scale, "is_gated": mixer.is_gated}
         else:
-            matrices = [packer.pack(mixer.qkv, mixer.gate), packer.pack(mixer.output)]
+            matrices = [packer.pack_projection(mixer.qkv, mixer.gate), packer.pack_projection(mixer.output)]
             settings["delta"] = self._delta_kernel(packer)
         if isinstance(spec.mlp, Experts):
-            mlp, settings["routing"] = _pack_experts(spec.mlp, packer)
+            mlp, settings["routing"] = _pack_experts(spec.mlp, packer, at_edge)
         else:
-            mlp = _pack_mlp(spec.mlp, packer)
+            mlp = _pack_mlp(spec.mlp, packer, at_edge)
         gains = [norm.gain for norm in spec.norms[: None if self.attention else 2]]
         self._fused = FusedLayer(packer.backend, matrices + mlp, gains, epsilon=spec.mixer_norm.epsilon, **settings)
+        if packer.bits == 4 and (integers := integer_backend(packer.backend)):
+            self._fused = self._fused.with_matrices(self._fused.matrices, integers.library.pvlm_int4_layer)
 
     def _delta_kernel(self, packer: Packer) -> DeltaKernel:
         assert isinstance(self.mixer, DeltaMixer)
@@ -164,13 +177,24 @@ class PackedLayer(ReferenceLayer):
         return hidden
 
 
-def build_layer(spec: LayerSpec, packer: Packer) -> ReferenceLayer:
+def build_layer(spec: LayerSpec, packer: Packer, at_edge: bool = False) -> ReferenceLayer:
     """A layer that the kernel cannot take runs its reference around packed products."""
     if PackedLayer.fits(spec, packer.backend):
-        return PackedLayer(spec, packer)
+        return PackedLayer(spec, packer, at_edge)
     if _is_packable(spec):
-        spec = spec.with_projections(lambda linear: PackedLinear(packer.pack(linear)))
-    return ReferenceLayer(spec)
+        spec = spec.with_projections(lambda linear: PackedLinear(packer.pack_projection(linear)))
+        return ReferenceLayer(spec)
+
+    def around_packed(module: Any) -> Any:
+        """An adapter runs as itself, but the quantised layer under it need not."""
+        if type(module) is QuantizedLinear:
+            return PackedLinear(packer.pack_projection(module))
+        if type(base := getattr(module, "base_layer", None)) is QuantizedLinear:
+            module.base_layer = around_packed(base)  # only a model that we loaded has such layers
+        return module
+
+    is_quantized = any(isinstance(part, QuantizedLinear) for part in spec.module.modules())
+    return ReferenceLayer(spec.with_projections(around_packed) if is_quantized else spec)
 
 
 class PackedStack(TextStack):
@@ -178,11 +202,18 @@ class PackedStack(TextStack):
         packable = [_is_packable(layer) for layer in spec.layers]
         # The head is the largest matrix. Packed first, it is held twice only while the layers are still on the disk.
         head = packer.pack_head(spec.head, spec.embedding) if is_plain_linear(spec.head) else spec.head
-        super().__init__(spec, lambda layer: build_layer(layer, packer), torch.float32)
+        edges = {id(layer) for index, layer in enumerate(spec.layers) if is_edge(index, len(spec.layers))}
+        super().__init__(spec, lambda layer: build_layer(layer, packer, id(layer) in edges), torch.float32)
         self.head: Any = head
         self.is_all_packed = all(packable) and self.head is not spec.head
         self.rounds_prefill = bool(packer.int8)
+        self.weight_bits = min(self.weight_bits, packer.bits or 16)
         self.backend = packer.backend.instruction_set if any(packable) else "pytorch"
+
+    def head_rows(self, ids: Tensor) -> Tensor:
+        """Exact, even if the head has been rounded."""
+        is_freed = isinstance(self.head, PackedMatrix) and not self.head.has_groups
+        return self.head.rows(ids) if is_freed else super().head_rows(ids).float()
 
     def rounded(self, backend: Int8Backend, bits: int) -> Generator[None, None, TextStack]:
         """Makes a copy in 4 or 8 bits, a layer at a time. It shares the embedding, the norms and any routers."""

@@ -1,6 +1,7 @@
 """Checks the Triton kernels against their references, on the card and at the shapes that they are about to serve."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,9 +11,11 @@ from torch.nn.functional import normalize, silu, softplus
 
 from parallelvlm.kernels import gpu
 from parallelvlm.kernels.plan import RowSpan, describe_cache, describe_pass
+from parallelvlm.kernels.quantized import Kind, QuantizedWeight, pack_nibbles
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.backends.triton_delta import PassTrace, delta_shape, long_chain
 from parallelvlm.runtime.backends.triton_mlp import ExpertKernels
+from parallelvlm.runtime.quantized import QuantizedLinear
 from parallelvlm.runtime.recurrence import Recurrence
 from parallelvlm.runtime.specs import Experts, GatedDelta
 from parallelvlm.runtime.stack import TextStack
@@ -42,6 +45,7 @@ class Shape(NamedTuple):
     norm_offset: float = 0.0
     delta: gpu.DeltaLayout | None = None
     experts: ExpertsShape | None = None
+    quantized: tuple[tuple[Kind, int], ...] = ()  # each format among its weights, with its group
 
     @classmethod
     def of(cls, stack: TextStack) -> "Shape":
@@ -56,6 +60,7 @@ class Shape(NamedTuple):
             if isinstance(mlp := layer.mlp, Experts) and ExpertKernels.fits(mlp, layer.mlp_norm.module.weight):
                 count, _, inner_width = mlp.routed.down_proj.shape
                 experts = ExpertsShape(count, mlp.chosen, inner_width, bool(mlp.shared))
+        stored = (part.stored for part in stack.spec.module.modules() if isinstance(part, QuantizedLinear))
         spec, (cos, _) = mixer.spec, stack.rotation(torch.zeros(1, 1, dtype=torch.long))
         return cls(
             *(mixer.key_heads * spec.group, mixer.key_heads, spec.head_size, stack.width, bool(spec.head_norms)),
@@ -64,6 +69,7 @@ class Shape(NamedTuple):
             norm_offset=stack.layers[0].spec.mixer_norm.offset,
             delta=delta,
             experts=experts,
+            quantized=tuple(sorted({(weight.kind, weight.group) for weight in stored})),
         )
 
 
@@ -77,6 +83,16 @@ def _tree(rows: int) -> Tensor:
     for row in range(1, rows):
         mask[row] |= mask[row // 2 - 1 if row % 3 == 2 else row - 1]
     return mask
+
+
+def _random_levels(kind: Kind, group: int, random: Random, outputs: int, inputs: int) -> QuantizedWeight:
+    scales = (1 + random(outputs, math.ceil(inputs / group)).abs()) * inputs**-0.5
+    if kind == "fp8":
+        levels = random(outputs, inputs).cpu().to(torch.float8_e4m3fn).view(torch.uint8)
+        return QuantizedWeight(kind, inputs, group, levels.to(scales.device), scales)
+    top = 15 if kind == "int4" else 255
+    levels, zeros = ((random(*size).sigmoid() * top).byte() for size in ((outputs, inputs), scales.shape))
+    return QuantizedWeight(kind, inputs, group, pack_nibbles(levels) if top == 15 else levels, scales / top, zeros)
 
 
 def _norms_and_products(shape: Shape, random: Random, rows: int) -> Results:
@@ -98,7 +114,12 @@ def _norms_and_products(shape: Shape, random: Random, rows: int) -> Results:
             yield "linear", gpu.linear(x, *stacked), ops.linear(x, *stacked)
         if shape.delta:  # it has four projections of its input
             yield "linear", gpu.linear(x, weights), ops.linear(x, weights)
-        yield "gated_linear", gpu.gated_linear(x, *weights[::3]), ops.gated_linear(x, *weights[::3])
+        yield "gated_linear", gpu.gated_linear(x, weights[::3]), ops.gated_linear(x, *weights[::3])
+        for kind, group in shape.quantized:
+            pair = [_random_levels(kind, group, random, counts[0], shape.width) for _ in range(2)]
+            values = [weight.dequantized(x.dtype) for weight in pair]
+            yield f"linear in {kind}", gpu.linear(x, pair), ops.linear(x, values)
+            yield f"gated_linear in {kind}", gpu.gated_linear(x, pair), ops.gated_linear(x, *values)
 
 
 def _attention(shape: Shape, random: Random, rows: int, context: int) -> Results:

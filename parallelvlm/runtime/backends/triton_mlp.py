@@ -9,7 +9,7 @@ from torch import Tensor
 from parallelvlm.kernels import gpu
 from parallelvlm.kernels.plan import MAX_ROWS
 from parallelvlm.runtime import ops
-from parallelvlm.runtime.backends.triton_products import is_fusable
+from parallelvlm.runtime.backends.triton_products import Products
 from parallelvlm.runtime.hooks import is_callers
 from parallelvlm.runtime.packing import is_plain
 from parallelvlm.runtime.specs import Experts, GatedMlp
@@ -30,16 +30,10 @@ class ModuleMlp:
 
 class SwigluKernels:
     def __init__(self, spec: GatedMlp, device: torch.device) -> None:
-        self._spec = spec
-        self._fuses = all(is_fusable(linear, device) and linear.bias is None for linear in spec.projections)
+        self._gate_up, self._down = Products(device, spec.gate, spec.up), Products(device, spec.down)
 
     def __call__(self, x: Tensor, residual: Tensor | None, plan: Tensor | None = None) -> Tensor:
-        spec = self._spec
-        if self._fuses and len(x) <= gpu.MAX_LINEAR_ROWS:
-            inner = gpu.gated_linear(x, spec.gate.weight, spec.up.weight)
-            return gpu.linear(inner, [spec.down.weight], residual=residual)
-        out: Tensor = spec.down(gpu.swiglu(spec.gate(x), spec.up(x)))
-        return out if residual is None else residual + out
+        return self._down.added_to(residual, self._gate_up.swiglu(x))
 
 
 def _has_only(module: Any, names: set[str], like: Tensor) -> bool:

@@ -57,6 +57,8 @@ def test_methods_take_turns_in_alternating_order():
         ("acceptance --methods auto", "needs a baseline"),
         ("serving --methods auto", "got 'auto'"),
         ("fidelity --variants prune=half", "a variant is"),
+        ("fidelity --variants int8+int4", "a variant is"),
+        ("fidelity --variants llama.cpp:Q9", "a kind of llama.cpp's must be"),
         ("pruning missing.mp4", "missing.mp4"),
         ("pruning", "draft"),
     ],
@@ -134,8 +136,9 @@ def test_fidelity_is_measured_against_stock_float32(stock, video, decoder):
     wanted = fidelity.stock_logits(stock.model, stock.inputs(video, QUESTION), exact.token_ids)
     torch.testing.assert_close(exact.logits, wanted, atol=2e-3, rtol=0)
     pool = fidelity.ModelPool(stock.folder, "cpu", "float32")
-    results = fidelity.measure(pool, [video], ["stock-bf16", "fast", "fast+prune=0.5"], 6)
-    (exact,), (bfloat16,), (fast,), (pruned,) = results.values()
+    results = fidelity.measure(pool, [video], ["stock-bf16", "fast", "fast+prune=0.5", "int8", "int4"], 6)
+    (exact,), (bfloat16,), (fast,), (pruned,), (int8,), (int4,) = results.values()
+    assert 0 < int8.divergence < int4.divergence
     assert 0 == exact.divergence < fast.divergence < pruned.divergence
     assert bfloat16.divergence > 0
     assert pruned.stats.visual_tokens == exact.stats.visual_tokens // 2
@@ -165,7 +168,8 @@ def test_real_sizes_saves_a_checkpoint_once(tmp_path, capsys, monkeypatch):
     assert [row["method"] for row in answers] == ["stock", "none-fast"]
     assert [row["in turns"] for row in costs] == ["the memory floor", "a plain step", "a tree of 8 rows", "stock"]
     monkeypatch.setattr("parallelvlm.eval.benchmarks.real_sizes.save_checkpoint", None)
-    assert main([*command, "--methods=none"]) == 0
+    assert main([*command, "--methods=none", "--rounded=int4"]) == 0
+    assert "a plain step, int4" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("text", "verdict"), [("It was $900.", "right"), ("9000", "wrong"), ("900,000", "wrong")])
@@ -205,3 +209,22 @@ def test_standing_counts_the_errors_at_each_threshold(smol, clip, tmp_path, caps
     for row in rows:
         misses, alarms = zip(*(row[threshold].split(", ") for threshold in ("0.4", "0.5", "0.6", "0.7")), strict=True)
         assert (sorted(misses), sorted(alarms, reverse=True)) == (list(misses), list(alarms))
+
+
+def test_long_context_gives_each_method_the_same_rows(bench, clip):
+    status, out, _ = bench("long-context", clip, "--num-frames=16", "--drafters=self:uv:0.5,quantized")
+    assert (status, out.count("1 of 1"), "a pruned 4-bit step" in out) == (0, 3, True)
+    assert "DRAFTER:SELECTOR" in bench("long-context", "--drafters=self:uv")[2]
+
+
+def test_checkpoints_compares_each_scheme_with_stock(bench, clip, tmp_path):
+    rows = rows_of(bench("checkpoints", tmp_path, clip)[1])
+    assert [row["answers equal to stock's"] for row in rows] == ["1 of 1"] * 4
+
+
+def test_peak_gives_each_share(smol, clip, capsys, monkeypatch):
+    for name, value in {"PEAK_ROUNDS": 1000, "PRODUCTS": 1, "ROWS": 8}.items():
+        monkeypatch.setattr(f"parallelvlm.eval.benchmarks.peak.{name}", value)
+    assert main(["bench", "peak", str(clip), "--model", str(smol), "--repeats=1"]) == 0
+    shares = {row["in turns"]: row["share of the peak"] for row in rows_of(capsys.readouterr().out)}
+    assert (shares["the peak"], {"the tower", "the prefill"} <= shares.keys()) == ("100%", True)
