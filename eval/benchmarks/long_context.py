@@ -8,12 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from statistics import median
+from statistics import fmean, median
 from typing import NamedTuple
 
 from torch import Tensor
 
 from parallelvlm import Answer, Video
+from parallelvlm.drafting.itself import pruned_labels
 from parallelvlm.drafting.pruning import PruneScores, TokenScorer, prune
 from parallelvlm.engine.call import Call
 from parallelvlm.engine.call import run as run_calls
@@ -33,6 +34,7 @@ from parallelvlm.system.timer import Timer
 
 HEADER = ("method", "tokens/pass", "tokens/s", "decode", "end to end", "answers equal to none's")
 STEPS_HEADER = ("in turns", "ms", "in memory floors")
+RATIOS = (0.02, 0.1, 0.25)
 
 
 class Prefilled(NamedTuple):
@@ -67,9 +69,31 @@ def prefill(target: Vlm, video: Video) -> Prefilled:
     return Prefilled(BuiltPrefix(layout, snapshot, tail, layout.frames == TEXT), scores, timer.now())
 
 
+def kept(prefilled: Prefilled, selector: str, keep_ratio: float) -> Tensor:
+    keep = prefilled.prefix.keep.clone()
+    keep[~prefilled.prefix.keep] = prune(prefilled.scores[selector], keep_ratio)
+    return keep
+
+
+def seen(prefilled: Prefilled, selector: str, keep_ratio: float) -> Tensor:
+    """The rows of the video that the pruned 4-bit copy attends to."""
+    layout = prefilled.prefix.layout
+    return (kept(prefilled, selector, keep_ratio)[: layout.end] & ~pruned_labels(layout, keep_ratio)).nonzero()[:, 0]
+
+
+def agreement(target: Vlm, prefilled: Prefilled, tokens: list[int], selector: str, keep_ratio: float) -> float:
+    """How often the 4-bit copy picks the answer's next token, given the true ones before it."""
+    prefix, copy = prefilled.prefix, target.int4.stack
+    assert copy
+    state = target.stack.new_state(prefix.snapshot, prefix.layout.shift)
+    state.restore(prefix.first_tail.snapshot, prefix.first_tail.snapshot.length)
+    scratch = state.scratch(len(tokens), seen(prefilled, selector, keep_ratio))
+    picks = copy.step(tokens, [scratch.begin(len(tokens))]).argmax(1).tolist()
+    return fmean(pick == token for pick, token in zip(picks, tokens[1:], strict=False))
+
+
 def answer(engine: Engine, tokens: int, prefilled: Prefilled) -> Answer:
-    layout, keep = prefilled.prefix.layout, prefilled.prefix.keep.clone()
-    keep[layout.frames != TEXT] = prune(prefilled.scores[engine.options.selector], engine.options.keep_ratio)
+    layout, keep = prefilled.prefix.layout, kept(prefilled, engine.options.selector, engine.options.keep_ratio)
     key, ids = ("the video",), layout.ids.tolist()
     engine.prefixes.acquire(key, engine).built = replace(prefilled.prefix, keep=keep)
     sampler = engine.sampler(ids, GenerationOptions(tokens, tokens, do_sample=False))
@@ -81,10 +105,9 @@ def pass_seconds(target: Vlm, prefilled: Prefilled) -> dict[str, float]:
     state = stack.new_state(prefix.snapshot, prefix.layout.shift)
     calls = {steps.FLOOR: bandwidth.read, **steps.passes(stack, state)}
     if copy := target.int4.stack:
-        keep = prefix.keep.clone()
-        keep[prefix.layout.frames != TEXT] = prune(prefilled.scores["even"], DraftOptions().keep_ratio)
-        for name, seen in (("a 4-bit step", None), ("a pruned 4-bit step", keep[: prefix.layout.end].nonzero()[:, 0])):
-            scratch = stack.new_state(prefix.snapshot, prefix.layout.shift).scratch(steps.REPEATS + 1, seen)
+        usual = seen(prefilled, DraftOptions().selector, DraftOptions().keep_ratio)
+        for name, rows in (("a 4-bit step", None), ("a pruned 4-bit step", usual)):
+            scratch = stack.new_state(prefix.snapshot, prefix.layout.shift).scratch(steps.REPEATS + 1, rows)
             calls[name] = steps.passes(copy, scratch)[steps.PLAIN]
     seconds = harness.median_seconds(calls, stack.device, steps.REPEATS)
     seconds[steps.FLOOR] *= (stack.step_bytes + prefix.layout.end * stack.row_bytes) / bandwidth.nbytes
@@ -101,6 +124,16 @@ def rows(answers: dict[str, list[Answer]], prefill_seconds: float) -> Iterator[l
         whole = (prefill_seconds + decode_seconds("none")) / (prefill_seconds + seconds)
         speed = [f"{tokens / seconds:.1f}", f"{decode_seconds('none') / seconds:.2f}x", f"{whole:.2f}x"]
         yield [name, f"{tokens / sum(each.stats.target_passes for each in own):.2f}", *speed, f"{equal} of {len(own)}"]
+
+
+def agreement_table(target: Vlm, prefills: list[Prefilled], answers: list[Answer]) -> str:
+    def cell(selector: str, keep_ratio: float) -> str:
+        pairs = zip(prefills, answers, strict=True)
+        return f"{fmean(agreement(target, own, each.token_ids, selector, keep_ratio) for own, each in pairs):.1%}"
+
+    nothing, everything = cell("even", 0), cell("even", 1)
+    cells = [[each, nothing, *(cell(each, ratio) for ratio in RATIOS), everything] for each in SELECTORS]
+    return table(["the 4-bit copy's agreement", *(f"keep {ratio:g}" for ratio in (0, *RATIOS, 1))], cells)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -121,4 +154,6 @@ def run(arguments: argparse.Namespace) -> None:
     footer = (
         f"{table(STEPS_HEADER, costs)}\n\nThe median prompt has {length:.0f} tokens, and took {median(waits):.1f} s."
     )
+    if target.int4.stack:
+        footer += f"\n\n{agreement_table(target, prefills, answers['none'])}"
     harness.print_table(HEADER, rows(answers, sum(waits)), pool.device, footer)

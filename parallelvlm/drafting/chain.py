@@ -46,15 +46,16 @@ class ChainCosts(NamedTuple):
     startup: float = 0.0  # what the target's prefill will not hide
     can_overlap: bool = True
     runner_up: float = 0.0  # the share of its misses that `propose_tree` makes good
+    ends_its_tree: bool = False  # where its own odds say so, which beats any chain of a fixed length
 
 
 def crowding(drafter: torch.device, target: torch.device) -> float:
     return 1.0 if drafter != target else 2.0 if target.type == "cpu" else 1.4
 
 
-def pruned_share(stack: TextStack, context: DraftContext) -> float:
+def pruned_share(stack: TextStack, kept_rows: float, all_rows: int) -> float:
     """Of a step's cost, what is left after pruning. A step is bound by the bytes of weights and cache that it reads."""
-    pruned, whole = (stack.step_bytes + rows * stack.row_bytes for rows in (context.kept_rows, len(context.ids)))
+    pruned, whole = (stack.step_bytes + rows * stack.row_bytes for rows in (kept_rows, all_rows))
     return pruned / whole
 
 

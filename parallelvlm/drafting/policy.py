@@ -165,7 +165,12 @@ class DraftPolicy:
         trees = (
             [] if self._options.draft_size or schedule == "overlapped" else record.tree_plans(largest, budget.passes)
         )
-        return max([record.plan(self._sizes(largest), schedule, budget.passes), *trees])
+        best = max([record.plan(self._sizes(largest), schedule, budget.passes), *trees])
+        return (
+            max(trees)._replace(rate=best.rate)
+            if trees and record.costs.ends_its_tree and not best.overlapped
+            else best
+        )
 
     def _sizes(self, largest: int) -> range:
         fixed = self._options.draft_size

@@ -66,8 +66,7 @@ class QuantizedDrafter(ScratchDrafter):
         super().__init__(target, context)
         self._copy, stack = target.int4, target.stack
         whole, kept = (
-            target.int4.size * stack.step_bytes + rows * stack.row_bytes
-            for rows in (len(context.ids), context.kept_rows)
+            target.int4.size * stack.step_bytes + rows * stack.row_bytes for rows in (len(context.ids), self.kept_rows)
         )
         self.is_pruned = kept < (1 - PRUNING_PAYS) * whole
         self._step = (kept if self.is_pruned else whole) / (stack.step_bytes + len(context.ids) * stack.row_bytes)
@@ -80,7 +79,9 @@ class QuantizedDrafter(ScratchDrafter):
         return self.is_pruned
 
     def estimate(self, times: PrefillTimes, step_seconds: float) -> ChainCosts:
-        return ChainCosts(self._step, crowding(self.device, self.device), runner_up=RUNNER_UP)
+        return ChainCosts(
+            self._step, crowding(self.device, self.device), runner_up=RUNNER_UP, ends_its_tree=not self._queues
+        )
 
     def prepare(self) -> bool:
         if not (self._copy.stack or self._copy.obstacle) and len(self._answer) >= PATIENCE and self._copy.fits:

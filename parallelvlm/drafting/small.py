@@ -121,7 +121,7 @@ class SmallDrafter(ChainDrafter):
             size = small.stack.step_bytes / target.stack.step_bytes
             seconds += times.prefill * size * context.kept_rows / len(context.ids)
         hidden = times.remaining if self.device != target.stack.device else 0.0
-        step = own_step / step_seconds * pruned_share(target.stack, context)
+        step = own_step / step_seconds * pruned_share(target.stack, context.kept_rows, len(context.ids))
         return ChainCosts(step, crowding(self.device, target.stack.device), max(0.0, seconds - hidden) / step_seconds)
 
     def start(self) -> None:
