@@ -72,7 +72,7 @@ class Decoders:
 
     def _load(self, precision: str) -> VideoSpecDecoder:
         flags = argparse.Namespace(**vars(self._arguments) | {"precision": precision})
-        if _shares_weights(self.device):
+        if _shares_weights(self.device) and self.checkpoint.is_loaded_as_stock:
             options = shared.given(flags, DraftOptions)
             options |= {"draft_model": flags.draft_model, "draft_device": flags.draft_device, "precision": precision}
             decoder = VideoSpecDecoder(self.stock, self.checkpoint.processor, **options)

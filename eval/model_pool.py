@@ -85,11 +85,13 @@ class ModelPool:
         if precision not in self._decoders:
             options: dict[str, Any] = {"precision": precision, "prefill_cache_mb": self.prefill_cache_mb}
             options |= self.draft_options
-            if self.device.type != "cpu":  # nothing is repacked there, so transformers can share the weights
+            if self.device.type != "cpu" and self.checkpoint.is_loaded_as_stock:  # so they share the weights
                 self._decoders[precision] = VideoSpecDecoder(self.stock, self.checkpoint.processor, "none", **options)
             else:
+                has_map = self.device_map and self.device.type != "cpu"
+                options |= {"device_map": self.device_map} if has_map else {"device": self.device}
                 self._decoders[precision] = VideoSpecDecoder.from_pretrained(
-                    self.checkpoint, "none", device=self.device, dtype=self.dtype, **options
+                    self.checkpoint, "none", dtype=self.dtype, **options
                 )
         return self._decoders[precision]
 

@@ -226,11 +226,12 @@ static void layer_phases(Worker *worker, const void *arguments) {
 // The most that a worker needs in any phase.
 static size_t layer_scratch(const LayerJob *job, Products products) {
     const Layer *layer = job->layer;
-    const Matrix *router = layer->routing.router, *last_down = layer->down + (router ? router->outputs - 1 : 0);
-    const Matrix *matrices[] = {layer->qkv, layer->output, layer->gate_up, layer->down, last_down};
+    const Matrix *router = layer->routing.router;
+    const int64_t last = router ? router->outputs - 1 : 0;  // a shared expert may have its own size and format
+    const Matrix *matrices[] = {layer->qkv, layer->output, layer->gate_up, layer->down, layer->gate_up + last, layer->down + last};
     DeltaJob scan = delta_job(job);
     size_t most = layer->delta ? delta_scratch(&scan) : job->attend_scratch;
-    for (int i = 0; i < 5; i++) most = MAX(most, products.scratch(matrices[i], job->rows->rows));
+    for (int i = 0; i < 6; i++) most = MAX(most, products.scratch(matrices[i], job->rows->rows));
     if (layer->delta) most = MAX(most, linear_scratch(layer->delta->scalars, job->rows->rows));
     return router ? MAX(most, linear_scratch(router, job->rows->rows)) : most;
 }

@@ -10,7 +10,16 @@ import triton.language as tl
 from torch import Tensor
 
 from parallelvlm.kernels.gpu.launch import dependent_launch, on_tensor_cores, wait_for_inputs
-from parallelvlm.kernels.gpu.linear import GATED_TILE, TILE, Tile, load_inputs
+from parallelvlm.kernels.gpu.linear import (
+    GATED_TILE,
+    QUANTIZED_TILE,
+    TILE,
+    Tile,
+    Weights,
+    load_inputs,
+    load_weights,
+    operands,
+)
 from parallelvlm.kernels.gpu.memory import FIRST, MAX_ROWS, ROWS
 
 GROUP = tl.constexpr(16)  # one tile of the tensor cores
@@ -52,7 +61,7 @@ def _route(
 @triton.jit(do_not_specialize=["rows"])
 def _expert_linear(
     x: tl.tensor,  # [rows, INPUTS] if GATED, and else [rows, CHOSEN, INPUTS]
-    weights: tl.tensor,  # [experts, OUTPUTS, INPUTS]. If GATED, each has its gate's outputs and then as many more
+    weights: tl.tensor,  # a tuple of one, or if GATED of two: [experts, OUTPUTS, INPUTS], as `load_weights` takes it
     choices: tl.tensor,
     out: tl.tensor,  # [rows, CHOSEN, OUTPUTS]
     rows: tl.tensor,
@@ -60,9 +69,12 @@ def _expert_linear(
     CHOSEN_BLOCK: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    EXPERT_STRIDE: tl.constexpr,  # in outputs
     GATED: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
+    KIND: tl.constexpr,
+    SCALE_GROUP: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     wait_for_inputs(DEPENDENT)
@@ -78,15 +90,16 @@ def _expert_linear(
         choice = tl.max(tl.where(place[None, :] == tl.arange(0, GROUP)[:, None], same[None, :], -1), 1)[:, None]
         source = x + (choice // CHOSEN if GATED else choice) * INPUTS
         output = tl.program_id(0) * TILE + tl.arange(0, TILE)
-        weight = weights + (expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + output[:, None]) * INPUTS
+        own = expert.to(tl.int64) * EXPERT_STRIDE + output[:, None]
         real = output[:, None] < OUTPUTS
         sums, ups = tl.zeros([GROUP, TILE], tl.float32), tl.zeros([GROUP, TILE], tl.float32)
         for start in range(0, INPUTS, STEP):
             inputs = load_inputs(source, choice >= 0, start, INPUTS, STEP)
-            sums = tl.dot(inputs, tl.trans(load_inputs(weight, real, start, INPUTS, STEP)), sums, "ieee")
+            values = load_weights(weights[0], own, real, start, INPUTS, STEP, KIND, SCALE_GROUP)
+            sums = tl.dot(inputs, tl.trans(values.to(inputs.dtype)), sums, "ieee")
             if GATED:
-                up = load_inputs(weight + OUTPUTS * INPUTS, real, start, INPUTS, STEP)
-                ups = tl.dot(inputs, tl.trans(up), ups, "ieee")
+                values = load_weights(weights[1], own, real, start, INPUTS, STEP, KIND, SCALE_GROUP)
+                ups = tl.dot(inputs, tl.trans(values.to(inputs.dtype)), ups, "ieee")
         result = sums.to(out.dtype.element_ty)
         if GATED:
             gates = result.to(tl.float32)
@@ -137,23 +150,25 @@ def route(scores: Tensor, chosen: int, plans: Tensor | None = None) -> tuple[Ten
     return choices, weights
 
 
-def _product(x: Tensor, weights: Tensor, choices: Tensor, gated: bool) -> Tensor:
-    (rows, chosen), (_, outputs, inputs) = choices.shape, weights.shape
-    tile = (GATED_TILE if gated else TILE) if on_tensor_cores(x.device, x.dtype) else PLAIN_TILE
-    outputs = outputs // 2 if gated else outputs
+def _product(x: Tensor, weights: Weights, choices: Tensor) -> Tensor:
+    (rows, chosen), (_, outputs, inputs), gated = choices.shape, weights[0].shape, len(weights) == 2
+    stride = weights[0].stride(0) // inputs if isinstance(weights[0], Tensor) else outputs
+    x, tensors, form = operands(x, weights)
+    tile = QUANTIZED_TILE if form[0] else GATED_TILE if gated else TILE
+    tile = tile if on_tensor_cores(x.device, x.dtype) else PLAIN_TILE
     out = x.new_empty(rows, chosen, outputs)
     _expert_linear[triton.cdiv(outputs, tile.outputs), rows * chosen](
-        *(x.contiguous(), weights, choices, out, rows),
-        *(chosen, triton.next_power_of_2(chosen), outputs, inputs, gated, tile.outputs, tile.inputs),
+        *(x, tensors, choices, out, rows),
+        *(chosen, triton.next_power_of_2(chosen), outputs, inputs, stride, gated, tile.outputs, tile.inputs, *form),
         num_stages=tile.stages,
         **dependent_launch(x.device),
     )
     return out
 
 
-def experts(x: Tensor, choices: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    """[rows, chosen, width]: each row of `x` through each of its experts, whose weights are contiguous."""
-    return _product(_product(x, gate_up, choices, gated=True), down, choices, gated=False)
+def experts(x: Tensor, choices: Tensor, weights: Weights) -> Tensor:
+    """[rows, chosen, width], for at most MAX_ROWS rows. `weights` are the gates, the up and the down projections."""
+    return _product(_product(x, weights[:2], choices), weights[2:], choices)
 
 
 def mix_experts(

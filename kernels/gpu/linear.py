@@ -41,7 +41,7 @@ def load_inputs(
 
 
 @triton.jit
-def _load_weights(
+def load_weights(
     weight: tl.tensor,  # a tuple: its values, or else its levels, its scales and any zeros
     output: tl.tensor,  # [TILE, 1]
     real: tl.tensor,
@@ -78,7 +78,7 @@ def _load_weights(
 @triton.jit
 def _linear(
     x: tl.tensor,  # [rows, INPUTS]
-    weights: tl.tensor,  # a tuple of [outputs, INPUTS], each as `_load_weights` takes it
+    weights: tl.tensor,  # a tuple of [outputs, INPUTS], each as `load_weights` takes it
     biases: tl.tensor,  # a tuple as long, or None
     residual: tl.tensor,
     out: tl.tensor,  # [rows, WIDTH]
@@ -106,7 +106,7 @@ def _linear(
     sums, own = tl.zeros([ROWS, TILE], tl.float32), output[:, None].to(tl.int64)
     for start in range(0, INPUTS, STEP):
         inputs = load_inputs(x + row * INPUTS, row < rows, start, INPUTS, STEP)
-        values = _load_weights(weight, own, own < count, start, INPUTS, STEP, KIND, GROUP)
+        values = load_weights(weight, own, own < count, start, INPUTS, STEP, KIND, GROUP)
         sums = tl.dot(inputs, tl.trans(values.to(inputs.dtype)), sums)
     if biases is not None:
         sums += tl.load(bias + output, output < count)[None, :]
@@ -138,9 +138,9 @@ def _gated_linear(
     gates, ups = tl.zeros([ROWS, TILE], tl.float32), tl.zeros([ROWS, TILE], tl.float32)
     for start in range(0, INPUTS, STEP):
         inputs = load_inputs(x + row * INPUTS, row < rows, start, INPUTS, STEP)
-        values = _load_weights(gate, own, real, start, INPUTS, STEP, KIND, GROUP)
+        values = load_weights(gate, own, real, start, INPUTS, STEP, KIND, GROUP)
         gates = tl.dot(inputs, tl.trans(values.to(inputs.dtype)), gates)
-        values = _load_weights(up, own, real, start, INPUTS, STEP, KIND, GROUP)
+        values = load_weights(up, own, real, start, INPUTS, STEP, KIND, GROUP)
         ups = tl.dot(inputs, tl.trans(values.to(inputs.dtype)), ups)
     dtype = out.dtype.element_ty
     gates = gates.to(dtype).to(tl.float32)
@@ -148,7 +148,7 @@ def _gated_linear(
     tl.store(out + row * OUTPUTS + output[None, :], result, (row < rows) & (output[None, :] < OUTPUTS))
 
 
-def _operands(x: Tensor, weights: Weights) -> tuple[Tensor, tuple[tuple[Tensor, ...], ...], tuple[Any, int]]:
+def operands(x: Tensor, weights: Weights) -> tuple[Tensor, tuple[tuple[Tensor, ...], ...], tuple[Any, int]]:
     """The inputs in the order of the weights' columns, each weight's tensors, and the kernels' KIND and GROUP."""
     if isinstance(first := weights[0], Tensor):
         return x.contiguous(), tuple((weight,) for weight in weights), (None, 0)  # type: ignore[misc]
@@ -161,7 +161,7 @@ def linear(
 ) -> Tensor:
     """The products of `x` [at most MAX_LINEAR_ROWS, inputs] with each of the contiguous `weights`, side by side."""
     (rows, inputs), outputs = x.shape, tuple(map(len, weights))
-    x, tensors, form = _operands(x, weights)
+    x, tensors, form = operands(x, weights)
     out, tile = x.new_empty(rows, sum(outputs)), QUANTIZED_TILE if form[0] else TILE
     _linear[(sum(triton.cdiv(count, tile.outputs) for count in outputs),)](
         *(x, tensors, biases and tuple(biases), residual, out, rows),
@@ -175,7 +175,7 @@ def linear(
 def gated_linear(x: Tensor, weights: Weights) -> Tensor:
     """The SwiGLU of the products with two weights, a gate and an up projection."""
     (rows, inputs), outputs, tile = x.shape, len(weights[0]), GATED_TILE
-    x, tensors, form = _operands(x, weights)
+    x, tensors, form = operands(x, weights)
     out = x.new_empty(rows, outputs)
     _gated_linear[(triton.cdiv(outputs, tile.outputs),)](
         *(x, *tensors, out, rows, outputs, inputs, tile.outputs, tile.inputs, *form),

@@ -167,6 +167,11 @@ class Checkpoint:
         configs = (self.family.config, self.family.config.get_text_config())
         return dict(next(filter(None, (getattr(each, "quantization_config", None) for each in configs)), {}))
 
+    @property
+    def is_loaded_as_stock(self) -> bool:
+        """Whether, on a GPU, a decoder and transformers can share one copy of its weights."""
+        return not (self.quantization or self.weights.weights)
+
     def sibling(self, source: str | os.PathLike[str]) -> Repository:
         """A draft model's files, with this one's token and cache."""
         return Repository.of(source, self.repository.hub.at())
@@ -226,9 +231,9 @@ class Checkpoint:
         except LackingKernels as lack:
             if bits:
                 raise OptionError(f'weights="{self.weights.weights}" cannot be used with {lack}') from None
-            model = self.load_stock(wanted, **placement or {"device_map": {"": device}})
             problem = f"parallelvlm has no kernels for {lack}, so {self.name} runs on that format's own library"
             warnings.warn(f"{problem}, which can be several times slower; see docs/quantization.md", stacklevel=3)
+            model = self.load_stock(wanted, **placement or {"device_map": {"": device}})
         if offloaded:
             weakref.finalize(model, offloaded.cleanup)
         mark_private(model)

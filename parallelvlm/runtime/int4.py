@@ -114,10 +114,11 @@ class Int4Copy:
     def reserve(self, engine: object, nbytes: float) -> None:
         """That engine's running requests may yet take this much."""
         has_grown, self._reserved[engine] = nbytes > self._reserved.get(engine, 0), nbytes
-        if has_grown and (self.stack or self._making) and not self.is_pinned and self._room() < 0:
+        if has_grown and not self.is_pinned:
             with self._lock:
-                self.stack = self._making = None
-                vars(self).pop("_backend", None)  # it holds the end of the memory
+                if (self.stack or self._making) and self._room() < 0:
+                    self.stack = self._making = None
+                    vars(self).pop("_backend", None)  # it holds the end of the memory
 
     @property
     def is_packed(self) -> bool:

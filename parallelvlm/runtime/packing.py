@@ -12,7 +12,7 @@ from parallelvlm.kernels.cpu.int8 import Int8Backend, Int8Matrix, RoundedMatrix
 from parallelvlm.kernels.cpu.matrix import Weight
 from parallelvlm.runtime import pages
 from parallelvlm.runtime.hooks import has_forward_hooks
-from parallelvlm.runtime.quantized import SENSITIVE_BITS, QuantizedExperts, QuantizedLinear, weight_of
+from parallelvlm.runtime.quantized import SENSITIVE_BITS, QuantizedLinear, expert_weights, weight_of
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -62,10 +62,7 @@ class Packer:
 
     def pack_experts(self, routed: Any) -> list[PackedMatrix]:
         """For each expert, its gate with its up projection, and then its down projection."""
-        if isinstance(routed, QuantizedExperts):
-            gates, ups, downs = (each.stored for each in (routed.gate_proj, routed.up_proj, routed.down_proj))
-        else:
-            (gates, ups), downs = routed.gate_up_proj.data.chunk(2, 1), routed.down_proj.data
+        gates, ups, downs = expert_weights(routed)
         packed = []
         for expert in range(len(downs)):
             packed.append(self._matrix([gates[expert], ups[expert]], [None, None], True, self.bits))

@@ -79,14 +79,18 @@ class QuantizedExperts(nn.Module):
     def __init__(self, like: Any, bits: int) -> None:
         super().__init__()
         self.num_experts, width, inner = like.down_proj.shape
-        self.gate_proj = QuantizedMatrix((self.num_experts, inner, width), bits)
-        self.up_proj = QuantizedMatrix((self.num_experts, inner, width), bits)
-        self.down_proj = QuantizedMatrix((self.num_experts, width, inner), bits)
+        shapes = [(self.num_experts, inner, width)] * 2 + [(self.num_experts, width, inner)]
+        self.matrices: Any = nn.ModuleList(QuantizedMatrix(shape, bits) for shape in shapes)  # no adapter names these
         self.act_fn = like.act_fn
+
+    @property
+    def stored(self) -> list[QuantizedWeight]:
+        """The gates, the up projections and the down projections."""
+        return [matrix.stored for matrix in self.matrices]
 
     def forward(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         """`choices` and `weights` are [rows, chosen]."""
-        stored, out = [each.stored for each in (self.gate_proj, self.up_proj, self.down_proj)], torch.zeros_like(x)
+        stored, out = self.stored, torch.zeros_like(x)
         for expert in choices.unique().tolist():
             rows, ranks = torch.where(choices == expert)
             gate, up, down = (each[expert].dequantized(x.dtype) for each in stored)
@@ -98,3 +102,10 @@ class QuantizedExperts(nn.Module):
 def weight_of(module: Any) -> Tensor | QuantizedWeight:
     """As it is held."""
     return module.stored if isinstance(module, QuantizedMatrix) else module.weight
+
+
+def expert_weights(routed: Any) -> list[Any]:
+    """The gates, the up projections and the down projections as they are held, [experts, outputs, inputs] each."""
+    if isinstance(routed, QuantizedExperts):
+        return routed.stored
+    return [*routed.gate_up_proj.data.chunk(2, 1), routed.down_proj.data]

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parallelvlm import ParallelVLMError, VideoSpecDecoder
-from parallelvlm.drafting import Draft, pruning, quantized, recycling
+from parallelvlm.drafting import Draft, itself, pruning, quantized, recycling
 from parallelvlm.drafting.costs import PassCosts
 from parallelvlm.drafting.itself import SelfDrafter
 from parallelvlm.drafting.lookup import LookupDrafter
@@ -113,6 +113,9 @@ def test_the_copy_is_close_to_the_target_and_leaves_it_as_it_was(stock, kernels,
 )
 def test_it_gives_the_plain_tokens(checkpoint, video, monkeypatch, name, options, pruning_pays):
     monkeypatch.setattr(quantized, "PRUNING_PAYS", pruning_pays)
+    monkeypatch.setattr(
+        itself, "pruned_labels", lambda layout, _: torch.zeros(layout.end, dtype=torch.bool)
+    )  # or it is never right
     decoder, length = tiny.load_plain(checkpoint(name)), {"max_new_tokens": 24, "min_new_tokens": 24}
     drafting = decoder.with_drafter("quantized", keep_ratio=0.5, **options)
     with_free_rows(drafting, monkeypatch)
@@ -223,6 +226,17 @@ def test_visual_tokens_are_scored_only_for_a_drafter_that_may_prune(smol, drafte
         tiny.decoded_video(count=frames), "Why?", max_new_tokens=2
     )
     assert bool(calls) == scored
+
+
+def test_the_text_between_frames_is_pruned_if_it_outnumbers_the_kept_rows(smol, llava, video):
+    decoder = tiny.load_plain(smol)
+    layout = decoder._engine.target.layout(video, "Why?", None)
+    labels, first = itself.pruned_labels(layout, 0.1), int(layout.placeholders[0])
+    assert (int(labels.sum()), bool(labels[:first].any())) == (layout.end - first - layout.visual_tokens, False)
+    assert not itself.pruned_labels(layout, 1).any()
+    assert not itself.pruned_labels(tiny.load_plain(llava)._engine.target.layout(video, "Why?", None), 0.1).any()
+    answers = [each.generate(video, "Why?", **LONG).token_ids for each in (decoder, decoder.with_drafter("self"))]
+    assert answers[0] == answers[1]
 
 
 def test_an_answer_survives_a_copy_that_cannot_be_made(auto, video, monkeypatch):

@@ -195,7 +195,10 @@ def test_experts_are_read_only_if_chosen_and_serve_any_number_of_rows(dtype):
     for expert in (1, 2, count - 1):
         gate_up[expert], down[expert] = (random(32 + expert % 5, inputs, dtype=dtype)[:32] / 5 for inputs in (32, 16))
     choices = torch.tensor([[1, count - 1], [count - 1, 2]] * 10 + [[-1, -1]], dtype=torch.int32, device=DEVICE)
-    ours, wanted = gpu.experts(x, choices, gate_up, down)[:20], ops.experts(x[:20], choices[:20], gate_up, down)
+    ours, wanted = (
+        gpu.experts(x, choices, [*gate_up.chunk(2, 1), down])[:20],
+        ops.experts(x[:20], choices[:20], gate_up, down),
+    )
     assert (ours - wanted).abs().max() <= TOLERANCE[dtype] * wanted.abs().max()
 
 
@@ -401,6 +404,15 @@ def test_the_products_dequantise_a_checkpoints_weights_as_they_load_them(
     for rows in (3, 20):
         logits = [stack.step(range(rows), [stack.new_state().begin(rows)]) for stack in (ours, twin)]
         torch.testing.assert_close(*logits, atol=0.04, rtol=0.02)
+
+
+@pytest.mark.parametrize("format", ["awq", "fp8"])
+def test_quantised_experts_run_on_the_kernels(load, checkpoint, format, tmp_path, monkeypatch):
+    narrow, wide = quantized.save(checkpoint("qwen3_moe", layers=1), tmp_path, format)
+    ours, twin = (load(*each, "float16")._engine.target.stack for each in (("triton", narrow), ("pytorch", wide)))
+    monkeypatch.setattr("parallelvlm.kernels.quantized.QuantizedWeight.dequantized", None)
+    logits = [stack.step(range(3), [stack.new_state().begin(3)]) for stack in (ours, twin)]
+    torch.testing.assert_close(*logits, atol=0.04, rtol=0.02)
 
 
 def test_autocast_cannot_change_the_type_that_the_cache_is_read_as(load, llava):

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import json
 import logging
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -108,6 +109,23 @@ def test_an_adapter_stays_apart_from_the_quantised_weights(saved, video, tmp_pat
     ours = load(folder, adapter=tmp_path)
     monkeypatch.setattr("parallelvlm.kernels.quantized.QuantizedWeight.dequantized", None)  # the kernels read them
     assert tokens(ours, video) == wanted != stock.answer(video, "Why?", **LENGTH)
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_an_adapter_on_the_shared_expert_of_a_quantised_model(saved, video, tmp_path, use_dora):
+    folder, stock = saved("qwen3_5_moe", "fp8")
+    config = adapters.lora(r".*(shared_expert|experts)\.(gate|down)_proj$", use_dora=use_dora)
+    adapters.adapted(stock.folder, config).model.save_pretrained(tmp_path)
+    assert tokens(load(folder, adapter=tmp_path), video) == tokens(load(stock.folder, adapter=tmp_path), video)
+
+
+def test_a_shared_expert_may_have_a_format_of_its_own(checkpoint, tmp_path, monkeypatch):
+    """Rounded to 4 bits, it needs more scratch memory for many rows than the others do."""
+    monkeypatch.setattr(quantized, "PROJECTION", re.compile("(?!.*shared)" + quantized.PROJECTION.pattern))
+    stack = load(quantized.save(checkpoint("qwen3_5_moe"), tmp_path, "awq")[0], weights="int4")._engine.target.stack
+    whole, state = stack.extend(torch.arange(1000) % 300, stack.new_state()), stack.new_state()
+    parts = [stack.extend(ids, state) for ids in (torch.arange(1000) % 300).split(50)]
+    torch.testing.assert_close(parts[-1], whole)
 
 
 def test_weights_rounds_an_8_bit_checkpoint_and_leaves_a_4_bit_one(saved, video):

@@ -9,7 +9,9 @@ import torch
 from parallelvlm import ParallelVLMError, VideoSpecDecoder
 from parallelvlm.cli import main
 from parallelvlm.errors import OptionError
+from parallelvlm.eval.model_pool import ModelPool
 from parallelvlm.kernels.cpu import CpuBackend, PackedMatrix
+from parallelvlm.options import WeightOptions
 from parallelvlm.runtime.quantized import QuantizedExperts, QuantizedLinear
 from parallelvlm.runtime.specs import Experts, GatedDelta
 
@@ -130,3 +132,12 @@ def test_gguf_is_refused_with_what_to_use(smol, tmp_path):
     for name in (tmp_path, tmp_path / "model-Q4_K_M.gguf", "someone/Model-GGUF", "someone/Model-GGUF:Q4_K_M"):
         with pytest.raises(ParallelVLMError, match=r'GGUF format.*weights="int4"'):
             VideoSpecDecoder.from_pretrained(name, local_files_only=True)
+
+
+def test_off_the_cpu_an_evaluation_does_not_share_stocks_unrounded_weights(smol, monkeypatch):
+    loaded = []
+    monkeypatch.setattr(VideoSpecDecoder, "from_pretrained", lambda checkpoint, *_, **__: loaded.append(checkpoint))
+    pool = ModelPool(str(smol), weights=WeightOptions(weights="int4"))
+    vars(pool).update(device=torch.device("cuda"), dtype=torch.bfloat16)
+    pool._base_decoder("exact")
+    assert [checkpoint.weights.weights for checkpoint in loaded] == ["int4"]

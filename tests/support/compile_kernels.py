@@ -32,7 +32,13 @@ SHAPES = {
     "wide": Shape(64, 8, 128, 8192, True),
     "qwen3.5-27b": Shape(24, 4, 256, 5120, **HYBRID, delta=DeltaLayout(4, 16, 128, 48, 128)),
     "qwen3.5-35b-a3b": Shape(
-        16, 2, 256, 2048, **HYBRID, delta=DeltaLayout(4, 16, 128, 32, 128), experts=ExpertsShape(256, 8, 512, True)
+        16,
+        2,
+        256,
+        2048,
+        **HYBRID,
+        delta=DeltaLayout(4, 16, 128, 32, 128),
+        experts=ExpertsShape(256, 8, 512, True, (("int4", 128),)),
     ),
 }
 capability, dtype, built = int(sys.argv[1]), getattr(torch, sys.argv[2]), {}

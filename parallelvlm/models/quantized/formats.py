@@ -101,8 +101,8 @@ def _read_blocks(lengths: Collection[int], parts: Parts) -> QuantizedWeight:
 
 def _awq(settings: Settings) -> Format:
     config = AwqConfig.from_dict(dict(settings))
-    if (config.bits, config.format, config.zero_point) != (4, "gemm", True):
-        raise LackingKernels("AWQ other than its usual kind, which is GEMM in 4 bits with zero points")
+    if (config.bits, config.format) != (4, "gemm"):
+        raise LackingKernels("AWQ other than its usual kind, which is GEMM in 4 bits")
     return Format(4, _read_awq)
 
 

@@ -82,6 +82,8 @@ class Replacement:
         modules, format = dict(model.named_modules()), self._matrices.format
         rounding = dict(_bits_to_round(self._family.decoder(model), self._bits)) if self._bits else {}
         owners = {stored: owner for name, stored in self._stored.items() if (owner := EXPERT.sub("", name)) in modules}
+        if strays := [name for name in self._matrices.quantized - owners.keys() if "mtp" not in name.split(".")]:
+            raise LackingKernels(f"{min(strays)}, which is no layer of this model")  # transformers might know it
         quantized = {owners[stored] for stored in self._matrices.quantized & owners.keys()}
         for name, module in modules.items():
             if name not in quantized and module not in rounding:
@@ -109,8 +111,7 @@ class Replacement:
             if isinstance(module, QuantizedLinear):
                 module.store(_quantized(self._read(name), module, name, bits))
                 continue
-            for part in ("gate_proj", "up_proj", "down_proj"):
-                holder = getattr(module, part)
+            for part, holder in zip(("gate_proj", "up_proj", "down_proj"), module.matrices, strict=True):
                 experts = [_quantized(each, holder, name, bits) for each in self._experts(name, part, holder.shape)]
                 holder.store(QuantizedWeight.stack(experts))
 

@@ -38,7 +38,7 @@ def _mlp_fits(spec: GatedMlp | Experts) -> bool:
         return spec.is_swiglu and all(map(is_plain_linear, spec.projections))
     parts = {part for part in spec.module.modules() if list(part.parameters(recurse=False))}
     is_quantized = isinstance(spec.routed, QuantizedExperts)
-    routed = [spec.routed.gate_proj, spec.routed.up_proj, spec.routed.down_proj] if is_quantized else [spec.routed]
+    routed = spec.routed.matrices if is_quantized else [spec.routed]
     return (
         spec.is_swiglu
         and parts == {spec.router, *routed, *spec.projections, *(spec.shared.projections if spec.shared else ())}
@@ -186,11 +186,11 @@ def build_layer(spec: LayerSpec, packer: Packer, at_edge: bool = False) -> Refer
         return ReferenceLayer(spec)
 
     def around_packed(module: Any) -> Any:
-        """An adapter runs as itself, but the quantised layer under it need not."""
+        """A LoRA runs as itself, but the quantised layer under it need not. A variant such as DoRA reads its weight."""
         if type(module) is QuantizedLinear:
             return PackedLinear(packer.pack_projection(module))
-        if type(base := getattr(module, "base_layer", None)) is QuantizedLinear:
-            module.base_layer = around_packed(base)  # only a model that we loaded has such layers
+        if getattr(module, "lora_variant", None) == {} and type(module.base_layer) is QuantizedLinear:
+            module.base_layer = around_packed(module.base_layer)  # only a model that we loaded has such layers
         return module
 
     is_quantized = any(isinstance(part, QuantizedLinear) for part in spec.module.modules())

@@ -15,7 +15,7 @@ from parallelvlm.kernels.quantized import Kind, QuantizedWeight, pack_nibbles
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.backends.triton_delta import PassTrace, delta_shape, long_chain
 from parallelvlm.runtime.backends.triton_mlp import ExpertKernels
-from parallelvlm.runtime.quantized import QuantizedLinear
+from parallelvlm.runtime.quantized import QuantizedLinear, expert_weights
 from parallelvlm.runtime.recurrence import Recurrence
 from parallelvlm.runtime.specs import Experts, GatedDelta
 from parallelvlm.runtime.stack import TextStack
@@ -32,6 +32,7 @@ class ExpertsShape(NamedTuple):
     chosen: int
     inner_width: int
     has_shared: bool
+    quantized: tuple[tuple[Kind, int], ...] = ()  # as in `Shape`
 
 
 class Shape(NamedTuple):
@@ -58,8 +59,9 @@ class Shape(NamedTuple):
             if isinstance(layer.mixer, GatedDelta):
                 delta = delta_shape(layer.mixer)
             if isinstance(mlp := layer.mlp, Experts) and ExpertKernels.fits(mlp, layer.mlp_norm.module.weight):
-                count, _, inner_width = mlp.routed.down_proj.shape
-                experts = ExpertsShape(count, mlp.chosen, inner_width, bool(mlp.shared))
+                count, inner_width, _ = (gates := expert_weights(mlp.routed)[0]).shape
+                forms = () if isinstance(gates, Tensor) else ((gates.kind, gates.group),)
+                experts = ExpertsShape(count, mlp.chosen, inner_width, bool(mlp.shared), forms)
         stored = (part.stored for part in stack.spec.module.modules() if isinstance(part, QuantizedLinear))
         spec, (cos, _) = mixer.spec, stack.rotation(torch.zeros(1, 1, dtype=torch.long))
         return cls(
@@ -237,7 +239,13 @@ def _experts(shape: ExpertsShape, width: int, random: Random, rows: int) -> Resu
     gate_up = random(count, 2 * shape.inner_width, width).mul_(width**-0.5)
     down = random(count, width, shape.inner_width).mul_(shape.inner_width**-0.5)
     outputs = ops.experts(x, choices, gate_up, down)
-    yield "experts", gpu.experts(x, choices, gate_up, down), outputs
+    yield "experts", gpu.experts(x, choices, [*gate_up.chunk(2, 1), down]), outputs
+    for kind, group in shape.quantized:
+        sizes = [(shape.inner_width, width)] * 2 + [(width, shape.inner_width)]
+        matrices = [[_random_levels(kind, group, random, *size) for _ in range(count)] for size in sizes]
+        gates, ups, downs = (torch.stack([each.dequantized(x.dtype) for each in own]) for own in matrices)
+        ours = gpu.experts(x, choices, list(map(QuantizedWeight.stack, matrices)))
+        yield f"experts in {kind}", ours, ops.experts(x, choices, torch.cat([gates, ups], 1), downs)
 
     shared = (random(rows, width), random(rows, shape.experts + 1)[:, -1:]) if shape.has_shared else None
     ours = gpu.mix_experts(outputs, choices, their_weights, x, shared)
