@@ -201,6 +201,8 @@ def run(arguments: argparse.Namespace) -> int:
             ledger = Ledger(arguments.out, dataset.samples, processes.process_index, speech)
             frames = frames_of_run(frames, ledger.record.begun, follows_rule, device.type)
             arguments.max_new_tokens = shared.token_limit(arguments, pool.checkpoint, ledger.record.begun)
+            arguments.selector = arguments.selector or ledger.record.begun.get("selector")  # the default may have moved
+            pool.draft_options = shared.given(arguments, DraftOptions)
             settings = _settings(arguments, pool, frames) | {"questions": questions_digest(dataset.samples)}
             ledger.resume(settings, _models(pool, methods), lambda: _plain_samples(arguments) if own else [])
         processes.wait_for_everyone()

@@ -16,7 +16,7 @@ SERVING_METHODS = ("transformers", "exact", "fast", "engine-exact", "engine-fast
 SEARCH_PARTS = ("indexing", "hits", "batch", "questions", "scale")
 GGUF_KINDS = ("F16", "Q8_0", "Q4_0", "Q4_1", "Q4_K_M")
 LIVE_PARTS = ("first-token", "throughput", "still", "repeats")
-PRUNING_METHODS = "self,quantized:even:1,quantized:even:0.1,quantized:uv:0.1,quantized:attention:0.1"
+PRUNING_METHODS = "self:uv:0.1,quantized:even:1,quantized:even:0.1,quantized:uv:0.1,quantized:attention:0.1"
 DEFAULT = "(default: %(default)s)"
 
 

@@ -313,7 +313,7 @@ class DraftOptions(Options):
 
     drafter: str = option(one_of(DRAFTERS), default="auto")
     keep_ratio: float = option(number(1, zero=True), "share of visual tokens that the drafter sees", default=0.1)
-    selector: str = option(one_of(SELECTORS), "how they are chosen", default="uv")
+    selector: str = option(one_of(SELECTORS), "how they are chosen", default="attention")
     draft_size: int | None = option(integer(1, MAX_DRAFT_SIZE), "tokens in a draft (default: from measured costs)")
     schedule: str = option(one_of(SCHEDULES), "whether drafting overlaps verifying", default="auto")
 

@@ -210,6 +210,6 @@ def test_a_folder_from_before_the_lossy_options_resumes(command, unbroken, tmp_p
     settings = json.loads((out / "ledger/settings.json").read_text())
     for name in ("precision", "skip_static", "video_pruning_rate"):
         del settings[name]
-    (out / "ledger/settings.json").write_text(json.dumps(settings))
+    (out / "ledger/settings.json").write_text(json.dumps(settings | {"selector": "uv"}))  # which was the default
     (out / "ledger/0.jsonl").write_text((out / "ledger/0.jsonl").read_text().replace('"lossy": [], ', ""))
     assert (main(command(out)), outcome(out)) == (0, outcome(unbroken))
