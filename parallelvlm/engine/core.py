@@ -92,6 +92,7 @@ class Engine:
         )
         self._prefill_seconds = CPU_PREFILL_SECONDS if target.stack.device.type == "cpu" else GPU_PREFILL_SECONDS
         self._driver = Driver()
+        self._prefill_needs = [need for need in (*target.stack.prefill_needs(), *self.needs()) if need.fixed >= 0]
         self._reserved_rows: tuple[list[int], int] = ([], 0)
         self._idle_seconds, self._last_step = 0.0, time.perf_counter()
 
@@ -189,8 +190,7 @@ class Engine:
         answers = sum(each.sampler.max_new_tokens for each in running)
         if (prompts, answers) != self._reserved_rows:
             self._reserved_rows = prompts, answers
-            needs = [need for need in (*stack.prefill_needs(), *self.needs()) if need.fixed >= 0] if prompts else []
-            prefills = sum(peak_bytes(needs, stack.device, rows) for rows in prompts)
+            prefills = sum(peak_bytes(self._prefill_needs, stack.device, rows) for rows in prompts)
             self.target.int4.reserve(self, prefills + answers * stack.row_bytes)
 
     def _decode(self, batch: Sequence[Request]) -> None:

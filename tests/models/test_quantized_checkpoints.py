@@ -82,7 +82,7 @@ def test_drafters_and_batches_change_no_token(saved, family, decoder, format, pr
     ours = load(folder, "block", tmp_path, precision=precision, draft_size=3)
     wanted = [ours.with_drafter("none").generate(video, question, **LENGTH).token_ids for question in ("Why?", "Who?")]
     for drafter in ("block", "self", "quantized"):
-        answers = ours.with_drafter(drafter).generate(video, ["Why?", "Who?"], **LENGTH)
+        answers = ours.with_drafter(drafter, keep_ratio=1).generate(video, ["Why?", "Who?"], **LENGTH)
         assert ([answer.token_ids for answer in answers], answers[0].stats.drafted_tokens > 0) == (wanted, True)
     assert answers[0].stats.accepted_tokens  # so the copy has the weights, in their order
     assert answers[0].stats.lossy == ("precision",) * (precision == "fast")

@@ -110,7 +110,7 @@ def test_the_4_bit_copy_counts_as_free_unless_it_was_asked_for(wide):
 
 def test_a_small_drafters_cache_is_counted_by_the_share_that_it_keeps(llava):
     plain = VideoSpecDecoder.from_pretrained(llava, "none", device="cpu")
-    small = plain.with_drafter("small", llava, keep_ratio=0.5)
+    small = plain.with_drafter("small", llava, keep_ratio=0.5, selector="even")
     text, rows = small._models["small"].stack, 100_000
     added = peak_bytes(needs_of(small), CPU, rows) - peak_bytes(needs_of(plain), CPU, rows)
     assert rows // 2 * text.row_bytes < added < peak_bytes(text.prefill_needs(), CPU, rows)

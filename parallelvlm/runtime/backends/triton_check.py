@@ -240,7 +240,7 @@ def _experts(shape: ExpertsShape, width: int, random: Random, rows: int) -> Resu
     down = random(count, width, shape.inner_width).mul_(shape.inner_width**-0.5)
     outputs = ops.experts(x, choices, gate_up, down)
     yield "experts", gpu.experts(x, choices, [*gate_up.chunk(2, 1), down]), outputs
-    for kind, group in shape.quantized:
+    for kind, group in shape.quantized if gpu.on_tensor_cores(x.device, x.dtype) else ():
         sizes = [(shape.inner_width, width)] * 2 + [(width, shape.inner_width)]
         matrices = [[_random_levels(kind, group, random, *size) for _ in range(count)] for size in sizes]
         gates, ups, downs = (torch.stack([each.dequantized(x.dtype) for each in own]) for own in matrices)
