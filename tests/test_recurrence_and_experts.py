@@ -71,7 +71,7 @@ def test_greedy_and_sampled_alone_batched_and_from_the_cache(stock, plain, wante
     model = {"small": stock.model, "block": tmp_path}.get(drafter)
     keep_ratio = 0.9 if drafter == "small" else 0.3  # `self` has the target's recurrent state, so it errs less
     size = 5 if drafter == "lookup" else 2
-    decoder = plain.with_drafter(drafter, model, keep_ratio=keep_ratio, draft_size=size)
+    decoder = plain.with_drafter(drafter, model, keep_ratio=keep_ratio, draft_size=size, selector="uv")
     monkeypatch.setattr(DraftPolicy, "is_ready", True)  # or one answer could end while the other's drafter prefills
     sizes, verify = [], core.verify
     monkeypatch.setattr(core, "verify", lambda stack, batch: sizes.append(len(batch)) or verify(stack, batch))
