@@ -228,12 +228,14 @@ def test_self_has_no_cache_or_prefill_of_its_own(decoder, video, monkeypatch):
         passes.append((segment.span.rows, max(each.data_ptr() for each in buffers), segment.span.slots))
         return layer(hidden, rows, index)
 
-    vars(layer).update(vars(stack.layers[0]), attention=stack.layers[0].attention, nbytes=0)
+    vars(layer).update(vars(stack.layers[0]), attention=stack.layers[0].attention, nbytes=0, step_bytes=0)
     monkeypatch.setattr(stack, "layers", [layer, *stack.layers[1:]])
     stats = drafting.generate(video, "Why?", **LONG).stats
     assert len({address for _, address, _ in passes}) == 1
     assert [rows for rows, _, _ in passes if rows > 8] == [stats.prompt_tokens]
-    assert len(passes[1][2]) == stats.prompt_tokens - stats.visual_tokens + stats.kept_visual_tokens + 1
+    layout = drafting._engine.target.layout(video, "Why?", None)
+    video_rows = layout.end - int(layout.placeholders[0])  # with the text between its frames, which is pruned too
+    assert len(passes[1][2]) == stats.prompt_tokens - video_rows + stats.kept_visual_tokens + 1
 
 
 def lookup(text, placeholders=()):
