@@ -15,7 +15,7 @@ from torch import Tensor
 
 from parallelvlm import Answer, Video
 from parallelvlm.drafting.itself import pruned_labels
-from parallelvlm.drafting.pruning import PruneScores, TokenScorer, prune
+from parallelvlm.drafting.pruning import PruneScores, prune
 from parallelvlm.engine.call import Call
 from parallelvlm.engine.call import run as run_calls
 from parallelvlm.engine.core import Engine
@@ -24,6 +24,7 @@ from parallelvlm.engine.request import Request
 from parallelvlm.errors import OptionError
 from parallelvlm.eval import machine
 from parallelvlm.eval.benchmarks import harness, steps
+from parallelvlm.eval.benchmarks.pruning import scored_prefill
 from parallelvlm.eval.model_pool import ModelPool
 from parallelvlm.eval.tables import table
 from parallelvlm.models import Vlm
@@ -56,14 +57,8 @@ def method_named(name: str) -> DraftOptions:
 def prefill(target: Vlm, video: Video) -> Prefilled:
     stack, layout, timer = target.stack, target.layout(video, QUESTION, None), Timer()
     prompt, state = run_to_end(target.encode(layout, timer)), stack.new_state(shift=layout.shift)
-    scorers = {selector: TokenScorer(stack, prompt, state, selector) for selector in SELECTORS}
-    scores: dict[str, PruneScores] = {}
-
-    def tap(layer: int, hidden: Tensor) -> None:
-        scores.update({selector: found for selector, scorer in scorers.items() if (found := scorer(layer, hidden))})
-
     state.mark(layout.end)
-    run_to_end(stack.prefill(prompt, state, tap))
+    scores, _ = scored_prefill(stack, prompt, state)
     snapshot = state.split(layout.end)
     tail = Tail(layout.ids[layout.end :].tolist(), state.snapshot())
     return Prefilled(BuiltPrefix(layout, snapshot, tail, layout.frames == TEXT), scores, timer.now())

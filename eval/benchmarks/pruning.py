@@ -17,7 +17,7 @@ from parallelvlm.eval.model_pool import ModelPool
 from parallelvlm.models import Vlm
 from parallelvlm.options import QUESTION, SELECTORS
 from parallelvlm.runtime.prompt import Prompt
-from parallelvlm.runtime.stack import run_to_end
+from parallelvlm.runtime.stack import TextStack, run_to_end
 from parallelvlm.runtime.state import SequenceState
 from parallelvlm.system.timer import Timer
 
@@ -30,17 +30,24 @@ def state_for(model: Vlm, prompt: Prompt) -> SequenceState:
     return model.stack.new_state(shift=int(prompt.positions.max()) + 1 - len(prompt.ids))
 
 
-def scores_and_answer(target: Vlm, prompt: Prompt, tokens: int) -> tuple[dict[str, PruneScores], list[int]]:
-    """Returns each selector's scores for the visual tokens, and the target's greedy answer."""
-    stack = target.stack
-    state = state_for(target, prompt)
+def scored_prefill(stack: TextStack, prompt: Prompt, state: SequenceState) -> tuple[dict[str, PruneScores], Tensor]:
+    """Returns each selector's scores for the visual tokens, and the logits after the prompt."""
     scorers = {selector: TokenScorer(stack, prompt, state, selector) for selector in SELECTORS}
-    scores = {}
+    scores: dict[str, PruneScores] = {}
 
     def tap(layer: int, hidden: Tensor) -> None:
         scores.update({selector: found for selector, scorer in scorers.items() if (found := scorer(layer, hidden))})
 
-    answer = [int(run_to_end(stack.prefill(prompt, state, tap)).argmax())]
+    logits = run_to_end(stack.prefill(prompt, state, tap))
+    return scores, logits
+
+
+def scores_and_answer(target: Vlm, prompt: Prompt, tokens: int) -> tuple[dict[str, PruneScores], list[int]]:
+    """Returns those scores, and the target's greedy answer."""
+    stack = target.stack
+    state = state_for(target, prompt)
+    scores, logits = scored_prefill(stack, prompt, state)
+    answer = [int(logits.argmax())]
     while len(answer) < tokens and answer[-1] != target.tokenizer.eos_token_id:
         answer.append(int(stack.extend(answer[-1:], state).argmax()))
     return scores, answer

@@ -166,11 +166,9 @@ class DraftPolicy:
             [] if self._options.draft_size or schedule == "overlapped" else record.tree_plans(largest, budget.passes)
         )
         best = max([record.plan(self._sizes(largest), schedule, budget.passes), *trees])
-        return (
-            max(trees)._replace(rate=best.rate)
-            if trees and record.costs.ends_its_tree and not best.overlapped
-            else best
-        )
+        if trees and record.costs.ends_its_tree and not best.overlapped:
+            return max(trees)._replace(rate=best.rate)
+        return best
 
     def _sizes(self, largest: int) -> range:
         fixed = self._options.draft_size
