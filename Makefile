@@ -4,7 +4,7 @@ MARKERS ?= not slow
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard kernels/cpu/*.[ch] kernels/cpu/int8/*.[ch])
 
-.PHONY: ask demo serve test lint lmms-eval dflash speculators quantizers
+.PHONY: ask demo serve test lint lmms-eval dflash speculators quantizers trl
 
 # make ask ARGS='clip.mp4 "What happens?"'
 ask: $(VENV)/.installed
@@ -42,6 +42,10 @@ speculators: | $(BIN)/python
 # And the reading of AWQ and GPTQ checkpoints with these.
 quantizers: | $(BIN)/python
 	$(BIN)/python -m pip install --no-deps --no-build-isolation --upgrade --target $(VENV)/quantizers autoawq==0.2.9 auto-gptq==0.7.1
+
+# It carries copies of Qwen's published chat templates, with which tool calls are tested.
+trl: | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --upgrade --target $(VENV)/trl trl==1.21.0
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

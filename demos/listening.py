@@ -7,8 +7,9 @@ from parallelvlm.demos.job import Job
 from parallelvlm.demos.settings import OFF, Settings
 from parallelvlm.errors import OptionError
 from parallelvlm.options.speech import SpeechOptions
-from parallelvlm.speech import Transcriber, Transcript
-from parallelvlm.speech.transcriber import checked_language
+from parallelvlm.speech import Transcript
+from parallelvlm.speech.transcriber import Transcriber
+from parallelvlm.speech.written import checked_language
 from parallelvlm.video.cancelling import cancelled_by
 
 MAX_SUBTITLE_MB = 4  # a film's subtitles take about a twentieth of that

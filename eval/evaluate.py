@@ -14,11 +14,11 @@ from parallelvlm.eval.methods import TimedAnswer, stock_inputs
 from parallelvlm.eval.model_pool import ModelPool
 from parallelvlm.eval.sets.sample import Sample
 from parallelvlm.models.template import Template, first_turn
-from parallelvlm.options import FrameOptions, RedundancyOptions
+from parallelvlm.options import FrameOptions, PromptOptions, RedundancyOptions
 from parallelvlm.options.speech import SpeechOptions
 from parallelvlm.prompts.frame_choice import FrameChooser, PromptMedia
 from parallelvlm.prompts.narration import Narration
-from parallelvlm.speech import Transcriber
+from parallelvlm.speech.transcriber import Transcriber
 from parallelvlm.video.source import Source
 
 WARM_UP_TOKENS = 4
@@ -73,7 +73,9 @@ class Evaluator:
     ) -> None:
         """`variables` are for the chat template."""
         self._pool, self._frames, self._redundancy, self._warm = pool, frames, redundancy, False
-        template = Template(pool.checkpoint.processor, pool.checkpoint.family).given(variables)
+        template = Template(pool.checkpoint.processor, pool.checkpoint.family).given(
+            PromptOptions(chat_template_kwargs=variables)
+        )
         self._chooser, self._variables = FrameChooser(template, pool.device.type), variables
         self._speech, self._transcriber = (
             speech.with_named_model(),

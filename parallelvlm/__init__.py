@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from parallelvlm.answer import Answer, Cue, Logprob, Progress, Stats
+from parallelvlm.answer import Answer, Cue, Logprob, Progress, Stats, ToolCall
 from parallelvlm.errors import Cancelled, ParallelVLMError, VideoError
 from parallelvlm.index.hits import Hit
 from parallelvlm.live.events import Event
@@ -32,6 +32,7 @@ __all__ = [
     "Progress",
     "Stats",
     "Stream",
+    "ToolCall",
     "Video",
     "VideoError",
     "VideoIndex",

@@ -1,5 +1,7 @@
 """What comes back: the answer, its figures, and reports on the way."""
 
+import json
+import secrets
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
@@ -74,6 +76,18 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}", compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """In OpenAI's form, which has the arguments as a string."""
+        function = {"name": self.name, "arguments": json.dumps(self.arguments, ensure_ascii=False)}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+@dataclass(frozen=True)
 class Answer:
     text: str
     token_ids: list[int]  # the new tokens, any reasoning and EOS included
@@ -89,9 +103,16 @@ class Answer:
     frame_times: list[float] = field(default_factory=list, repr=False)  # in seconds, of the prompt's first video
     reasoning: str | None = field(default=None, repr=False)  # what a thinking model wrote before `text`
     transcript: list[Cue] = field(default_factory=list, repr=False)  # what the model was given of the first video's
+    tool_calls: list[ToolCall] = field(default_factory=list)  # with `tools`; `text` has none of their notation
 
     def __str__(self) -> str:
         return self.text
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """This answer as the assistant's message, to add to `messages`."""
+        optional = {"reasoning_content": self.reasoning, "tool_calls": [call.to_dict() for call in self.tool_calls]}
+        return {"role": "assistant", "content": self.text} | {name: own for name, own in optional.items() if own}
 
 
 class Progress(NamedTuple):

@@ -48,13 +48,14 @@ from parallelvlm.options import (
 from parallelvlm.options.declaring import check_keywords
 from parallelvlm.options.live import WatchKeywords, WatchOptions
 from parallelvlm.options.speech import SpeechOptions
+from parallelvlm.options.tools import ToolOptions
 from parallelvlm.prompts.frame_choice import FrameChooser, even_frames
 from parallelvlm.prompts.history import History, read_history
 from parallelvlm.prompts.messages import Conversation, with_defaults
 from parallelvlm.prompts.scoring import FrameIndex, Scorers
 from parallelvlm.prompts.selection import Selector
 from parallelvlm.prompts.session import VideoSession
-from parallelvlm.speech import Transcriber
+from parallelvlm.speech.transcriber import Transcriber
 from parallelvlm.stream import Stream
 from parallelvlm.system.timer import Timer
 from parallelvlm.video import Video
@@ -189,6 +190,11 @@ class VideoSpecDecoder:
         return self._engine.target.family.name
 
     @property
+    def context_length(self) -> int:
+        """How many tokens a prompt and its answer can have together."""
+        return self._engine.target.family.context
+
+    @property
     def weight_bytes(self) -> int:
         """How much of the weights a decode step reads, which is what bounds its speed."""
         return self._engine.target.stack.step_bytes
@@ -272,12 +278,15 @@ class VideoSpecDecoder:
         check_on_progress(on_progress := arguments.get("on_progress"))
         generation = [GenerationOptions.among({**arguments, **variant}) for variant in variants]
         video, question, system = arguments.get("video"), arguments.get("question"), prompting.system
-        timer = Timer()
+        tools, timer = ToolOptions.among(arguments), Timer()
         if arguments.get("messages") is not None:
             if not (video is None and question is None and system is None):
                 raise OptionError("give either messages, or a video, a question and a system prompt")
             conversation = Conversation.of(arguments["messages"], frames, speech)
             prompts = [conversation.messages]
+            if conversation.is_continued and (tools.is_required or any(each.is_constrained for each in generation)):
+                problem = "json_schema, choices and a required tool call hold for a whole answer"
+                raise OptionError(f"{problem}, so the last message cannot be the assistant's")
         else:
             if question is None and (video is None or isinstance(video, list)):
                 raise OptionError("give a video and a question, or messages=[...]")
@@ -286,7 +295,7 @@ class VideoSpecDecoder:
                 check_text("question", each)
             conversation = Conversation.about(video, frames, speech)
             prompts = [first_turn(each, system) for each in questions]
-        conversation = replace(conversation, selector=selector)
+        conversation = replace(conversation, selector=selector, tools=tools)
         longest = max(prompts, key=lambda prompt: len(str(prompt)), default=first_turn("?", system))
         with timer.span("target", "read"):
             hear = partial(transcriber_of(self).transcript, on_progress=on_progress, salt=prompting.cache_salt)
@@ -406,7 +415,8 @@ def _open_index(device: torch.device, hub: HubOptions, folder: str) -> FrameInde
 
 def chooser_of(decoder: VideoSpecDecoder, prompt: Sequence[Message] = (), **options: Any) -> FrameChooser:
     """For the server and the demo, which have to know the frames before they ask. `options` are `stream`'s."""
-    return FrameChooser(decoder._engine.target.template, decoder.device.type, decoder._selector(options).asked(prompt))
+    template = decoder._engine.target.template.given(PromptOptions.among(options))
+    return FrameChooser(template, decoder.device.type, decoder._selector(options).asked(prompt))
 
 
 def transcriber_of(decoder: VideoSpecDecoder) -> Transcriber:

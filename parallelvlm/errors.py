@@ -27,6 +27,10 @@ class OptionError(ParallelVLMError, ValueError):
     """An argument is unknown, of the wrong type or out of range."""
 
 
+class PromptTooLong(OptionError):
+    """A prompt does not fit the model's context."""
+
+
 class VideoError(ParallelVLMError):
     """A video cannot be read."""
 

@@ -2,14 +2,15 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from itertools import chain
 from typing import NamedTuple
 
-from parallelvlm.answer import Answer, Logprob
+from parallelvlm.answer import Answer, Logprob, ToolCall
 from parallelvlm.engine.call import Call
+from parallelvlm.engine.detokenizer import AnswerText
 from parallelvlm.errors import ParallelVLMError
 
 
@@ -110,6 +111,16 @@ class Stream(Iterator[str], AsyncIterator[str]):
         """Of those tokens, if they were asked for."""
         return list(self._call.logprobs)
 
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """Those that have been read whole so far."""
+        return list(self._call.written.calls)
+
+    @property
+    def written(self) -> AnswerText:
+        """For the server, which has to know what each token is a part of."""
+        return self._call.written
+
     def __enter__(self) -> "Stream":
         return self
 
@@ -152,6 +163,7 @@ class Update(NamedTuple):
     has_ended: bool = False  # it then has its `answer`, or this has its error
     error: Exception | None = None
     reasoning: str = ""  # what is new of it, which comes before any text
+    tool_calls: Sequence[ToolCall] = ()  # the new ones
 
 
 class StreamGroup:
@@ -178,7 +190,8 @@ class StreamGroup:
         engine = next(iter(calls.values())).engine
         engine.wait(lambda: until() or any(call.has_news(streaming=True) for call in calls.values()))
         for stream, call in calls.items():
-            text, error, known = "", None, len(stream.reasoning or "")
+            text, error = "", None
+            known_reasoning, known_calls = len(stream.reasoning or ""), len(stream.tool_calls)
             try:
                 while call.request and call.has_news(streaming=True):
                     text += call.take()
@@ -186,8 +199,9 @@ class StreamGroup:
                 error = raised
             if has_ended := bool(error or not call.request):
                 self.remove(stream)
-            if (reasoning := (stream.reasoning or "")[known:]) or text or has_ended:
-                yield Update(stream, text, has_ended, error, reasoning)
+            reasoning, tool_calls = (stream.reasoning or "")[known_reasoning:], stream.tool_calls[known_calls:]
+            if reasoning or text or tool_calls or has_ended:
+                yield Update(stream, text, has_ended, error, reasoning, tool_calls)
 
     def __enter__(self) -> "StreamGroup":
         return self

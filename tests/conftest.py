@@ -78,6 +78,14 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def caller(tmp_path_factory):
+    """caller(template) is the folder of a tiny Qwen that can call tools."""
+    from support.tools import save_caller
+
+    return functools.cache(lambda template="own": save_caller(tmp_path_factory.mktemp(template), template))
+
+
+@pytest.fixture(scope="session")
 def family(request):
     return request.param
 

@@ -32,19 +32,21 @@ from parallelvlm.options import (
 )
 from parallelvlm.options.declaring import declarations
 from parallelvlm.options.speech import SpeechOptions
+from parallelvlm.options.tools import ToolOptions
 from parallelvlm.prompts.session import VideoSession
+from parallelvlm.server.chat_request import ChatRequest
 from parallelvlm.server.errors import ApiError
-from parallelvlm.server.protocol import ChatRequest
 
 CONVERSATION = (FrameOptions, ScoringOptions, SpeechOptions, RedundancyOptions, PromptOptions)
 ASKING = (*CONVERSATION, GenerationOptions)
+GENERATING = (*ASKING, ToolOptions)
 LOADING = (HubOptions, WeightOptions, DraftOptions)
 CALLS = {
     VideoSpecDecoder.__init__: (DraftOptions, MemoryOptions),
     VideoSpecDecoder.from_pretrained: (*LOADING, MemoryOptions),
-    VideoSpecDecoder.generate: ASKING,
-    VideoSpecDecoder.generate_batch: ASKING,
-    VideoSpecDecoder.stream: ASKING,
+    VideoSpecDecoder.generate: GENERATING,
+    VideoSpecDecoder.generate_batch: GENERATING,
+    VideoSpecDecoder.stream: GENERATING,
     VideoSpecDecoder.chat: CONVERSATION,
     VideoSpecDecoder.locate: (FrameOptions, PromptOptions, ShapeOptions),
     VideoSpecDecoder.generate_from_inputs: (GenerationOptions,),
@@ -68,7 +70,7 @@ def example(kind, name):
         return "text", None
     own = argparse.ArgumentParser(exit_on_error=False)
     add_flags(own, kind, only=[name])
-    texts = declared.kind.flag.get("choices") or ("3", "0.5", "300", '{"type": "object"}')
+    texts = declared.kind.flag.get("choices") or ("3", "0.5", "300", '{"type": "object"}', '{"3": 1}', '{"fps": 1}')
     for words in ([flag(name)], *([flag(name), text] for text in texts)):
         with suppress(argparse.ArgumentError, ParallelVLMError):
             if (value := getattr(chosen(own.parse_args(words), kind), name)) != declared.default:
@@ -108,7 +110,7 @@ def test_each_keyword_reaches_the_code_that_uses_it(library, clip, method, monke
             }
             raise Arrived(conversation.selector.scoring if kind is ScoringOptions else handed_on[kind])
 
-        def sampler(self, ids, options):
+        def sampler(self, ids, options, calling):
             raise Arrived(options)
 
         return (Engine, "sampler", sampler) if kind is GenerationOptions else (VideoSession, "__init__", session)
@@ -173,7 +175,7 @@ def test_the_server_takes_an_option_by_its_name_only_if_it_is_served():
     for kind, name, value, _ in examples(PromptOptions, GenerationOptions):
         if declarations(kind)[name].served:
             request = parse(**{name: value})
-            assert (request.prompt_options | request.generation(0, 16))[name] == value
+            assert (request.served(PromptOptions) | request.generation(0, 16))[name] == value
     with pytest.raises(ApiError, match="num_frames must be a whole number from 1") as refused:
         frames(num_frames=0)
     assert refused.value.param == "media_io_kwargs.video.num_frames"

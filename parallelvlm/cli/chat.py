@@ -4,21 +4,22 @@ import argparse
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
+from parallelvlm.answer import Answer
 from parallelvlm.console import arguments as shared
+from parallelvlm.console.local import prepare
 from parallelvlm.console.terminal import Bars, is_first_rank, note, show
 from parallelvlm.errors import OptionError, ParallelVLMError
-
-if TYPE_CHECKING:
-    from parallelvlm import Chat
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_video(parser, stdin=False)
     parser.add_argument("--json", action="store_true", help="print each answer as one line of JSON")
+    shared.add_server_options(parser)
     shared.add_asking_options(parser, transcript="auto")
     shared.add_model_options(parser)
     shared.add_spread_options(parser)
@@ -42,26 +43,29 @@ def _questions() -> Iterator[str]:
 
 
 @contextmanager
-def _preparing(chat: "Chat") -> Iterator[None]:
+def _preparing(prepare_chat: Callable[..., object], is_joined: bool) -> Iterator[None]:
     """Encodes the video while the first question is being typed."""
 
-    def prepare() -> None:
+    def work() -> None:
         with suppress(Exception):  # the question will meet the same error, and report it
-            chat.prepare(stop=stop)
+            prepare_chat(stop=stop)
 
     stop = threading.Event()
-    (thread := threading.Thread(target=prepare, name="parallelvlm-prepare", daemon=True)).start()
+    (thread := threading.Thread(target=work, name="parallelvlm-prepare", daemon=True)).start()
     try:
         yield
     finally:
         stop.set()
-        thread.join()
+        if is_joined:
+            thread.join()
 
 
-def _answer(chat: "Chat", question: str, generation: dict[str, Any], arguments: argparse.Namespace) -> None:
+def _answer(
+    stream: Callable[..., Any], question: str, basis: Callable[[Answer], str], arguments: argparse.Namespace
+) -> None:
     try:
         with closing(Bars()) as bars:
-            show(chat.stream(question, on_progress=bars, **generation), arguments)
+            show(stream(question, on_progress=bars), arguments, basis)
     except (KeyboardInterrupt, ParallelVLMError) as error:
         if not sys.stdin.isatty():
             raise
@@ -72,12 +76,27 @@ def _answer(chat: "Chat", question: str, generation: dict[str, Any], arguments: 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.video == "-":
         raise OptionError("chat reads its questions from stdin, so the video must be a file")
-    decoder, about, generation = shared.prepare(arguments, "?")
+    questions = filter(None, map(str.strip, _questions())) if is_first_rank(arguments) else iter(())
+    (_through_server if arguments.server else _here)(questions, arguments)
+    return 0
+
+
+def _through_server(questions: Iterator[str], arguments: argparse.Namespace) -> None:
+    from parallelvlm.console.remote import Remote
+
+    remote = Remote(arguments, is_chat=True)
+    with _preparing(remote.prepare, is_joined=False) if sys.stdin.isatty() else nullcontext():
+        for question in questions:
+            _answer(remote.stream, question, remote.basis, arguments)
+
+
+def _here(questions: Iterator[str], arguments: argparse.Namespace) -> None:
+    local = prepare(arguments, "?")
     from parallelvlm.runtime.placement import Ranks
 
-    chat, ranks = decoder.chat(**about), Ranks(int(os.environ["WORLD_SIZE"]) if arguments.tensor_parallel else 1)
-    questions = filter(None, map(str.strip, _questions())) if is_first_rank(arguments) else iter(())
-    with nullcontext() if ranks.count > 1 else _preparing(chat):  # several processes must do all in the same order
+    chat = local.decoder.chat(**local.about)
+    ranks = Ranks(int(os.environ["WORLD_SIZE"]) if arguments.tensor_parallel else 1)
+    # Several processes must do all in the same order.
+    with nullcontext() if ranks.count > 1 else _preparing(chat.prepare, is_joined=True):
         while question := ranks.agree(next(questions, "")):
-            _answer(chat, question, generation, arguments)
-    return 0
+            _answer(partial(chat.stream, **local.generation), question, local.basis, arguments)

@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
     quiet_loading()
     from parallelvlm.console.processes import start_processes
     from parallelvlm.index.video_index import VideoIndex
-    from parallelvlm.speech.transcriber import checked_language
+    from parallelvlm.speech.written import checked_language
 
     checked_language(SpeechOptions(**speech))
     processes, device = start_processes(arguments.device)

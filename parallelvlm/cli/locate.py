@@ -6,6 +6,7 @@ import warnings
 from contextlib import closing
 
 from parallelvlm.console import arguments as shared
+from parallelvlm.console.local import prepare
 from parallelvlm.console.terminal import Bars, location_figures, note
 from parallelvlm.errors import OptionError
 from parallelvlm.locating.shapes import ShapeOptions
@@ -52,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise OptionError("--points needs --shape path")
     if "guard" in shape and not arguments.one_pass:
         raise OptionError("--guard needs --one-pass")
-    decoder, about, _ = shared.prepare(arguments, arguments.query, locating=True)
+    decoder, about, _ = prepare(arguments, arguments.query, locating=True)
     _warn_if_untrained(decoder.family, ShapeOptions(**shape))
     with closing(Bars()) as bars:
         location = decoder.locate(query=arguments.query, on_progress=bars, **shape, **about)

@@ -1,14 +1,14 @@
-"""Serve OpenAI's chat completions API."""
+"""Serve OpenAI's chat completions and responses APIs."""
 
 import argparse
 import os
 import signal
 import socket
-import warnings
 from dataclasses import replace
 from importlib.util import find_spec
 from ipaddress import ip_address
 from pathlib import Path
+from typing import Any
 
 from parallelvlm.console import arguments as shared
 from parallelvlm.console.terminal import note, quiet_loading
@@ -34,9 +34,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="0.0.0.0 lets other machines connect (default: %(default)s)")
     add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
     add("--served-model-name", metavar="NAME", help="what clients call the model (default: --model)")
-    add("--api-key", metavar="KEY", help="PARALLELVLM_API_KEY does the same, and stays out of the process list")
+    several: Any = {"nargs": "+", "action": "extend"}
+    add(
+        "--api-key",
+        **several,
+        metavar="KEY",
+        help="PARALLELVLM_API_KEY does the same, and stays out of the process list",
+    )
+    add("--allowed-origins", **several, metavar="ORIGIN", help="web pages from these may call the server")
     add("--allowed-local-media-path", type=Path, metavar="DIR", help="file:// URLs may name the files below it")
-    add("--allowed-media-domains", nargs="+", action="extend", metavar="HOST", help="http(s) URLs may name these")
+    add("--allowed-media-domains", **several, metavar="HOST", help="http(s) URLs may name these")
     shared.add_flags(parser.add_argument_group("limits"), ServerOptions)
     shared.add_frame_options(parser, stretch=False)
     shared.add_speech_options(parser)
@@ -51,12 +58,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_draft_options(parser)
 
 
+def _keys_in_environment() -> list[str]:
+    """A variable that is set and empty is an empty key, which is refused. It must not leave the server open."""
+    given = os.environ.get("PARALLELVLM_API_KEY")
+    return [] if given is None else given.split() or [given]
+
+
 def _options(arguments: argparse.Namespace) -> ServerOptions:
     return ServerOptions(
         arguments.served_model_name or arguments.model,
-        os.environ.get("PARALLELVLM_API_KEY") if arguments.api_key is None else arguments.api_key,
+        tuple(arguments.api_key or _keys_in_environment()),
         arguments.allowed_local_media_path and arguments.allowed_local_media_path.expanduser(),
         tuple(arguments.allowed_media_domains or ()),
+        tuple(arguments.allowed_origins or ()),
         frames=shared.chosen(arguments, FrameOptions),
         speech=shared.chosen(arguments, SpeechOptions),
         scoring=shared.chosen(arguments, ScoringOptions),
@@ -94,10 +108,8 @@ def run(arguments: argparse.Namespace) -> int:
         host, port = bound.getsockname()[:2]
         options = replace(options, loopback_name=arguments.host if ip_address(host).is_loopback else None)
         app = create_app(shared.load_decoder(arguments, checkpoint), options)
-        for usual in ("the model's context leaves room", ".*no effect without do_sample"):  # the reply shows these
-            warnings.filterwarnings("ignore", usual)
         bound.listen()
-        if not (options.api_key or options.loopback_name):
+        if not (options.api_keys or options.loopback_name):
             note("warning: anyone who can reach this machine can use the server; --api-key prevents that")
         note(f"serving {options.served_model_name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
         signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has shut down cleanly

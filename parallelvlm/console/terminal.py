@@ -15,6 +15,7 @@ from parallelvlm.locating.shapes import Location
 
 if TYPE_CHECKING:
     from parallelvlm import Stream
+    from parallelvlm.console.remote import RemoteStream
     from parallelvlm.speech import Transcript
 
 STAGES = {
@@ -119,6 +120,11 @@ def heard(answer: Answer, transcript: "Transcript | None") -> str:
     return f"heard {part}{total:,} line{'s' * (total != 1)} ({transcript.origin})"
 
 
+def basis(answer: Answer, select: str | None, transcript: "Transcript | None") -> str:
+    """What an answer was made from."""
+    return f"{seen(answer, select)} | {heard(answer, transcript)}"
+
+
 def lossy(stats: Stats) -> list[str]:
     return [f"lossy: {', '.join(stats.lossy)}"] if stats.lossy else []
 
@@ -136,14 +142,14 @@ def optional_fields(answer: Answer) -> dict[str, Any]:
     return {name: value for name, value in parts.items() if value is not None}
 
 
-def _show_reasoning(stream: "Stream") -> None:
+def _show_reasoning(stream: "Stream | RemoteStream") -> None:
     for piece in stream.reasoning_pieces():
         print(DIM.format(piece) if sys.stderr.isatty() else piece, end="", file=sys.stderr, flush=True)
     if stream.reasoning:
         print("\n", file=sys.stderr, flush=True)
 
 
-def show(stream: "Stream", arguments: argparse.Namespace) -> None:
+def show(stream: "Stream | RemoteStream", arguments: argparse.Namespace, basis_of: Callable[[Answer], str]) -> None:
     begun, as_json = False, arguments.json
     with stream:
         if not as_json:
@@ -164,9 +170,10 @@ def show(stream: "Stream", arguments: argparse.Namespace) -> None:
         note(" | ".join(f"{choice} {probability:.1%}" for choice, probability in likeliest))
     if answer.reasoning and not answer.text and answer.finish_reason == "length":
         note("hint: the model was still thinking; raise --max-new-tokens")
-    if arguments.precision == "exact" and would_gain_from_fast(answer.stats):
-        note("hint: --precision fast gives the first token sooner, in 8 bits and so not exactly")
-    note(" | ".join([figures(answer), seen(answer, arguments.select), heard(answer, arguments.heard)]))
+    if arguments.precision == "exact" and "precision" not in answer.stats.lossy and would_gain_from_fast(answer.stats):
+        whose = "the server's " if arguments.server else ""
+        note(f"hint: {whose}--precision fast gives the first token sooner, in 8 bits and so not exactly")
+    note(f"{figures(answer)} | {basis_of(answer)}")
 
 
 def location_figures(location: Location) -> str:

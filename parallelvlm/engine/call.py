@@ -41,7 +41,8 @@ class Call:
         self.answer: Answer | None = None
         self.frame_times: Sequence[float] | None = None  # for the answer, if they are not those that the model is told
         lead = request.sampler.constraint.lead if request.sampler.constraint else ""
-        self.written = AnswerText(engine.target.tokenizer, engine.target.template.thinking_after(request.ids), lead)
+        thinking = engine.target.template.thinking_after(request.ids)
+        self.written = AnswerText(engine.target.tokenizer, thinking, lead, request.calling)
         self._is_started = self._has_failed = False
         self.tokens, self.logprobs, self._verdicts = list[int](), list[Logprob](), list[Verdict]()  # taken so far
 
@@ -171,6 +172,7 @@ class Call:
             frame_times=list(self.frame_times or request.layout.frame_times),
             reasoning=self.written.reasoning,
             transcript=list(self._transcript),
+            tool_calls=self.written.calls,
         )
 
 

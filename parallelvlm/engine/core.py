@@ -16,7 +16,7 @@ from parallelvlm.drafting import DeviceDraft, Draft
 from parallelvlm.drafting.registry import DrafterRegistry
 from parallelvlm.engine.accept import Verdict, accept
 from parallelvlm.engine.batch import Pass, Verified, conclude, prefill_together, propose, verify
-from parallelvlm.engine.constraints import AfterThinking, Choices, Constraint
+from parallelvlm.engine.constraints.choosing import constraint_for
 from parallelvlm.engine.device_sampling import device_sampler
 from parallelvlm.engine.driver import Driver
 from parallelvlm.engine.prefill import Prefiller, tail_of
@@ -27,8 +27,7 @@ from parallelvlm.engine.scheduler import Scheduler
 from parallelvlm.errors import ParallelVLMError
 from parallelvlm.kernels.plan import MAX_ROWS
 from parallelvlm.models import Vlm
-from parallelvlm.models.generation_config import eos_ids
-from parallelvlm.models.thinking import SEPARATOR
+from parallelvlm.models.tool_calls import Calling
 from parallelvlm.options import (
     ANSWER_TOKENS,
     MAX_DRAFT_SIZE,
@@ -112,7 +111,7 @@ class Engine:
         shape_head = SHAPE_HEAD_COPIES * len(self._visual_taps)
         return [self.target.stack.states_need(deepstack + frame_cache + shape_head), *self.drafters.needs()]
 
-    def sampler(self, ids: list[int], options: GenerationOptions) -> Sampler:
+    def sampler(self, ids: list[int], options: GenerationOptions, calling: Calling | None = None) -> Sampler:
         """Checks a request's options. An answer ends where the model's context does."""
         target = self.target
         target.hooks.check_unchanged()
@@ -128,26 +127,8 @@ class Engine:
             options = replace(options, max_new_tokens=room, min_new_tokens=at_least)
         if options.seed is None:
             options = replace(options, seed=target.ranks.agree(secrets.randbits(32)))
-        config = target.generation_config
-        return Sampler(config, options, ids, target.tokenizer, target.stack.vocabulary, self._constraint(ids, options))
-
-    def _constraint(self, ids: list[int], options: GenerationOptions) -> Constraint | None:
-        target = self.target
-        if options.json_schema is None and options.choices is None:
-            return None
-        if not (eos := eos_ids(target.generation_config)):
-            raise ParallelVLMError("json_schema and choices need an eos_token_id in the model's generation_config")
-        template, vocabulary = target.template, target.stack.vocabulary
-        constraint: Constraint
-        if options.choices is not None:
-            constraint = Choices(options.choices, template, eos, vocabulary)
-        else:
-            from parallelvlm.engine.constraints.schema import JsonSchema  # llguidance is needed only now
-
-            constraint = JsonSchema(options.json_schema, target, eos)
-        if template.thinks_after(ids) and (thinking := template.thinking_after(ids)):
-            return AfterThinking(constraint, thinking, template.text_ids(SEPARATOR), eos, vocabulary)
-        return constraint
+        constraint = constraint_for(target, ids, options, calling)
+        return Sampler(target.generation_config, options, ids, target.tokenizer, target.stack.vocabulary, constraint)
 
     def submit(self, request: Request) -> None:
         request.prefix = self.prefixes.acquire(request.prefix_key, request)

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from parallelvlm.answer import ToolCall
 from parallelvlm.models.thinking import Thinking
+from parallelvlm.models.tool_calls import Calling
 
 
 class Detokenizer:
@@ -30,23 +32,61 @@ class Detokenizer:
 
 
 class AnswerText:
-    """Keeps the reasoning apart from the text. Neither has the whitespace that stands next to a tag."""
+    """Keeps the reasoning and the calls to tools apart from the text. None has the whitespace next to a tag."""
 
-    def __init__(self, tokenizer: Any, thinking: Thinking | None, lead: str = "") -> None:
-        self._thinking = thinking
+    def __init__(
+        self, tokenizer: Any, thinking: Thinking | None, lead: str = "", calling: Calling | None = None
+    ) -> None:
+        self._tokenizer, self._thinking, self._calling = tokenizer, thinking, calling
         self._of_reasoning, self._of_text = Detokenizer(tokenizer), Detokenizer(tokenizer, lead)
-        self.reasoning: str | None = None  # both only ever grow at their ends
+        self.reasoning: str | None = None  # these four only ever grow at their ends
         self.text = ""
+        self.calls: list[ToolCall] = []
+        self.text_places: list[int] = []  # where in the answer the text's tokens are
+        self.skipped = len(lead)  # how many characters those tokens spell before the text
+        self.reasoning_tokens = 0
+        self._text_ids: list[int] = []
+        self._sorted = 0  # how many tokens are known to be reasoning, text or a call
+        self._held = ""  # whitespace, which is dropped if only calls follow it
 
     def piece(self, ids: Sequence[int], final: bool) -> str:
         """The new text in `ids`, which is the whole answer so far."""
         end = self._thinking.end(ids) if self._thinking else 0
+        self.reasoning_tokens = len(ids) if end is None else end
         if self._thinking and end != 0 and not self.text:
             has_opening = self._thinking.opening in ids[:1]
             self._of_reasoning.piece(ids[has_opening : end and end - 1], final or end is not None)
             self.reasoning = self._of_reasoning.text.strip()
-        piece = "" if end is None else self._of_text.piece(ids[end:], final)
-        if end and not self.text:
-            piece = piece.lstrip("\n")
+        if end is None:
+            return ""
+        self._sorted = max(self._sorted, end)
+        self._sort(ids, final)
+        piece = self._held + self._of_text.piece(self._text_ids, final)
+        if (end or self.calls) and not self.text:
+            stripped = piece.lstrip("\n")
+            piece, self.skipped = stripped, self.skipped + len(piece) - len(stripped)
+        if self._calling and (self.calls or not final):
+            piece, self._held = piece.rstrip(), piece[len(piece.rstrip()) :]
         self.text += piece
         return piece
+
+    def _sort(self, ids: Sequence[int], final: bool) -> None:
+        """Takes each new token for text or for a part of a call. A call that is malformed or cut off is text."""
+        while (start := self._sorted) < len(ids):
+            stop, call = start + 1, None
+            if (calling := self._calling) and not calling.tags:
+                if not final:
+                    return
+                stop, call = len(ids), calling.read(self._tokenizer, ids[start:])
+            elif calling and calling.tags and ids[start] == calling.tags.opening:
+                if calling.tags.closing in ids[start:]:
+                    stop = ids.index(calling.tags.closing, start) + 1
+                    call = calling.read(self._tokenizer, ids[start + 1 : stop - 1])
+                elif not final:
+                    return
+            if call:
+                self.calls.append(call)
+            else:
+                self._text_ids += ids[start:stop]
+                self.text_places += range(start, stop)
+            self._sorted = stop

@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 from torch import Tensor
 
+from parallelvlm.engine.penalties import CountPenalty, LogitBias
 from parallelvlm.engine.sampling import Sampler
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.finite import finite_rows
@@ -16,6 +17,8 @@ from parallelvlm.runtime.stack import TextStack
 # Tokens that tie with the k-th best stay in, as in transformers, and in 16 bits ties are common.
 TIED_CANDIDATES = 64
 RULES = (
+    LogitBias,
+    CountPenalty,
     hf.RepetitionPenaltyLogitsProcessor,
     hf.MinLengthLogitsProcessor,
     hf.SuppressTokensLogitsProcessor,
@@ -75,10 +78,16 @@ class DeviceSampler:
         return tokens.gather(1, best[:, None])[:, 0], gaps.masked_fill(too_many_ties, math.nan)
 
     def _processed(self, scores: Tensor, ids: Tensor, mask: Tensor, depths: Tensor, answer: Sequence[int]) -> Tensor:
+        if bias := self._sampler.bias:
+            scores = bias(None, scores)
         for penalty in self._sampler.penalties:
             earlier = ops.to_device(self._sampler.repeats(answer), self._device).expand(len(ids), -1)
             drafted = torch.where(mask, ids.clamp(max=scores.shape[1] - 1), ids[:1])
             scores = penalty(torch.cat([earlier, drafted], 1), scores)
+        if count_penalty := self._sampler.count_penalty:
+            written = torch.cat([ops.to_device(answer, self._device), ids[1:]]).expand(len(ids), -1)
+            is_on_path = torch.cat([mask.new_ones(len(ids), len(answer)), mask[:, 1:]], 1)
+            scores = count_penalty.after(written, scores, is_on_path)
         if len(answer) < self._min_new_tokens:
             too_soon = (len(answer) + depths < self._min_new_tokens)[:, None]
             scores = scores.masked_fill(too_soon & self._eos, -math.inf)

@@ -20,6 +20,7 @@ from parallelvlm.engine.sampling import Sampler
 from parallelvlm.models import PromptLayout
 from parallelvlm.models.encoding import Pause
 from parallelvlm.models.read_ahead import ReadAhead
+from parallelvlm.models.tool_calls import Calling
 from parallelvlm.options import RedundancyOptions
 from parallelvlm.runtime.lru import LruCache
 from parallelvlm.runtime.state import SequenceState
@@ -53,6 +54,7 @@ class Request:
     prefix_key: PrefixKey = None
     redundancy: RedundancyOptions = field(default_factory=RedundancyOptions)
     handling: Handling = field(default_factory=Handling)
+    calling: Calling | None = None  # the tools that its answer may call
     proposer: Proposer | None = None  # the draft policy, unless one is given
     listeners: list[Listener] = field(default_factory=list)  # they see all the text after the prefix
 

@@ -11,6 +11,7 @@ import transformers as hf
 from torch import Tensor
 
 from parallelvlm.engine.constraints import Constraint
+from parallelvlm.engine.penalties import CountPenalty, LogitBias
 from parallelvlm.errors import OptionError, ParallelVLMError, first_line
 from parallelvlm.models.generation_config import eos_ids
 from parallelvlm.options import ANSWER_TOKENS, GenerationOptions
@@ -59,7 +60,7 @@ class Sampler:
                 raise ParallelVLMError(f"the model's generation_config sets {name}={settings[name]}: not supported")
         if settings.get("temperature") == 0:
             settings["do_sample"] = False
-        elif not settings.get("do_sample") and (idle := given.keys() & {"temperature", "top_k", "top_p"}):
+        elif not settings.get("do_sample") and (idle := given.keys() & {"temperature", "top_k", "top_p", "min_p"}):
             warnings.warn(f"{' and '.join(sorted(idle))} will have no effect without do_sample=True", stacklevel=2)
 
         self.max_new_tokens = settings["max_new_tokens"] = options.max_new_tokens or ANSWER_TOKENS
@@ -70,8 +71,12 @@ class Sampler:
         self._prompt, self.prompt_length = torch.tensor(prompt), len(prompt)
         self._repairs_logits = bool(settings.get("remove_invalid_values"))
         self.eos = [] if options.ignore_eos else eos_ids(config)
+        self.bias = LogitBias(options.biases, vocabulary) if options.logit_bias else None
+        counting = options.presence_penalty or 0.0, options.frequency_penalty or 0.0
+        self.count_penalty = CountPenalty(*counting, len(prompt)) if any(counting) else None
         try:
-            self.processors, self.warpers = _processors(settings, len(prompt), self.eos)
+            own = {"logit_bias": self.bias, "count_penalty": self.count_penalty}
+            self.processors, self.warpers = _processors(settings | own, len(prompt), self.eos)
             stops = settings.get("stop_strings")
             self._stops = hf.StopStringCriteria(tokenizer, stops) if stops else None
         except ValueError as error:
@@ -152,14 +157,18 @@ class Sampler:
         return token, runner_up, (best - float(scores[runner_up])) * self.temperature
 
     def repeats(self, answer: Sequence[int]) -> Tensor:
-        """The tokens that the repetition penalty falls on."""
+        """The tokens that the penalties fall on: with a repetition penalty the prompt's, and then the answer."""
         return torch.cat([self._repeated, torch.tensor(answer, dtype=torch.long)])
 
     def guess(self, logits: Tensor, written: int, repeats: Tensor, count: int = 1) -> Tensor:
         """A drafter's best `count` picks, with no wait for the device. It ignores the rules that ban tokens."""
         scores: Any = logits[None, : self.vocabulary].float()
+        if self.bias:
+            scores = self.bias(None, scores)
         for penalty in self.penalties:
             scores = penalty(repeats[None].clamp(max=scores.shape[1] - 1), scores)
+        if self.count_penalty:
+            scores = self.count_penalty.after(repeats[None, len(self._repeated) :], scores)
         if self.seed is None:
             return torch.argmax(scores, 1) if count == 1 else torch.topk(scores[0], count).indices
         batch, tokens = torch.topk(scores, min(max(self.top_k or self.vocabulary, count), scores.shape[1]))
@@ -168,9 +177,13 @@ class Sampler:
 
     def rescore(self, logits: Tensor, tokens: Tensor, written: int, repeats: Tensor) -> Tensor:
         """The same rules on a drafter's logits for just these tokens. The scores are in logits, and all finite."""
+        if self.bias:
+            logits = logits + self.bias.on(logits.device)[tokens.clamp(max=self.vocabulary - 1)]
         for rule in self.penalties:
             penalised = torch.where(logits < 0, logits * rule.penalty, logits / rule.penalty)
             logits = penalised.where((tokens[:, None] == repeats).any(1), logits)
+        if self.count_penalty:
+            logits = logits - self.count_penalty.of((tokens[:, None] == repeats[len(self._repeated) :]).sum(1))
         if self.seed is None:
             return logits
         scores = self.tempered(logits[None])
@@ -199,13 +212,15 @@ class _MinLength(hf.MinLengthLogitsProcessor):
 
 
 def _processors(settings: dict[str, Any], prompt_length: int, eos: list[int]) -> list[list[Callable[..., Tensor]]]:
-    """transformers' own logits processors in generate's order: those before temperature and top-k, and those after."""
+    """The logits processors before temperature and top-k, and those after. transformers' are in generate's order."""
     if "min_new_tokens" in settings:
         settings = settings | {"min_length": settings["min_new_tokens"] and prompt_length + settings["min_new_tokens"]}
     last = prompt_length + settings["max_new_tokens"]
     table: Table = [
+        ("logit_bias", None, lambda made: made),
         ("sequence_bias", None, hf.SequenceBiasLogitsProcessor),
         ("repetition_penalty", 1, lambda penalty: hf.RepetitionPenaltyLogitsProcessor(float(penalty))),
+        ("count_penalty", None, lambda made: made),
         ("no_repeat_ngram_size", 0, hf.NoRepeatNGramLogitsProcessor),
         ("bad_words_ids", None, lambda words: hf.NoBadWordsLogitsProcessor(words, eos or None)),
         *([("min_length", 0, lambda length: _MinLength(int(length), eos))] if eos else []),
@@ -216,7 +231,7 @@ def _processors(settings: dict[str, Any], prompt_length: int, eos: list[int]) ->
     ]
     warpers: Table = [
         ("top_p", 1, hf.TopPLogitsWarper),
-        ("min_p", None, hf.MinPLogitsWarper),
+        ("min_p", 0, hf.MinPLogitsWarper),
         ("typical_p", 1, hf.TypicalLogitsWarper),
         ("epsilon_cutoff", 0, hf.EpsilonLogitsWarper),
         ("eta_cutoff", 0, hf.EtaLogitsWarper),

@@ -20,8 +20,8 @@ from parallelvlm.index.passages import passages_of
 from parallelvlm.index.store import Store
 from parallelvlm.options.speech import DEFAULT_SPEECH_MODEL, SpeechOptions
 from parallelvlm.resuming.digests import sha256
-from parallelvlm.speech import Transcriber
-from parallelvlm.speech.transcriber import subtitle_files
+from parallelvlm.speech.transcriber import Transcriber
+from parallelvlm.speech.written import subtitle_files
 from parallelvlm.video.source import Source
 from parallelvlm.vision.scan import Scanner
 

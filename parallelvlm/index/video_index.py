@@ -22,7 +22,7 @@ from parallelvlm.models.loading import choose_device
 from parallelvlm.options import MAX_HITS, HubKeywords, HubOptions, check_integer, check_text
 from parallelvlm.options.declaring import check_choice, check_keywords, check_type
 from parallelvlm.options.speech import TRANSCRIPT_MODES, SpeechOptions
-from parallelvlm.speech.transcriber import checked_language
+from parallelvlm.speech.written import checked_language
 from parallelvlm.system.folders import find_videos
 from parallelvlm.video import VideoFile
 from parallelvlm.video.source import Source

@@ -46,7 +46,7 @@ class Live:
     ) -> None:
         if engine.target.ranks.count > 1:
             raise OptionError("watch cannot run under tensor_parallel, whose processes would see different frames")
-        engine.target.template.given(prompting.chat_template_kwargs)  # only to check them
+        engine.target.template.given(prompting)  # only to check them
         self._watcher = _watcher(given, StreamMemory(engine, prompting), options)
         self._max_pixels = options.max_pixels
         self.name = self._watcher.name  # it has no password in it

@@ -13,7 +13,12 @@ class Speller:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._added = {token: own.content.encode() for token, own in tokenizer.added_tokens_decoder.items()}
+        self._special = {token for token, own in tokenizer.added_tokens_decoder.items() if own.special}
         self._is_byte_level = "ByteLevel" in repr(tokenizer.backend_tokenizer.decoder)  # it may be in a sequence
+
+    def is_special(self, token: int) -> bool:
+        """An answer's text leaves such a token out."""
+        return token in self._special
 
     def __call__(self, token: int) -> bytes:
         if token in self._added:

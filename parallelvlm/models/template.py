@@ -5,7 +5,8 @@ import inspect
 import json
 import re
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
@@ -16,18 +17,23 @@ from transformers import ProcessorMixin
 from transformers.video_utils import VideoMetadata
 
 from parallelvlm.errors import OptionError, ParallelVLMError, VideoError, first_line
+from parallelvlm.models.escaping import MARK, Escaper
 from parallelvlm.models.families import Family, ImageForm, Inputs
+from parallelvlm.models.processor_settings import sampling_rule, with_bounds
 from parallelvlm.models.thinking import CLOSING, OPENING, SEPARATOR, Thinking
+from parallelvlm.models.tool_calls import TAGS, Calling, CallTags, as_plain_messages
 from parallelvlm.models.video_shape import HasShape
+from parallelvlm.options import PromptOptions
+from parallelvlm.options.tools import NO_TOOLS, ToolOptions
 from parallelvlm.runtime.prompt import shared_prefix
-from parallelvlm.video.frames import mean_gap, scaled
+from parallelvlm.video.frames import Rule, mean_gap, scaled
 from parallelvlm.video.limits import Size
 from parallelvlm.vision.frame_cache import frame_key
 
-LITERAL = re.compile(r"PVLMLITERAL(\d+)X")  # stands for a user's control token while the processor runs
 ANSWER, CUT = "PVLMANSWER", "PVLMCUT"
 LONG_TOKEN = 8  # characters: more than text has on average
-Message = dict[str, Any]  # a role, a list of parts as its content, and in an answer perhaps `reasoning_content`
+Message = dict[str, Any]  # a role, a list of parts as its content, and perhaps `reasoning_content` or these:
+TOOL_FIELDS = {"tool_calls", "tool_call_id"}
 Turns = Sequence[tuple[str, object]]  # questions, each with its answer
 # What transformers takes for itself, or gives to a template. These are not for callers to set.
 RESERVED = {*inspect.signature(ProcessorMixin.apply_chat_template).parameters, "conversations", "messages"}
@@ -36,10 +42,11 @@ RESERVED = {*inspect.signature(ProcessorMixin.apply_chat_template).parameters, "
 class PromptImage(NamedTuple):
     picture: NDArray[np.uint8]  # [height, width, 3]
     max_pixels: int | None = None  # that the tower gets of it, however the processor enlarges and tiles
+    min_pixels: int | None = None
 
     @property
     def key(self) -> Hashable:
-        return frame_key([self.picture], (0, 0)), self.max_pixels
+        return frame_key([self.picture], (0, 0)), self.max_pixels, self.min_pixels
 
 
 class ExpandedImage(NamedTuple):
@@ -113,23 +120,24 @@ class Template:
     def __init__(self, processor: Any, family: Family) -> None:
         self.processor, self._tokenizer, self.family = processor, processor.tokenizer, family
         self._lock = threading.Lock()  # calling a tokenizer can change its settings
-        added = self._tokenizer.added_tokens_decoder
-        self._added_ids = set(added)
-        controls = {token.content for token in added.values() if token.special}
-        controls |= {processor.image_token, processor.video_token, "PVLM"}  # the last makes our own marks safe
-        self._controls = sorted(map(str, controls), key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, self._controls)))
+        self._added_ids = set(self._tokenizer.added_tokens_decoder)
+        self._escaper = Escaper(processor, TAGS)
         source = str(processor.chat_template)
         self._words = set(re.findall(r"\w+", source))  # its variables are among them
         self._thinking = Thinking.of(self._tokenizer, is_open=False)
         self._is_for_thinking = bool(self._thinking) and (OPENING in source or CLOSING in source)
+        self._call_tags = CallTags.of(self._tokenizer, source)
         self._variables: dict[str, Any] = {}
+        self._processor_settings: Mapping[str, Any] = {}
+        self._tools = NO_TOOLS
         self._skips_thinking = False
 
-    def given(self, variables: Mapping[str, Any] | None) -> "Template":
-        """The same template, with a caller's `chat_template_kwargs`."""
-        other = copy.copy(self)
-        other._variables = json.loads(self._escape(json.dumps(variables or {}, ensure_ascii=False)))
+    def given(self, options: PromptOptions, tools: ToolOptions = NO_TOOLS) -> "Template":
+        """The same template, with a caller's `chat_template_kwargs`, `mm_processor_kwargs` and tools."""
+        other, variables = copy.copy(self), options.chat_template_kwargs
+        other._tools, other._processor_settings = tools, options.mm_processor_kwargs or {}
+        other.processor = with_bounds(self.processor, self.family, other._processor_settings)
+        other._variables = json.loads(self._escaper.text(json.dumps(variables or {}, ensure_ascii=False)))
         never_thinks = not (self._is_for_thinking or "enable_thinking" in self._words)
         if never_thinks and other._variables.get("enable_thinking") is False:  # many clients always send it
             del other._variables["enable_thinking"]
@@ -141,6 +149,19 @@ class Template:
                     f"chat_template_kwargs has {name!r:.60}, which the model's chat template does not use"
                 )
         return other
+
+    def uses(self, variable: str) -> bool:
+        return variable in self._words
+
+    @property
+    def sampling_rule(self) -> Rule | None:
+        return sampling_rule(self.processor, self.family, self._processor_settings)
+
+    @property
+    def calling(self) -> Calling | None:
+        """None if the answers to its prompts can call no tool."""
+        may_call = self._tools.offered and (self._call_tags or self._tools.is_required)
+        return Calling(self._tools, self._call_tags) if may_call else None
 
     def without_thinking(self) -> "Template":
         """Its prompts have the model answer at once, even if it has no switch for that."""
@@ -165,35 +186,19 @@ class Template:
         """Of some question. It ends as every prompt of this template does."""
         return self._encode(self._render(*first_turn("?", None)))
 
-    def _escape(self, text: str) -> str:
-        return self._control.sub(lambda match: f"PVLMLITERAL{self._controls.index(match[0])}X", text)
-
-    def _unescape(self, ids: list[int]) -> list[int]:
-        """A tokenizer works on the runs between added tokens one by one, so a run can be redone alone."""
-        restored = []
-        for _, group in groupby(ids, self._added_ids.__contains__):
-            run = list(group)
-            escaped = self._tokenizer.decode(run, clean_up_tokenization_spaces=False)
-            text, count = LITERAL.subn(lambda match: self._controls[int(match[1])], escaped)
-            restored += self._plain_ids(text) if count else run
-        return restored
-
-    def _plain_ids(self, text: str) -> list[int]:
-        backend = self._tokenizer.backend_tokenizer
-        text = backend.normalizer.normalize_str(text) if backend.normalizer else text
-        words = backend.pre_tokenizer.pre_tokenize_str(text)
-        return [token.id for word, _ in words for token in backend.model.tokenize(word)]
-
     def _encode(self, text: str) -> list[int]:
         with self._lock:
             ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False)
-            return self._unescape(ids) if LITERAL.search(text) else ids
+            return self._escaper.restored(ids) if MARK.search(text) else ids
 
     def _render(self, *messages: dict[str, Any]) -> str:
+        """The prompt for an answer, or for the rest of one if the last message is the assistant's."""
+        ending = "continue_final_message" if messages[-1]["role"] == "assistant" else "add_generation_prompt"
+        arguments = self._variables | {ending: True}
+        if self._call_tags and self._tools.offered:
+            arguments["tools"] = [self._escaper.data(tool.definition) for tool in self._tools.offered]
         try:
-            text: str = self.processor.apply_chat_template(
-                list(messages), add_generation_prompt=True, tokenize=False, **self._variables
-            )
+            text: str = self.processor.apply_chat_template(list(messages), tokenize=False, **arguments)
         except Exception as error:  # a template is a program, and can raise anything
             raise ParallelVLMError(f"the model's chat template failed: {first_line(error)}") from error
         if self._skips_thinking and text.rstrip().endswith(OPENING):
@@ -238,8 +243,7 @@ class Template:
         size: Size | None,
         by_shape: bool,
     ) -> Expanded:
-        lead = self.answer_lead() if any(message["role"] == "assistant" for message in messages) else ""
-        text = self._render(*(self._as_shown(message, lead) for message in messages))
+        text = self._render(*self._as_shown(messages))
         if len(text) > (enough := LONG_TOKEN * self.family.context):  # so that a huge text is refused quickly
             self.family.room_after(len(self._encode(text[:enough])) - 1, is_part=True)
         opens = not (self._tokenizer.bos_token and text.startswith(self._tokenizer.bos_token))
@@ -249,15 +253,22 @@ class Template:
                 expanded = Expanded(ids, [inputs], runs=[(0, ids.count(self.family.video_id))])
             else:
                 expanded = self._with_media(text, videos, images, opens, by_shape)
-            return expanded._replace(ids=self._unescape(expanded.ids)) if LITERAL.search(text) else expanded
+            return expanded._replace(ids=self._escaper.restored(expanded.ids)) if MARK.search(text) else expanded
 
-    def _as_shown(self, message: Message, lead: str) -> Message:
-        """An answer that is sent back begins with the `lead` that the template also writes before it."""
-        parts = [part | {"text": self._escape(part["text"])} if "text" in part else part for part in message["content"]]
-        if message["role"] == "assistant":
-            parts[0] = parts[0] | {"text": parts[0]["text"].removeprefix(lead)}
-        reasoning = {name: self._escape(message[name]) for name in message.keys() & {"reasoning_content"}}
-        return {"role": message["role"], "content": parts, **reasoning}
+    def _as_shown(self, messages: Sequence[Message]) -> Iterator[Message]:
+        """Escaped. An answer that is sent back loses the lead that the template also writes before it."""
+        has_tools = bool(self._tools.offered) or any(each["role"] == "tool" for each in messages)
+        lead = self.answer_lead() if any(each["role"] == "assistant" for each in messages) else ""
+        for message in messages if self._call_tags else as_plain_messages(messages, self._tools):
+            escape = (
+                self._escaper.data if message["role"] == "tool" else partial(self._escaper.text, has_tools=has_tools)
+            )
+            parts = [part | {"text": escape(part["text"])} if "text" in part else part for part in message["content"]]
+            if message["role"] == "assistant" and parts:
+                parts[0] = parts[0] | {"text": parts[0]["text"].removeprefix(lead)}
+            shown = {"role": message["role"], "content": parts}
+            shown |= {name: escape(message[name]) for name in message.keys() & {"reasoning_content"}}
+            yield shown | {name: self._escaper.data(message[name]) for name in message.keys() & TOOL_FIELDS}
 
     def _process(self, text: str, what: str, **arguments: Any) -> tuple[list[int], Inputs]:
         try:
@@ -327,7 +338,8 @@ class Template:
 
     def _form(self, image: PromptImage) -> ImageForm:
         size = image.picture.shape[0], image.picture.shape[1]
-        return self.family.image_form(self.processor, size, image.max_pixels) if image.max_pixels else ImageForm(size)
+        form = self.family.image_form(self.processor, size, image.max_pixels) if image.max_pixels else ImageForm(size)
+        return self.family.enlarging(self.processor, form, image.min_pixels) if image.min_pixels else form
 
     def _with_images(
         self, text: str, images: Sequence[PromptImage], forms: Sequence[ImageForm], by_shape: bool
@@ -353,7 +365,7 @@ class Template:
     def rows_of(self, before: str, part: str, after: str) -> tuple[int, int]:
         """Where `part` of a first question starts and stops, counted back from the end of the turn's ids."""
         start, stop, whole = (
-            self._encode(self._render(_message("user", self._escape(text), video=True)))
+            self._encode(self._render(_message("user", self._escaper.text(text), video=True)))
             for text in (before, before + part, before + part + after)
         )
         first = shared_prefix(start, whole)
@@ -362,14 +374,14 @@ class Template:
     def _around_answer(self, question: str) -> tuple[str, str]:
         """What the template puts between the generation prompt and an answer, and after it to ask `question`."""
         first = _message("user", "?", video=True)
-        text = self._render(first, _message("assistant", ANSWER), _message("user", self._escape(question)))
+        text = self._render(first, _message("assistant", ANSWER), _message("user", self._escaper.text(question)))
         (before, _, after), prompt = text.partition(ANSWER), self._render(first)
         if not after:
             raise ParallelVLMError("the model's chat template leaves out earlier turns, so it cannot hold a chat")
         return before.removeprefix(prompt) if before.startswith(prompt) else "", after
 
     def text_ids(self, text: str) -> list[int]:
-        return self._encode(self._escape(text))
+        return self._encode(self._escaper.text(text))
 
     def answer_lead(self) -> str:
         """What the model has learnt to write before an answer: a space, or nothing."""
@@ -381,7 +393,7 @@ class Template:
     def answer_ids(self, text: str) -> list[int]:
         """An answer's text as if the model had written it."""
         lead = self.answer_lead()
-        return self._encode(lead + self._escape(text.removeprefix(lead)))
+        return self._encode(lead + self._escaper.text(text.removeprefix(lead)))
 
     def chat(self, turns: Turns, question: str, system: str | None) -> tuple[list[Message], list[int]]:
         """The prompt for `question` after earlier turns: messages, and the ids that follow theirs.

@@ -94,11 +94,13 @@ class Vlm:
             return run_to_end(self.stack.rounded(self._int8, 8))
         return self.stack
 
-    def frame_source(self, video: Video | VideoFile, shape: VideoShape | None = None) -> FrameSource:
-        """`shape` is what to tell the processor, if that is not the video's own."""
-        shape = shape or VideoShape.of(video)
-        inputs = self.template.opening(shape, "?", None)[1] if self.family.size_shapes_prompt else {}
-        return FrameSource(video, shape, self.family, self.processor, self.family.model_size(inputs))
+    def frame_source(
+        self, video: Video | VideoFile, shape: VideoShape | None = None, template: Template | None = None
+    ) -> FrameSource:
+        """`shape` is what to tell the processor, if that is not the video's own. A `template` may have its settings."""
+        shape, template = shape or VideoShape.of(video), template or self.template
+        inputs = template.opening(shape, "?", None)[1] if self.family.size_shapes_prompt else {}
+        return FrameSource(video, shape, self.family, template.processor, self.family.model_size(inputs))
 
     def lay_out(
         self,

@@ -8,19 +8,18 @@ repeats the name and the type.
 import json
 import math
 import os
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypedDict
 
 from parallelvlm.answer import OnProgress
-from parallelvlm.errors import OptionError, first_line
+from parallelvlm.errors import OptionError
 from parallelvlm.options.declaring import (
-    ON_OR_OFF,
     SWITCH,
     TIME,
     Kind,
     Options,
+    check_json_object,
     check_type,
     instance_of,
     integer,
@@ -28,14 +27,19 @@ from parallelvlm.options.declaring import (
     one_of,
     option,
     parse_json,
-    parse_list,
     seconds,
 )
 from parallelvlm.options.declaring import check_choice as check_choice
 from parallelvlm.options.declaring import check_integer as check_integer
 from parallelvlm.options.declaring import check_number as check_number
 from parallelvlm.options.declaring import check_text as check_text
+from parallelvlm.options.generation import ANSWER_TOKENS as ANSWER_TOKENS
+from parallelvlm.options.generation import THINKING_TOKENS as THINKING_TOKENS
+from parallelvlm.options.generation import GenerationKeywords
+from parallelvlm.options.generation import GenerationOptions as GenerationOptions
+from parallelvlm.options.processor import MAX_ENLARGED, check_processor_settings
 from parallelvlm.options.speech import SpeechKeywords
+from parallelvlm.options.tools import ToolKeywords
 
 QUESTION = "Describe this video in detail."
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
@@ -53,7 +57,6 @@ DRAFTER_CLASSES = {
 }
 DRAFTERS = ("auto", "none", *DRAFTER_CLASSES)
 PREFILL_CACHE_MB = 2048
-ANSWER_TOKENS, THINKING_TOKENS = 256, 4096  # the defaults of max_new_tokens: the second for a model that thinks first
 SELECTORS = ("uv", "attention", "even")
 SCHEDULES = ("auto", "sequential", "overlapped")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -65,9 +68,6 @@ MAX_DRAFT_SIZE = 63  # with the anchor, 64 rows
 MAX_FRAMES = 16_384
 MAX_HITS = 1_000  # of one search
 LOW_DETAIL_PIXELS = 512 * 512  # what OpenAI's detail "low" stands for
-MAX_LOGPROBS = 100
-MAX_CHOICES, MAX_CHOICE_LENGTH = 1024, 1000
-MAX_CHOICES_TEXT = 32_000  # characters in all
 
 
 @dataclass(frozen=True)
@@ -90,9 +90,13 @@ class FrameOptions(Options):
         "which frames to take (default: even; in ask and chat, changes for a long video)",
         served=True,
     )
+    min_pixels: int | None = option(integer(1, MAX_ENLARGED), "for Qwen: enlarge smaller frames to this", served=True)
+    total_pixels: int | None = option(integer(1, 2**40), "for Qwen: what a video's frames share", served=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if (self.min_pixels or 0) > (self.max_pixels or math.inf):
+            raise OptionError(f"min_pixels ({self.min_pixels}) is more than max_pixels ({self.max_pixels})")
         if self.reader == "decord" and not self.is_even:
             raise OptionError(f'reader="decord" gives only even frames, and select is "{self.select}"')
         start, end = self.time_range
@@ -136,6 +140,8 @@ class FrameKeywords(LoadVideoKeywords, total=False):
     num_frames: int | None
     max_visual_tokens: int | None
     select: str | None
+    min_pixels: int | None
+    total_pixels: int | None
 
 
 def _check_index(name: str, value: object) -> None:
@@ -198,15 +204,6 @@ def _check_system(name: str, value: object) -> None:
         check_text(name, value)
 
 
-def _check_template_variables(name: str, value: Any) -> None:
-    check_type(name, value, dict, "a dict")
-    try:
-        text = json.dumps(value, ensure_ascii=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise OptionError(f"{name} can hold only what JSON can: {first_line(error)}") from error
-    check_text(name, text)
-
-
 @dataclass(frozen=True)
 class PromptOptions(Options):
     """What holds for a whole conversation. Only prompts with the same `cache_salt` share any work."""
@@ -214,97 +211,28 @@ class PromptOptions(Options):
     system: str | None = option(Kind(_check_system, {"metavar": "TEXT"}), "a system prompt")
     cache_salt: str | None = option(Kind(check_text))
     chat_template_kwargs: dict[str, Any] | None = option(
-        Kind(_check_template_variables, {"type": parse_json, "metavar": "JSON"}),
+        Kind(check_json_object, {"type": parse_json, "metavar": "JSON"}),
         """variables for the chat template, such as '{"enable_thinking": false}'""",
         served=True,
     )
+    mm_processor_kwargs: dict[str, Any] | None = option(
+        Kind(check_processor_settings, {"type": parse_json, "metavar": "JSON"}),
+        """settings of the model's processor, such as '{"fps": 4}'""",
+        served=True,
+    )
+
+    @property
+    def scope(self) -> str | None:
+        """Prompts can share encoded frames and prefills only if this is equal."""
+        settings = self.mm_processor_kwargs
+        return json.dumps([self.cache_salt, settings], sort_keys=True) if settings else self.cache_salt
 
 
 class PromptKeywords(TypedDict, total=False):
     system: str | None
     cache_salt: str | None
     chat_template_kwargs: dict[str, Any] | None
-
-
-def _check_stop_strings(name: str, value: object) -> None:
-    stops = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(stop, str) and stop for stop in stops):
-        raise OptionError(f"{name} must be one or more non-empty strings; got {value!r}")
-
-
-def _check_schema(name: str, value: object) -> None:
-    if not (isinstance(value, type) and hasattr(value, "model_json_schema")):
-        check_type(name, value, dict, "a dict or a pydantic model's class")
-
-
-def _check_choices(name: str, choices: object) -> None:
-    if not (isinstance(choices, list | tuple) and 1 <= len(choices) <= MAX_CHOICES):
-        raise OptionError(f"{name} must be a list of 1 to {MAX_CHOICES:,} strings; got {choices!r:.60}")
-    for choice in choices:
-        check_text("each of the choices", choice)
-        if len(choice) > MAX_CHOICE_LENGTH:
-            raise OptionError(f"a choice has {len(choice):,} characters; the limit is {MAX_CHOICE_LENGTH:,}")
-    if (total := sum(map(len, choices))) > MAX_CHOICES_TEXT:
-        raise OptionError(f"the choices have {total:,} characters in all; the limit is {MAX_CHOICES_TEXT:,}")
-    if repeated := [choice for choice, count in Counter(choices).items() if count > 1]:
-        raise OptionError(f"the choices have {repeated[0]!r:.60} more than once")
-
-
-@dataclass(frozen=True)
-class GenerationOptions(Options):
-    """transformers' options of the same names, for which None is the checkpoint's, and from `seed` on our own.
-
-    The server translates OpenAI's fields into most of those that are not `served`.
-    """
-
-    max_new_tokens: int | None = option(
-        integer(1), f"with any reasoning (default: {ANSWER_TOKENS}, or {THINKING_TOKENS} if the model thinks)"
-    )
-    min_new_tokens: int | None = option(integer(0))
-    do_sample: bool | None = option(ON_OR_OFF, "sample, or take the best token")
-    temperature: float | None = option(number(zero=True))
-    top_k: int | None = option(integer(0))
-    top_p: float | None = option(number(1))
-    repetition_penalty: float | None = option(number(), served=True)
-    stop_strings: str | Sequence[str] | None = option(
-        Kind(_check_stop_strings, {"action": "append", "metavar": "TEXT"}), "end the answer on this; may be repeated"
-    )
-    seed: int | None = option(integer(0, 2**64 - 1), "gives one sampled answer, whatever the drafter")
-    ignore_eos: bool = option(SWITCH, "go on to --max-new-tokens", default=False, served=True)
-    logprobs: int | None = option(
-        integer(0, MAX_LOGPROBS), "in JSON output: each token's log-probability, and the N likeliest"
-    )
-    json_schema: Any = option(
-        Kind(_check_schema, {"type": parse_json, "metavar": "FILE"}),
-        "the answer fits this schema: a file, or JSON itself",
-    )
-    choices: Sequence[str] | None = option(
-        Kind(_check_choices, {"type": parse_list, "metavar": "A,B"}),
-        "the answer is one of these; quote one that has a comma",
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.max_new_tokens:
-            check_integer("min_new_tokens", self.min_new_tokens or 0, 0, self.max_new_tokens)
-        if (self.json_schema is not None) + (self.choices is not None) + self.ignore_eos > 1:
-            raise OptionError("give only one of json_schema, choices and ignore_eos")
-
-
-class GenerationKeywords(TypedDict, total=False):
-    max_new_tokens: int | None
-    min_new_tokens: int | None
-    do_sample: bool | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    repetition_penalty: float | None
-    stop_strings: str | Sequence[str] | None
-    seed: int | None
-    ignore_eos: bool
-    logprobs: int | None
-    json_schema: Any
-    choices: Sequence[str] | None
+    mm_processor_kwargs: dict[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -416,7 +344,7 @@ class AnswerKeywords(GenerationKeywords, total=False):
     on_progress: OnProgress | None
 
 
-class GenerateKeywords(ChatKeywords, AnswerKeywords, total=False):
+class GenerateKeywords(ChatKeywords, AnswerKeywords, ToolKeywords, total=False):
     """Both, for a call that starts a conversation and answers it."""
 
     messages: Sequence[Mapping[str, Any]] | None

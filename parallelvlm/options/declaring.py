@@ -14,7 +14,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from parallelvlm.errors import OptionError, first_line, system_reason
+from parallelvlm.errors import OptionError, PromptTooLong, first_line, system_reason
 
 MAX_TEXT = 2_000_000  # characters: more than any supported context holds, and still quick to tokenise
 TIME_PATTERN = re.compile(r"\d{1,9}(:[0-5]?\d){0,2}(\.\d*)?|\.\d+")
@@ -41,11 +41,16 @@ def check_number(name: str, value: object, high: float = math.inf, *, zero: bool
         raise OptionError(f"{name} must be a number {bounds}; got {value!r}")
 
 
+def check_signed(name: str, value: Any, most: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) <= most:  # type: ignore[operator]
+        raise OptionError(f"{name} must be a number from -{most} to {most}; got {value!r:.60}")
+
+
 def check_text(name: str, value: object) -> None:
     if not isinstance(value, str) or not value.strip():
         raise OptionError(f"{name} must be a string with some text in it; got {value!r:.60}")
     if len(value) > MAX_TEXT:
-        raise OptionError(f"{name} has {len(value):,} characters; the limit is {MAX_TEXT:,}")
+        raise PromptTooLong(f"{name} has {len(value):,} characters; the limit is {MAX_TEXT:,}")
     try:
         value.encode()
     except UnicodeEncodeError:
@@ -56,6 +61,15 @@ def check_type(name: str, value: object, types: Any, wanted: str) -> None:
     """The value is not shown, since it may be a secret."""
     if not isinstance(value, types):
         raise OptionError(f"{name} must be {wanted}, not {type(value).__name__}")
+
+
+def check_json_object(name: str, value: object) -> None:
+    check_type(name, value, dict, "a dict")
+    try:
+        text = json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise OptionError(f"{name} can hold only what JSON can: {first_line(error)}") from error
+    check_text(name, text)
 
 
 def check_keywords(given: Mapping[str, Any], keywords: type) -> None:

@@ -15,6 +15,7 @@ from parallelvlm.models.families import Family
 from parallelvlm.models.template import Message, PromptImage, Template
 from parallelvlm.models.video_shape import VideoShape
 from parallelvlm.options import FrameOptions
+from parallelvlm.options.processor import MAX_ENLARGED
 from parallelvlm.prompts.fitting import Limit, Reduction, mildest, reductions
 from parallelvlm.prompts.selection import Selection, Selector
 from parallelvlm.video import Video, VideoFile, open_video
@@ -25,7 +26,6 @@ from parallelvlm.video.sequence import is_sequence
 from parallelvlm.video.source import Source
 
 ACCELERATOR_FRAMES = 32
-ENLARGED_IMAGE_PIXELS = 1 << 24  # more than any processor makes of a small image
 
 
 def even_frames(device_type: str) -> int:
@@ -70,9 +70,13 @@ class ChosenVideo:
         if reduction.num_frames and reduction.num_frames < len(times):
             times = np.linspace(times[0], times[-1], reduction.num_frames).tolist()
         shape = VideoShape(times, duration, fitted(size, reduction.max_pixels))
+        asked, own_size = self.asked, shape.size
+        max_pixels = _lowest(asked.max_pixels, self.reduction.max_pixels, reduction.max_pixels)
         if self.follows_rule:
-            max_pixels = _lowest(self.asked.max_pixels, self.reduction.max_pixels, reduction.max_pixels)
             shape = self.family.as_sampled(shape, self.seconds, max_pixels)
+        if asked.min_pixels or asked.total_pixels:
+            shape = shape._replace(size=own_size)
+            shape = self.family.within_pixels(shape, asked.min_pixels, max_pixels, asked.total_pixels)
         if self.selection:
             shape = self.family.as_uneven(shape, [max(time - self.selection.start, 0) for time in times])
         return shape
@@ -103,7 +107,7 @@ class FrameChooser:
     def __init__(self, template: Template, device_type: str, selector: Selector | None = None) -> None:
         self.family, self.template = template.family, template
         self._selector = selector or Selector()
-        self._rule = self.family.sampling_rule(template.processor)
+        self._rule = template.sampling_rule
         self._least_useful_pixels = self.family.least_useful_pixels(template.processor)
         self._even_frames = even_frames(device_type)
 
@@ -144,7 +148,8 @@ class FrameChooser:
         with reading_frames():
             if isinstance(source, Video) or is_sequence(source):
                 frames = read_video(source, options, self._rule)
-                asked = options if follows_rule else FrameOptions(max_pixels=options.max_pixels)
+                sizes = {name: getattr(options, name) for name in ("min_pixels", "max_pixels", "total_pixels")}
+                asked = options if follows_rule else FrameOptions(**sizes)
                 return ChosenVideo(frames, asked, self.family, follows_rule, fingerprint(frames))
             file = source if isinstance(source, Source | VideoFile) else Source(source)
             origin = (file.source if isinstance(file, VideoFile) else file).identity
@@ -232,7 +237,7 @@ class FrameChooser:
     ) -> list[Reduction]:
         pixels = [math.prod(video.shape.size) for video in scalable]
         pixels += [math.prod(video.video.size) for video in scalable]
-        pixels += [image.max_pixels or ENLARGED_IMAGE_PIXELS for image in images]
+        pixels += [image.max_pixels or MAX_ENLARGED for image in images]
         frames = max(map(len, thinnable), default=0)
         least = self._least_useful_pixels
         return reductions(max(pixels, default=least), least, frames, self.family.pictures_per_frame)
@@ -254,7 +259,9 @@ class FrameChooser:
             if isinstance(chosen.video, Video):
                 video = subsample(chosen.video, FrameOptions(count, max_pixels=reduction.max_pixels))
                 return replace(chosen, video=video, origin=fingerprint(video), reduction=both)
-            options = replace(chosen.asked, max_pixels=_lowest(chosen.asked.max_pixels, both.max_pixels))
+            options = replace(
+                chosen.asked, max_pixels=_lowest(chosen.asked.max_pixels, both.max_pixels), min_pixels=None
+            )
             options = replace(options, num_frames=both.num_frames, fps=None) if both.num_frames else options
             return replace(chosen, video=chosen.video.choosing(options, self._rule), reduction=both)
 

@@ -3,6 +3,7 @@
 import base64
 import binascii
 import io
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -12,25 +13,31 @@ from urllib.request import url2pathname
 
 import numpy as np
 
-from parallelvlm.errors import OptionError
+from parallelvlm.answer import ToolCall
+from parallelvlm.errors import OptionError, PromptTooLong
 from parallelvlm.models.template import Message
 from parallelvlm.options import LOW_DETAIL_PIXELS, FrameOptions, check_choice, check_text
-from parallelvlm.options.declaring import MAX_TEXT
+from parallelvlm.options.declaring import MAX_TEXT, check_json_object, check_type
 from parallelvlm.options.speech import SpeechOptions
+from parallelvlm.options.tools import NO_TOOLS, ToolOptions
 from parallelvlm.prompts.selection import Selector
 from parallelvlm.video import VideoFile
 from parallelvlm.video.sequence import is_sequence
 from parallelvlm.video.source import Source
 
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+PARTS = ("text", "image", "image_url", "video", "video_url")
 MAX_MEDIA, MAX_MESSAGES = 256, 4096
 FRAME_OPTIONS = {option.name for option in fields(FrameOptions)} - {"max_visual_tokens"}  # that is the prompt's
 SPEECH_OPTIONS = {"transcript", "language"}
 # What a part may say besides where its medium is.
-SETTINGS = {"video": FRAME_OPTIONS | SPEECH_OPTIONS, "image": {"max_pixels"}}
+SETTINGS = {"video": FRAME_OPTIONS | SPEECH_OPTIONS, "image": {"min_pixels", "max_pixels"}}
+# qwen-vl-utils has these names for the same.
+ALIASES = {"nframes": "num_frames", "sample_fps": "fps", "video_start": "start", "video_end": "end"}
 NO_SPEECH = SpeechOptions()
-DETAILS = ("auto", "high", "low")  # OpenAI's
+DETAILS = ("auto", "high", "low", "original")  # OpenAI's
 UNUSED = {"name", "token_ids"}  # of a message: no template shows a name, and a saved chat's answers have their ids
+FIELDS = {"assistant": {"reasoning_content", "tool_calls"}, "tool": {"tool_call_id"}}  # besides a role and a content
 
 
 class ImagePart(NamedTuple):
@@ -47,6 +54,7 @@ class Conversation:
     max_visual_tokens: int | None = None
     speech: list[SpeechOptions] = field(default_factory=list)  # for each video
     selector: Selector = field(default_factory=Selector)
+    tools: ToolOptions = NO_TOOLS
 
     @classmethod
     def about(cls, video: Any, frames: FrameOptions, speech: SpeechOptions = NO_SPEECH) -> "Conversation":
@@ -66,15 +74,31 @@ class Conversation:
         is_of_one_video = not (speech.transcript is None or speech.is_looked_for)
         if is_of_one_video and sum(each.transcript is speech.transcript for each in conversation.speech) > 1:
             raise OptionError("the messages have several videos, so give each one's transcript in its own part")
-        if conversation.messages[-1]["role"] != "user":
-            raise OptionError("the last message must be the user's")
+        conversation._check_ending()
         if (count := len(conversation.videos) + len(conversation.images)) > MAX_MEDIA:
             raise OptionError(f"the messages have {count} videos and images; the limit is {MAX_MEDIA}")
         texts = (part.get("text", "") for message in conversation.messages for part in message["content"])
         reasoning = (message.get("reasoning_content", "") for message in conversation.messages)
-        if (length := sum(map(len, [*texts, *reasoning]))) > MAX_TEXT:
-            raise OptionError(f"the messages have {length:,} characters; the limit is {MAX_TEXT:,}")
+        calls = (str(call) for message in conversation.messages for call in message.get("tool_calls", ()))
+        if (length := sum(map(len, [*texts, *reasoning, *calls]))) > MAX_TEXT:
+            raise PromptTooLong(f"the messages have {length:,} characters; the limit is {MAX_TEXT:,}")
         return conversation
+
+    def _check_ending(self) -> None:
+        """A last message of the assistant's is continued. One with no text only says whose turn it is."""
+        last = self.messages[-1]
+        if "tool_calls" in last:
+            raise OptionError("the last message has tool_calls, so their results must follow it")
+        if self.is_continued and not any(part["text"] for part in last["content"]):
+            if last.get("reasoning_content"):
+                raise OptionError("the last message has only reasoning_content; only its content can be continued")
+            self.messages.pop()
+        if not any(message["role"] == "user" for message in self.messages) or self.messages[-1]["role"] == "system":
+            raise OptionError("the messages must have one of the user's, and cannot end with a system message")
+
+    @property
+    def is_continued(self) -> bool:
+        return bool(self.messages) and self.messages[-1]["role"] == "assistant"
 
     def with_sources(self) -> "Conversation":
         """Opens the files that will be read more than once, for their speech or for each question. A pipe cannot be."""
@@ -91,26 +115,39 @@ class Conversation:
     def _add(self, where: str, message: Any, frames: FrameOptions, speech: SpeechOptions) -> None:
         if not isinstance(message, Mapping):
             raise OptionError(f"{where} must be a dict with a role and a content; got {type(message).__name__}")
-        optional = {"reasoning_content", *UNUSED} if message.get("role") == "assistant" else UNUSED
-        _refuse_others(where, message, {"role", "content", *optional})
         check_choice(f"the role of {where}", message.get("role"), list(ROLES))
         role, content = ROLES[message["role"]], message.get("content")
-        content = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        if not (isinstance(content, list | tuple) and content):
+        _refuse_others(where, message, {"role", "content", *UNUSED, *FIELDS.get(role, ())})
+        calls = _calls_in(where, message.get("tool_calls") or [])
+        content = (
+            []
+            if calls and not content
+            else [{"type": "text", "text": content}]
+            if isinstance(content, str)
+            else content
+        )
+        if not (isinstance(content, list | tuple) and (content or calls)):
             raise OptionError(f"the content of {where} must be a string or a list of parts")
         parts = [self._part(f"{where}.content[{index}]", part, frames, speech) for index, part in enumerate(content)]
-        if role != "user" and any("text" not in part for part in parts):
+        kinds = {part["type"] for part in parts}
+        if role != "user" and kinds - {"text", "image" if role == "tool" else "text"}:
             raise OptionError(f"{where} has a video or an image, which only the user's messages can")
         if role == "user" and all("text" in part and not part["text"].strip() for part in parts):
             raise OptionError(f"{where} is empty")
         self.messages.append({"role": role, "content": parts})
         if (reasoning := reasoning_in(where, message)) is not None:
             self.messages[-1]["reasoning_content"] = reasoning
+        if calls:
+            self.messages[-1]["tool_calls"] = calls
+        if message.get("tool_call_id"):
+            check_text(f"the tool_call_id of {where}", message["tool_call_id"])
+            self.messages[-1]["tool_call_id"] = message["tool_call_id"]
 
     def _part(self, where: str, part: Any, frames: FrameOptions, speech: SpeechOptions) -> dict[str, str]:
         if not isinstance(part, Mapping):
             raise OptionError(f"{where} must be a dict with a type; got {type(part).__name__}")
-        check_choice(f"the type of {where}", part.get("type"), ("text", "image", "image_url", "video", "video_url"))
+        part = {"type": next((kind for kind in PARTS if kind in part), None), **part}  # as qwen-vl-utils allows
+        check_choice(f"the type of {where}", part["type"], PARTS)
         if (kind := part["type"].removesuffix("_url")) == "text":
             _refuse_others(where, part, {"type", "text"})
             if not isinstance(text := part.get("text"), str) or text.strip():
@@ -119,10 +156,11 @@ class Conversation:
 
         inner = part.get(part["type"])  # OpenAI's form nests the rest
         flat = {**part, part["type"]: None, **inner} if isinstance(inner, Mapping) else part
+        flat = with_own_names(where, flat) if kind == "video" else flat
         places = [name for name in (part["type"], "url", "path", "base64") if flat.get(name) is not None]
         if len(places) != 1:
             raise OptionError(f"{where} must give its {kind} once, as {part['type']}, url, path or base64")
-        _refuse_others(where, flat, {"type", "detail", *places, *SETTINGS[kind]})
+        _refuse_others(where, flat, {"type", "detail", "uuid", *places, *SETTINGS[kind]})
         check_choice(f"the detail of {where}", detail := flat.get("detail") or "auto", DETAILS)
         own: dict[str, Any] = {"max_pixels": pixels_for(detail, frames.max_pixels)}
         own |= {name: flat[name] for name in SETTINGS[kind] if flat.get(name) is not None}
@@ -137,6 +175,38 @@ class Conversation:
         else:
             self.images.append(ImagePart(source, FrameOptions(**own), detail == "low"))
         return {"type": kind}
+
+
+def with_own_names(where: str, part: Mapping[str, Any]) -> dict[str, Any]:
+    """A video's settings, with those of qwen-vl-utils renamed."""
+    renamed = {name: value for name, value in part.items() if name not in ALIASES}
+    for alias, name in ALIASES.items():
+        if part.get(alias) is not None:
+            if renamed.get(name) not in (None, part[alias]):
+                raise OptionError(f"{where} has both {alias} and {name}, which mean the same")
+            renamed[name] = part[alias]
+    return renamed
+
+
+def _calls_in(where: str, given: Any) -> list[dict[str, Any]]:
+    """In transformers' form, which has the arguments as a dict. OpenAI's has them as a string."""
+    check_type(f"the tool_calls of {where}", given, list | tuple, "a list")
+    calls = []
+    for index, each in enumerate(given):
+        place, call = f"{where}.tool_calls[{index}]", each.to_dict() if isinstance(each, ToolCall) else each
+        function = call.get("function", call) if isinstance(call, Mapping) else None
+        if not isinstance(function, Mapping):
+            raise OptionError(f"{place} must be a dict with a function")
+        check_text(f"the name of {place}", function.get("name"))
+        arguments = function.get("arguments") or {}
+        try:
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        except (ValueError, RecursionError):
+            raise OptionError(f"the arguments of {place} are not JSON") from None
+        check_json_object(f"the arguments of {place}", arguments)
+        named = {"id": str(call["id"])} if call.get("id") else {}
+        calls.append(named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}})
+    return calls
 
 
 def reasoning_in(where: str, message: Mapping[str, Any]) -> str | None:

@@ -18,7 +18,7 @@ from parallelvlm.engine.scheduler import Preempted
 from parallelvlm.errors import OptionError
 from parallelvlm.models import PromptLayout
 from parallelvlm.models.frame_source import FrameSource
-from parallelvlm.models.template import Message, PromptImage, Turns, next_turn
+from parallelvlm.models.template import Message, PromptImage, Template, Turns, next_turn
 from parallelvlm.options import QUESTION, GenerationOptions, PromptOptions, RedundancyOptions
 from parallelvlm.options.speech import SpeechOptions
 from parallelvlm.prompts.frame_choice import ChosenVideo, FrameChooser, PromptMedia
@@ -43,13 +43,18 @@ Hear = Callable[[Source | None, SpeechOptions, Stretch], Transcript]
 class OpenVideo:
     """The chosen frames of one video. Those of a file on disk are read only when they are needed."""
 
-    def __init__(self, engine: Engine, chosen: ChosenVideo, must_fit: bool, salt: str | None) -> None:
+    def __init__(
+        self, engine: Engine, template: Template, chosen: ChosenVideo, must_fit: bool, salt: str | None
+    ) -> None:
         """With `must_fit`, frames that the context has no room for are refused before they are read."""
-        self._engine, self._must_fit, self._salt = engine, must_fit, salt
+        self._engine, self._template, self._must_fit, self._salt = engine, template, must_fit, salt
         self._file = chosen if isinstance(chosen.video, VideoFile) else None  # a caller's frames are not held
         self.identity: Hashable = chosen.identity
         known = engine.prefixes.frame_sources.get((salt, self.identity))
-        self.frames = known if known and known.is_loaded else engine.target.frame_source(chosen.video, chosen.shape)
+        self.frames = known if known and known.is_loaded else self._unread(chosen)
+
+    def _unread(self, chosen: ChosenVideo) -> FrameSource:
+        return self._engine.target.frame_source(chosen.video, chosen.shape, self._template)
 
     def settle(self) -> None:
         """Once its size is final, it takes what it cannot read later."""
@@ -65,7 +70,7 @@ class OpenVideo:
     def load(self) -> FrameSource:
         """Reads the frames now, after which their file or array may change or go away."""
         if self._must_fit and not self.frames.is_loaded:
-            self._engine.target.template.check_fit(self.frames, "?", None)
+            self._template.check_fit(self.frames, "?", None)
         try:
             self.frames.load()
         except Exception as error:
@@ -82,7 +87,7 @@ class OpenVideo:
         if not isinstance(error, Reindexed):
             return False
         if self._file and not self.frames.is_loaded:
-            self.frames = self._engine.target.frame_source(self._file.video, self._file.shape)
+            self.frames = self._unread(self._file)
             if self.identity:
                 self._engine.prefixes.frame_sources[self._salt, self.identity] = self.frames
         return True
@@ -105,8 +110,8 @@ class VideoSession:
             raise OptionError(f"{redundancy.lossy[0]} needs a prompt with exactly one video, and no image")
         self.engine, self.options, self._redundancy = engine, options, redundancy
         self._holds_prefix = False
-        self.template = engine.target.template.given(options.chat_template_kwargs)
-        self._selector, salt = conversation.selector.asked(prompt), options.cache_salt
+        self.template = engine.target.template.given(options, conversation.tools)
+        self._selector, salt = conversation.selector.asked(prompt), options.scope
         chooser = FrameChooser(self.template, engine.target.stack.device.type, self._selector)
         must_fit = not redundancy.skip_static  # else there is no telling yet how many frames the prompt will have
 
@@ -118,14 +123,14 @@ class VideoSession:
         media = PromptMedia(videos, [self._read_image(part) for part in conversation.images])
         if conversation.max_visual_tokens:
             media = chooser.within_budget(prompt, media, conversation.max_visual_tokens)
-        self._videos = [OpenVideo(engine, video, must_fit, salt) for video in media.videos]
+        self._videos = [OpenVideo(engine, self.template, video, must_fit, salt) for video in media.videos]
         self._images = media.images
         self._narration = self._narration_of(conversation, hear)
         if must_fit and not self._surely_fits(prompt):
             self._narration.fit(chooser, prompt, media)
             fitted = chooser.fitted(self._narration.added_to(prompt).messages, media, engine.longest_prompt)
             if fitted is not media:
-                self._videos = [OpenVideo(engine, video, must_fit, salt) for video in fitted.videos]
+                self._videos = [OpenVideo(engine, self.template, video, must_fit, salt) for video in fitted.videos]
         for video in self._videos:
             video.settle()
 
@@ -148,16 +153,18 @@ class VideoSession:
         picture = read_picture(part.source, max_pixels)
         if max_pixels and part.is_low_detail:
             max_pixels = min(max_pixels, self.engine.target.family.frame_pixels)
-        return PromptImage(picture, max_pixels)
+        return PromptImage(picture, max_pixels, part.options.min_pixels)
 
     def _surely_fits(self, prompt: Sequence[Message]) -> bool:
         """By a bound on its tokens. Counting them would double the wait for a question about a cached video."""
         family = self.engine.target.family
         bound = sum(len(part.get("text", "").encode()) + MARKUP for message in prompt for part in message["content"])
         bound += sum(len(message.get("reasoning_content", "").encode()) for message in prompt)
+        bound += sum(2 * len(ascii(message.get("tool_calls", ""))) for message in prompt)
         bound += self._narration.most_tokens + 4 * MARKUP * len(self._videos) * (not self._narration.is_empty)
         bound += sum(count * (tokens + MARKUP) for count, tokens in self._frames_and_tokens())
-        return not self._images and SAFETY * bound < min(family.context, self.engine.longest_prompt(bound))
+        has_others = self._images or self.template.calling
+        return not has_others and SAFETY * bound < min(family.context, self.engine.longest_prompt(bound))
 
     def about(self, prompt: Sequence[Message]) -> "VideoSession":
         """This session, unless its frames were chosen for another question."""
@@ -209,7 +216,7 @@ class VideoSession:
             else:
                 videos = [video.frames for video in self._videos]
                 ids, layout = target.lay_out(messages, videos, self._images, template=self.template)
-        if (salt := self.options.cache_salt) is not None:
+        if (salt := self.options.scope) is not None:
             layout = replace(layout, media=[medium.scoped(salt) for medium in layout.media])
         return ids, layout
 
@@ -226,13 +233,13 @@ class VideoSession:
 
     def request(self, ids: list[int], layout: PromptLayout, options: GenerationOptions, timer: Timer) -> Request:
         """Checks the options against the prompt. `ids` are those of `lay_out`, with any text after them."""
-        sampler = self.engine.sampler(ids, options)
+        sampler = self.engine.sampler(ids, options, self.template.calling)
         key = self._prefix_key(layout)
         if self._holds_prefix:
             weakref.finalize(self, self.engine.prefixes.release, key, user := object())
             self.engine.prefixes.acquire(key, user)
             self._holds_prefix = False
-        return Request(layout, ids, sampler, sampler, timer, key, self._redundancy)
+        return Request(layout, ids, sampler, sampler, timer, key, self._redundancy, calling=self.template.calling)
 
     def calls(
         self,

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from parallelvlm.errors import ParallelVLMError
 from parallelvlm.options.speech import SpeechOptions
-from parallelvlm.speech.transcriber import subtitle_files
+from parallelvlm.speech.written import subtitle_files
 from parallelvlm.system.storage import append_json
 
 # A file's times are coarse, by two seconds on FAT. A second write within one tick would leave them as they are.

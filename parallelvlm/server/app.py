@@ -1,49 +1,37 @@
 """The routes."""
 
 import json
-import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
-from ipaddress import ip_address
-from typing import Any
-from urllib.parse import urlsplit
+from functools import cache
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.openapi.utils import get_openapi
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
-from parallelvlm import VideoSpecDecoder
-from parallelvlm.server.choice import Delta
+from parallelvlm import VideoSpecDecoder, __version__
+from parallelvlm.server.access import Access
+from parallelvlm.server.ask import AskCompletion, AskRequest
+from parallelvlm.server.body import Body
+from parallelvlm.server.chat import ChatCompletion, ResponsesCompletion
+from parallelvlm.server.chat_request import ChatRequest
 from parallelvlm.server.completion import Completion
 from parallelvlm.server.errors import ApiError
 from parallelvlm.server.options import ServerOptions
-from parallelvlm.server.replies import Reply
+from parallelvlm.server.responses_request import ResponsesRequest
 from parallelvlm.server.service import Service
 
-LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")  # the last two from a container
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # the second is for nginx
+SCHEMA = "#/components/schemas/{model}"
 
 
 def _json(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     """In ASCII, since a message may quote text that UTF-8 cannot hold."""
     return Response(json.dumps(body), status, headers, "application/json")
-
-
-def _event(data: object) -> str:
-    return f"data: {json.dumps(data)}\n\n"
-
-
-async def _events(reply: Reply, first: Delta, rest: AsyncIterator[Delta]) -> AsyncIterator[str]:
-    try:
-        yield _event(reply.chunk(first))
-        async for delta in rest:
-            yield _event(reply.chunk(delta))
-        for chunk in reply.last_chunks():
-            yield _event(chunk)
-    except ApiError as error:  # the status has been sent
-        yield _event(error.body)
-    yield "data: [DONE]\n\n"
 
 
 async def _refusal(_: Request, error: Exception) -> Response:
@@ -53,53 +41,65 @@ async def _refusal(_: Request, error: Exception) -> Response:
     return _json(known.body, known.status, known.headers)
 
 
-def _is_local(host: str, own_name: str) -> bool:
-    """Whether a `Host` header names this machine in a way that DNS cannot change."""
-    try:
-        name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
-        if name in (*LOCAL_NAMES, own_name.lower()) or name.endswith(".localhost"):
-            return True
-        return ip_address(name).is_loopback or ip_address(name).is_unspecified
-    except ValueError:
-        return False
+async def _respond(completion: Completion[Any]) -> Response:
+    news = completion.news()
+    first = await anext(news)  # until then, an error can still have its own status
+    reply = completion.reply
+
+    async def events() -> AsyncIterator[str]:
+        yield first
+        try:
+            async for each in news:
+                yield each
+        except ApiError as error:
+            yield "".join(reply.ended(error))
+        else:
+            yield "".join(reply.ended(None))
+
+    if not reply.whole:
+        return StreamingResponse(events(), 200, STREAM_HEADERS, "text/event-stream")
+    async for _ in news:
+        pass
+    return _json(reply.whole())
+
+
+def _taking(body: type[Body]) -> dict[str, Any]:
+    """For the OpenAPI document. A route reads its body itself, within the server's limits."""
+    schema = {"$ref": SCHEMA.format(model=body.__name__)}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def _document(app: FastAPI) -> dict[str, Any]:
+    document = get_openapi(title="parallelvlm", version=__version__, routes=app.routes)
+    bodies: Any = [(body, "validation") for body in (ChatRequest, ResponsesRequest, AskRequest)]
+    schemas = models_json_schema(bodies, ref_template=SCHEMA)[1]["$defs"]
+    document.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
+    return document
 
 
 def create_app(decoder: VideoSpecDecoder, options: ServerOptions) -> FastAPI:
     service = Service(decoder, options)
+    access = Access(options, service.metrics)
     card = {"id": options.served_model_name, "object": "model", "created": int(time.time()), "owned_by": "parallelvlm"}
-
-    async def authorize(http: Request) -> None:
-        scheme, _, key = http.headers.get("Authorization", "").partition(" ")
-        if options.api_key and not (
-            scheme.lower() == "bearer" and secrets.compare_digest(key.encode(), options.api_key.encode())
-        ):
-            service.metrics.requests.labels(401).inc()
-            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-
-    async def check_host(http: Request) -> None:
-        """A web page can point a name of its own at 127.0.0.1, and a browser then lets it read the replies."""
-        host = http.headers.get("Host", "localhost")
-        if options.loopback_name and not options.api_key and not _is_local(host, options.loopback_name):
-            service.metrics.requests.labels(403).inc()
-            remedy = "use localhost or 127.0.0.1, or start the server with --api-key"
-            raise ApiError(403, f"this server does not answer to the host {host!r:.100}; {remedy}")
+    card["max_model_len"] = decoder.context_length
 
     handlers: dict[Any, Any] = dict.fromkeys((ApiError, HTTPException), _refusal)
-    app = FastAPI(
-        lifespan=service.running, openapi_url=None, exception_handlers=handlers, dependencies=[Depends(check_host)]
-    )
-    v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
+    guards = [Depends(access.check_host)]
+    app = FastAPI(lifespan=service.running, openapi_url=None, exception_handlers=handlers, dependencies=guards)
+    v1 = APIRouter(prefix="/v1", dependencies=[Depends(access.key)])
+    document = cache(lambda: _document(app))
 
-    @v1.post("/chat/completions")
-    async def chat_completions(http: Request) -> Response:
-        completion = Completion(service, http)
-        deltas = completion.deltas()
-        first = await anext(deltas)  # until then, an error can still have its own status
-        if completion.is_streamed:
-            return StreamingResponse(_events(completion.reply, first, deltas), 200, STREAM_HEADERS, "text/event-stream")
-        async for _ in deltas:
-            pass
-        return _json(completion.reply.whole())
+    @v1.post("/chat/completions", openapi_extra=_taking(ChatRequest))
+    async def chat_completions(http: Request, key: Annotated[int, Depends(access.key)]) -> Response:
+        return await _respond(ChatCompletion(service, http, key))
+
+    @v1.post("/responses", openapi_extra=_taking(ResponsesRequest))
+    async def responses(http: Request, key: Annotated[int, Depends(access.key)]) -> Response:
+        return await _respond(ResponsesCompletion(service, http, key))
+
+    @v1.post("/ask", openapi_extra=_taking(AskRequest))
+    async def ask(http: Request, key: Annotated[int, Depends(access.key)]) -> Response:
+        return await _respond(AskCompletion(service, http, key))
 
     @v1.get("/models")
     async def models() -> Response:
@@ -121,5 +121,10 @@ def create_app(decoder: VideoSpecDecoder, options: ServerOptions) -> FastAPI:
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    @app.get("/openapi.json", include_in_schema=False)
+    async def openapi() -> Response:
+        return _json(document())
+
     app.include_router(v1)
+    access.allow_origins(app)
     return app

@@ -3,22 +3,21 @@
 import asyncio
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import anyio
 from starlette.requests import ClientDisconnect, Request
 
 from parallelvlm import Stream
-from parallelvlm.decoder import chooser_of, streams_of
+from parallelvlm.server.body import SomeBody
 from parallelvlm.server.choice import Choice, Delta
 from parallelvlm.server.errors import ApiError
-from parallelvlm.server.fetch import Fetcher
-from parallelvlm.server.media import Media
-from parallelvlm.server.protocol import ChatRequest
-from parallelvlm.server.replies import Reply
+from parallelvlm.server.logprobs import TextLogprobs
+from parallelvlm.server.reply import Reply
 from parallelvlm.server.service import Service
 from parallelvlm.video.cancelling import cancelled_by
 
@@ -26,19 +25,44 @@ Result = TypeVar("Result")
 DISCONNECTED = 499  # nginx's status for it
 
 
-class Completion:
-    def __init__(self, service: Service, http: Request) -> None:
-        self._service, self._http, self._arrived = service, http, time.perf_counter()
-        self._out: asyncio.Queue[Delta | ApiError | None] = asyncio.Queue()  # None is the end
-        self.reply: Reply  # these two are set before the first delta
-        self.is_streamed = False
+class Work(NamedTuple):
+    kind: str  # of the threads on which its media are read
+    streams: Callable[[], list[Stream]]
+    stops: Sequence[str] = ()
+    has_logprobs: bool = False
+
+
+class Completion(ABC, Generic[SomeBody]):
+    """A subclass says what the body is, what the decoder is asked, and what form the reply has."""
+
+    def __init__(self, service: Service, http: Request, key: int) -> None:
+        """`key` is the number of the client's API key."""
+        self._service, self._http, self._key, self._arrived = service, http, key, time.perf_counter()
+        self._loop = asyncio.get_running_loop()
+        self._out: asyncio.Queue[Delta | str | ApiError | None] = asyncio.Queue()  # None is the end
+        self.reply: Reply  # it is set before the first news
         self._task = asyncio.create_task(self._run())
 
-    async def deltas(self) -> AsyncIterator[Delta]:
+    @abstractmethod
+    def _parse(self, body: bytes) -> tuple[SomeBody, Reply]: ...
+
+    @abstractmethod
+    async def _prepare(self, request: SomeBody) -> Work: ...
+
+    async def news(self) -> AsyncIterator[str]:
+        """The events of the reply's stream. They are empty for a reply that is given whole."""
         while item := await self._out.get():
             if isinstance(item, ApiError):
                 raise item
-            yield item
+            yield item if isinstance(item, str) else "".join(self.reply.add(item))
+
+    def _notify(self, event: str) -> None:
+        """Adds an event to the stream, from any thread."""
+        self._put(self._out, event)
+
+    def _put(self, queue: asyncio.Queue[Any], item: object) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(queue.put_nowait, item)
 
     async def _run(self) -> None:
         failure = None
@@ -57,12 +81,8 @@ class Completion:
         held.enter_context(service.places(1))  # before the body, so that the limit also bounds memory
         with metrics.waiting.track_inprogress():
             request = await self._request(held)
-            held.enter_context(service.places(request.n - 1))
-            self.reply, self.is_streamed = (
-                Reply(request, service.options.served_model_name, service.spell),
-                request.stream,
-            )
-            news, unfinished = await self._start(request, held), request.n
+            held.enter_context(service.places(request.answers - 1))
+            news, unfinished = await self._start(await self._prepare(request), held), request.answers
             del request  # it may hold a hundred megabytes of video
             delta = await _next(news)
         metrics.first_token.observe(time.perf_counter() - self._arrived)
@@ -73,20 +93,19 @@ class Completion:
 
     def _pass_on(self, delta: Delta) -> bool:
         """Whether it ends its answer."""
-        self.reply.add(delta)
         self._out.put_nowait(delta)
         if delta.answer:
             self._service.metrics.record(delta.answer.stats)
         return bool(delta.answer)
 
-    async def _request(self, held: ExitStack) -> ChatRequest:
+    async def _request(self, held: ExitStack) -> SomeBody:
         options, body = self._service.options, await self._body()
         held.callback(asyncio.create_task(self._cancel_on_disconnect()).cancel)
-        request = await self._on_thread("text", partial(ChatRequest.parse, body))
+        request, self.reply = await self._on_thread("text", partial(self._parse, body))
         if request.model not in (None, options.served_model_name):
             problem = f"this server has the model {options.served_model_name}, and not {request.model!r:.100}"
             raise ApiError(404, problem, "model", "model_not_found")
-        if request.n > options.max_requests:
+        if request.answers > options.max_requests:
             raise ApiError(400, f"n is more than this server's limit of {options.max_requests} requests", "n")
         return request
 
@@ -111,27 +130,12 @@ class Completion:
             pass
         self._task.cancel()
 
-    async def _start(self, request: ChatRequest, held: ExitStack) -> asyncio.Queue[Delta | Exception]:
-        service, loop = self._service, asyncio.get_running_loop()
-        options = [request.generation(index, service.options.max_new_tokens) for index in range(request.n)]
-        media, news = Media(request, service.options), asyncio.Queue[Delta | Exception]()
-        await media.locate(Fetcher(service.client, service.options))
-
-        def streams() -> list[Stream]:
-            asked = [message.model_dump(include={"role", "content"}) for message in request.messages]
-            frame_model = service.options.scoring.frame_model
-            chooser = chooser_of(service.decoder, asked, frame_model=frame_model, **request.prompt_options)
-            return streams_of(
-                service.decoder, options, **request.prompt_options, **media.read(chooser, service.transcriber)
-            )
-
-        def send(item: Delta | Exception) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(news.put_nowait, item)
-
-        kind = "videos" if media.has_video_files else "pictures" if media else "text"
-        for index, stream in enumerate(await self._on_thread(kind, streams)):
-            service.worker.submit(stream, Choice(index, request.stop, service.tokenizer, send))
+    async def _start(self, work: Work, held: ExitStack) -> asyncio.Queue[Delta | Exception]:
+        service, news = self._service, asyncio.Queue[Delta | Exception]()
+        for index, stream in enumerate(await self._on_thread(work.kind, work.streams)):
+            logprobs = TextLogprobs(service.spell) if work.has_logprobs else None
+            choice = Choice(index, work.stops, service.tokenizer, partial(self._put, news), logprobs)
+            service.worker.submit(stream, choice)
             held.callback(service.worker.cancel, stream)
         return news
 
@@ -144,7 +148,7 @@ class Completion:
                 return work()
 
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._service.threads[kind], run)
+            return await self._loop.run_in_executor(self._service.threads[kind], run)
         finally:
             stop.set()
 

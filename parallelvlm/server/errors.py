@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from parallelvlm.errors import ParallelVLMError, is_out_of_memory
+from parallelvlm.errors import ParallelVLMError, PromptTooLong, is_out_of_memory
 
 TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -21,6 +21,9 @@ class ApiError(Exception):
             return error
         if is_out_of_memory(error.__cause__ or error):
             return cls(503, "the server ran out of memory; try again, or with fewer frames")
+        if isinstance(error, PromptTooLong):  # some clients know it only by OpenAI's words
+            problem = f"this model's maximum context length is exceeded: {error}"
+            return cls(400, problem, "messages", "context_length_exceeded")
         if isinstance(error, ParallelVLMError):
             return cls(400, str(error))
         logging.getLogger(__name__).error("a request failed", exc_info=error)
@@ -28,7 +31,9 @@ class ApiError(Exception):
 
     def without_frames(self) -> "ApiError":
         """A traceback would keep the request's video alive until the next garbage collection."""
-        return ApiError(self.status, str(self), self.param, self.code)
+        bare = ApiError(self.status, str(self), self.param, self.code)
+        bare.headers = self.headers
+        return bare
 
     @property
     def body(self) -> dict[str, Any]:

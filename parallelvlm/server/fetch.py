@@ -43,6 +43,16 @@ class Fetcher:
         self._client, self._options, self._bytes = client, options, 0
         self._deadline = anyio.current_time() + options.transfer_seconds
 
+    async def locate(self, url: str, where: str) -> str | Path | io.BytesIO:
+        """A data: URL stays as it is, to be decoded on a thread."""
+        if url.startswith("data:"):
+            return url
+        if url.startswith("file:"):
+            return local_file(url, where, self._options)
+        if url.lower().startswith(("http://", "https://")):
+            return await self.fetch(url, where)
+        raise ApiError(400, f"the URL in {where} must start with data:, file:, http: or https:", where)
+
     async def fetch(self, url: str, where: str) -> io.BytesIO:
         try:
             with anyio.fail_after(self._deadline - anyio.current_time()):

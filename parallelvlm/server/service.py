@@ -8,10 +8,12 @@ from functools import partial
 import httpx
 
 from parallelvlm import VideoSpecDecoder
-from parallelvlm.decoder import transcriber_of
+from parallelvlm.decoder import chooser_of, transcriber_of
 from parallelvlm.models.spelling import Speller
 from parallelvlm.server.errors import ApiError
 from parallelvlm.server.fetch import is_allowed
+from parallelvlm.server.forwarding import routing_warnings
+from parallelvlm.server.media_cache import MediaCache
 from parallelvlm.server.metrics import Metrics
 from parallelvlm.server.options import ServerOptions
 from parallelvlm.server.worker import Worker
@@ -24,11 +26,12 @@ class Service:
     def __init__(self, decoder: VideoSpecDecoder, options: ServerOptions) -> None:
         self.decoder, self.options, self.metrics = decoder, options, Metrics()
         self.tokenizer, self._taken = decoder.processor.tokenizer, 0
-        self.spell = Speller(self.tokenizer)
+        self.spell, self.template = Speller(self.tokenizer), chooser_of(decoder).template
+        self.media_cache = MediaCache(options)
         self.transcriber = transcriber_of(decoder).limited(
             partial(is_allowed, options=options), options.max_sound_seconds
         )
-        if options.transcribes:  # now, so that no request makes the server fetch or load a model
+        if options.transcribes:  # now, so that no request waits for it
             self.transcriber.load(options.speech.with_named_model())
         self.worker = Worker()
         self.threads = {kind: ThreadPoolExecutor(count, f"parallelvlm-{kind}") for kind, count in THREADS.items()}
@@ -36,7 +39,7 @@ class Service:
 
     @asynccontextmanager
     async def running(self, _: object) -> AsyncIterator[None]:
-        with self.worker, ExitStack() as pools:
+        with routing_warnings(), self.worker, ExitStack() as pools:
             for pool in self.threads.values():
                 pools.enter_context(pool)
             async with self.client:

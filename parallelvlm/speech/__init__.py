@@ -1,6 +1,5 @@
-"""What is said in a video: its subtitles, or else what Whisper hears."""
+"""What is said in a video: its subtitles, or else what Whisper hears. Only `transcriber` needs PyTorch."""
 
-from parallelvlm.speech.transcriber import Transcriber
 from parallelvlm.speech.transcript import Transcript
 
-__all__ = ["Transcriber", "Transcript"]
+__all__ = ["Transcript"]

@@ -3,7 +3,6 @@
 import math
 import os
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
@@ -20,6 +19,7 @@ from parallelvlm.options import HubOptions
 from parallelvlm.options.speech import DEFAULT_SPEECH_MODEL, SpeechOptions
 from parallelvlm.runtime.lru import LruCache
 from parallelvlm.speech.transcript import Stretch, Transcript
+from parallelvlm.speech.written import checked_language, has_container, written_transcript
 from parallelvlm.video.cancelling import check_cancelled
 from parallelvlm.video.source import Source
 
@@ -27,7 +27,6 @@ if TYPE_CHECKING:  # they import PyAV, which a decoder does without until it ope
     from parallelvlm.speech.voice import VoiceDetector, Window
     from parallelvlm.speech.whisper import Whisper
     from parallelvlm.video.sound import Sound, SoundTrack
-    from parallelvlm.video.subtitle_tracks import SubtitleTrack
 
 BATCH = 8  # windows
 REMEMBERED_BYTES = 1 << 26
@@ -69,27 +68,18 @@ class Transcriber:
         """
         from parallelvlm.video.container import open_container
         from parallelvlm.video.sound import sound_tracks
-        from parallelvlm.video.subtitle_tracks import SubtitleTrack, embedded, preferred, sidecars
 
         given, language = options.transcript, checked_language(options)
         if given is None:
             return Transcript()
         if isinstance(given, Transcript):  # whoever made it has chosen its stretch
             return given
-        if not isinstance(given, str | os.PathLike):
-            return _given(given).between(*stretch)
-        video = video if video and _has_container(video) else None
-        if path := options.subtitle_file:
-            return Transcript(SubtitleTrack(path).read(video), path.name).between(*stretch)
-        if not video:
+        if written := written_transcript(video, options, self._may_read):
+            return written.between(*stretch)
+        if not (video and has_container(video)):
             return Transcript()
-
-        beside = sidecars(video.place) if isinstance(video.place, Path) else []
         with open_container(video) as container:
             sounds = sound_tracks(container, language)
-            tracks = [*(each for each in beside if self._may_read(Path(str(each.place)))), *embedded(container)]
-        if subtitles := _first_readable(video, preferred(tracks, language, sounds[0].language if sounds else None)):
-            return subtitles.between(*stretch)
         if not sounds:
             return Transcript()
         if given == "subtitles":
@@ -193,46 +183,3 @@ class Transcriber:
                 cues += whisper.transcribe(batch, language)
             report(batch[-1].sound.end)
         return cues
-
-
-def subtitle_files(video: Path, options: SpeechOptions) -> list[Path]:
-    """Those that a transcript of the video may come from."""
-    from parallelvlm.video.subtitle_tracks import sidecars
-
-    if options.is_looked_for:
-        return [Path(str(track.place)) for track in sidecars(video)]
-    return [options.subtitle_file] if options.subtitle_file else []
-
-
-def checked_language(options: SpeechOptions) -> str | None:
-    from parallelvlm.video.languages import language_code
-
-    if (code := language_code(options.language)) is None and options.language:
-        raise OptionError(f"language must be a code such as de, or a name such as German; got {options.language!r:.60}")
-    return code
-
-
-def _has_container(video: Source) -> bool:
-    """An array has none, and nor has a picture that only Pillow reads."""
-    from parallelvlm.video.stills import declared_size
-
-    return not (video.is_array or declared_size(video))
-
-
-def _given(cues: Iterable[Cue]) -> Transcript:
-    from parallelvlm.video.subtitles import plain_text
-
-    plain = (Cue(float(start), float(end), plain_text(text)) for start, end, text in cues)
-    return Transcript(sorted((cue for cue in plain if cue.text), key=lambda cue: cue.start), "the given cues")
-
-
-def _first_readable(video: Source, tracks: Iterable["SubtitleTrack"]) -> Transcript | None:
-    from parallelvlm.video.subtitle_tracks import is_telemetry
-
-    for track in tracks:
-        try:
-            if (cues := track.read(video)) and not is_telemetry(cues):
-                return Transcript(cues, track.name)
-        except OptionError as error:
-            warnings.warn(f"{error}; it is not used", stacklevel=1)
-    return None

@@ -23,6 +23,7 @@ from parallelvlm.runtime import ops
 from parallelvlm.runtime.stack import TextStack
 
 from support.drafters import random_checkpoint
+from support.sampling import PENALISED
 
 SAMPLED = {"do_sample": True, "seed": 5, "temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.3}
 
@@ -103,7 +104,7 @@ def test_the_block_drafter_grows_the_same_tree_on_either_side(smol, monkeypatch)
         assert (queued.tokens, queued.parents) == (grown.tokens, grown.parents)
 
 
-@pytest.mark.parametrize("rules", [{}, SAMPLED], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("rules", [{}, SAMPLED, PENALISED], ids=["greedy", "sampled", "penalised"])
 def test_a_guess_is_the_pick_and_reads_nothing(rules):
     sampler = Sampler(GenerationConfig(), GenerationOptions(**rules), range(40), None, 100)
     for seed in range(30):

@@ -22,6 +22,7 @@ from parallelvlm.runtime.stack import TextStack
 
 from support import eagles, quantized, tiny
 from support.drafters import random_checkpoint
+from support.sampling import PENALISED
 
 LONG = {"max_new_tokens": 40, "min_new_tokens": 40}
 SHORT = {"max_new_tokens": 10, "min_new_tokens": 10}
@@ -242,7 +243,7 @@ def test_dearer_steps_and_rows_make_a_shallower_tree(agreeing, video, even_costs
     assert passes[0] < 20 <= passes[1] < 30
 
 
-@pytest.mark.parametrize("rules", [{"repetition_penalty": 1.5}, SAMPLED], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("rules", [PENALISED, SAMPLED], ids=["greedy", "sampled"])
 def test_rescoring_the_candidates_foresees_the_pick(rules):
     sampler, right = Sampler(GenerationConfig(), GenerationOptions(**rules), range(40), None, 100), 0
     for seed in range(50):

@@ -21,6 +21,9 @@ RULES = {
     "min_new_tokens": st.integers(0, 8),
     "suppress_tokens": st.just([1, 2, 999]),
     "begin_suppress_tokens": st.just([4]),
+    "presence_penalty": st.sampled_from([-0.5, 1.5]),
+    "frequency_penalty": st.sampled_from([-0.3, 2.0]),
+    "logit_bias": st.just({0: 2.5, "9": -1, 200: 4}),
 }
 FILTERS = {
     "temperature": st.sampled_from([1e-6, 0.7, 2.0]),
@@ -36,9 +39,9 @@ CONFIGS = st.fixed_dictionaries({}, optional=RULES) | st.fixed_dictionaries(
 
 
 def sampler(seed=0, **config):
-    return Sampler(
-        GenerationConfig(eos_token_id=[6, 7], **config), GenerationOptions(seed=seed), PROMPT, None, VOCABULARY
-    )
+    own = {name: config.pop(name) for name in config.keys() & {"presence_penalty", "frequency_penalty", "logit_bias"}}
+    options = GenerationOptions(seed=seed, **own)
+    return Sampler(GenerationConfig(eos_token_id=[6, 7], **config), options, PROMPT, None, VOCABULARY)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -78,7 +81,8 @@ def test_other_rules_stay_on_the_host(rule):
 
 def test_it_reads_nothing_before_its_one_wait():
     """A tensor on the meta device has no values, so code that would wait for one raises."""
-    host = sampler(do_sample=True, top_p=0.8, repetition_penalty=1.1, min_new_tokens=5, suppress_tokens=[1])
+    own = {"frequency_penalty": 1, "logit_bias": {1: 2}}
+    host = sampler(do_sample=True, top_p=0.8, repetition_penalty=1.1, min_new_tokens=5, suppress_tokens=[1], **own)
     logits, ids = torch.empty(3, VOCABULARY, device="meta"), torch.empty(3, dtype=torch.long, device="meta")
     tokens, gaps = DeviceSampler(host, logits.device).queue(logits, ids, None, [9])
     assert tokens.shape == gaps.shape == (3,)

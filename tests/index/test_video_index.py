@@ -15,7 +15,8 @@ from parallelvlm.answer import Cue
 from parallelvlm.index import adding, searching, vectors
 from parallelvlm.index.catalog import Catalog
 from parallelvlm.index.store import RECORD
-from parallelvlm.speech import Transcriber, Transcript
+from parallelvlm.speech import Transcript
+from parallelvlm.speech.transcriber import Transcriber
 
 from support import clips, tiny
 from support.embedders import save_scenes, save_siglip, save_subtitles

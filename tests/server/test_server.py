@@ -128,13 +128,17 @@ def test_a_stop_string_is_left_out(server, library, clip):
     [choice], chunks = whole.choices, server.create(video_part(clip), max_tokens=60, stop=stop, stream=True)
     assert choice.message.content == text_of(chunks) == text[: text.index(stop)]
     assert (choice.finish_reason, whole.usage.completion_tokens) == ("stop", len(wanted.token_ids))
-    assert len(choice.logprobs.content) == len(wanted.token_ids)
+    assert (
+        b"".join(bytes(own.bytes) for own in choice.logprobs.content).decode(errors="replace")
+        == text[: text.index(stop)]
+    )
 
 
 @given(st.lists(st.text("ab", min_size=1, max_size=4), min_size=1), st.lists(st.text("ab", min_size=1), max_size=3))
 def test_it_does_not_matter_how_the_text_was_cut(pieces, stops):
     text, deltas = "".join(pieces), []
-    stream = SimpleNamespace(token_ids=[], logprobs=[], close=bool, answer=SimpleNamespace(finish_reason="length"))
+    answer, written = SimpleNamespace(finish_reason="length"), SimpleNamespace(reasoning_tokens=0)
+    stream = SimpleNamespace(token_ids=[], close=bool, answer=answer, written=written)
     choice = Choice(0, stops, SimpleNamespace(decode=lambda ids, **_: "".join(ids)), deltas.append)
     for count, piece in enumerate(pieces, 1):
         stream.token_ids = [*stream.token_ids, *piece]

@@ -12,9 +12,9 @@ from PIL import Image
 from parallelvlm import VideoError, VideoSpecDecoder, load_video
 from parallelvlm.cli import main
 from parallelvlm.options import FrameOptions
+from parallelvlm.server.chat_request import ChatRequest
 from parallelvlm.server.errors import ApiError
 from parallelvlm.server.json_limits import MAX_DEPTH, MAX_VALUES, check_structure
-from parallelvlm.server.protocol import ChatRequest
 from parallelvlm.video import stills
 from parallelvlm.video.cancelling import check_cancelled
 from parallelvlm.video.track import DecodedTrack
@@ -166,7 +166,7 @@ def test_a_keyless_server_on_the_loopback_refuses_a_foreign_host(library):
         for host in ("example.com", "localhost.example.com", "127.0.0.1.example.com:8000", "[", "10.0.0.1"):
             assert statuses(host) == {403}, host
         assert server.http.post("/v1/chat/completions", json={}, headers={"Host": "example.com"}).status_code == 403
-    with serving(library, api_key="key") as server:
+    with serving(library, api_keys=("key",)) as server:
         assert statuses("example.com", Authorization="Bearer key") == {200}
     with serving(library, loopback_name=None) as server:
         assert statuses("example.com") == {200}

@@ -43,18 +43,19 @@ def schema(given):
 
 
 def test_bad_requests_are_refused_by_name(library, clip):
-    unsupported = {"frequency_penalty": 0.5, "logit_bias": {"1": 5}, "tools": [{"type": "function"}], "made_up": 1}
-    unsupported |= {"tool_choice": "required", "modalities": ["audio"], "use_beam_search": True}
+    unsupported = {"made_up": 1, "modalities": ["audio"], "use_beam_search": True, "verbosity": "low"}
     invalid = {"n": 0, "temperature": -1, "top_p": 2, "max_tokens": "5", "stop": [""], "top_logprobs": 2, "seed": 0.5}
     others = [
-        ({"max_completion_tokens": 5000}, "limit is 4,096"),
+        ({"tool_choice": "required"}, "tool_choice needs a tool"),
+        ({"tools": [{"type": "function"}]}, "tools.0.function"),
+        ({"logit_bias": {"99999": 5}}, "logit_bias has the token id 99999"),
+        ({"continue_final_message": True}, "can be only false here"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "messages.0.role"),
-        ({"messages": [{"role": "assistant", "content": "x"}]}, "must be the user's"),
+        ({"messages": [{"role": "function", "content": "x"}]}, "messages.0.role"),
+        ({"messages": [{"role": "assistant", "content": "x"}]}, "must have one of the user's"),
         ({"messages": asking(question="word " * 3000)}, "the model's context holds"),
         ({"messages": asking({"type": "video", "path": str(clip)})}, "messages.0.content.0"),
         ({"media_io_kwargs": {"video": {"num_frames": 11}}}, "limit of 10"),
-        ({"messages": asking(video_part(clip)), "media_io_kwargs": {"video": {"num_frames": 2, "fps": 1}}}, "not both"),
         ({"media_io_kwargs": {"video": {"reader": "decord"}}}, "reader is not supported"),
         ({"messages": asking(video_part(clip)), "media_io_kwargs": {"video": {"fps": 2}}}, "the limit is 10"),
         (
@@ -99,7 +100,7 @@ def test_images_are_bounded_by_their_pixels(library, tmp_path, monkeypatch):
 
 
 def test_the_api_key(library):
-    with serving(library, api_key="key") as server:
+    with serving(library, api_keys=("key",)) as server:
         for header in ({}, {"Authorization": "Bearer other"}, {"Authorization": "Bearer clé".encode()}):
             assert refused(server.http.get("/v1/models", headers=header), "API key", 401)["code"] == "invalid_api_key"
         refused(server.post(), "API key", 401)

@@ -13,7 +13,7 @@ from parallelvlm.answer import Cue
 from parallelvlm.models.hub import Repository
 from parallelvlm.options import HubOptions
 from parallelvlm.options.speech import SpeechOptions
-from parallelvlm.speech import Transcriber
+from parallelvlm.speech.transcriber import Transcriber
 from parallelvlm.speech.voice import Window
 from parallelvlm.speech.whisper import Whisper, as_spoken
 from parallelvlm.video.sound import RATE, Sound

@@ -13,7 +13,7 @@ from av.subtitles.subtitle import SubtitleSet
 from parallelvlm import ParallelVLMError
 from parallelvlm.answer import Cue
 from parallelvlm.options.speech import SpeechOptions
-from parallelvlm.speech import Transcriber
+from parallelvlm.speech.transcriber import Transcriber
 from parallelvlm.video.source import Source
 from parallelvlm.video.subtitles import read_subtitle_file
 

@@ -6,6 +6,8 @@ from parallelvlm.engine.device_sampling import DeviceSampler
 from parallelvlm.engine.sampling import Sampler
 from parallelvlm.options import GenerationOptions
 
+PENALISED = {"repetition_penalty": 1.2, "presence_penalty": 1, "frequency_penalty": 0.5, "logit_bias": {5: 1, 60: 2}}
+
 
 def sampler(seed, vocabulary, **options):
     return Sampler(

@@ -1,4 +1,4 @@
-"""An answer that is JSON of a given schema, on llguidance."""
+"""JSON that fits a schema, on llguidance: a whole answer, or the arguments of a call to a tool."""
 
 import json
 import threading
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from parallelvlm.errors import OptionError, ParallelVLMError, first_line
 from parallelvlm.models import Vlm
+from parallelvlm.options.tools import ToolOptions
 from parallelvlm.runtime.prompt import shared_prefix
 
 # Between two of JSON's tokens. Denied the line break that it expects after `[`, a model closes the list or fills it
@@ -44,6 +45,15 @@ def _schema_of(model: Any) -> dict[str, Any]:
     return schema
 
 
+def _closed(parameters: dict[str, Any]) -> dict[str, Any]:
+    """A function would fail on an argument that it does not list, although most tools' schemas allow any."""
+    listed = parameters.get("properties")
+    is_plain = isinstance(listed, dict) and not parameters.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
+    required = parameters.get("required", [])
+    has_all = is_plain and isinstance(required, list) and all(name in list(listed or ()) for name in required)
+    return {"additionalProperties": False} | parameters if has_all else parameters
+
+
 def _leaves(value: Any, key: object = None, depth: int = 0) -> Iterator[tuple[object, Any, int]]:
     """Each plain value, with its key and its depth."""
     if isinstance(value, dict | list | tuple):
@@ -68,32 +78,37 @@ def _unenforceable(schema: dict[str, Any]) -> str | None:
     return None
 
 
-def _compile(grammar: str, tokenizer: LLTokenizer) -> LLMatcher:
+def _compile(name: str, grammar: str, tokenizer: LLTokenizer) -> LLMatcher:
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
     matcher.compute_bitmask()  # some faults show only now
     if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
-        raise OptionError(f"json_schema cannot be enforced: {' '.join(problem.split())[:300]}")
+        raise OptionError(f"{name} cannot be enforced: {' '.join(problem.split())[:300]}")
     return matcher
 
 
-class JsonSchema:
-    def __init__(self, schema: Any, target: Vlm, eos: Sequence[int]) -> None:
-        """`schema` is a dict or a pydantic model."""
-        self.lead, self._model = target.template.answer_lead(), None if isinstance(schema, dict) else schema
-        try:
-            schema = _schema_of(schema) if self._model else schema
-            text = json.dumps(schema | GUIDANCE, allow_nan=False)
-            grammar, problem = LLMatcher.grammar_from_json_schema(text), _unenforceable(schema)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise OptionError(f"json_schema is not a JSON schema: {first_line(error)}") from error
-        if problem:
-            raise OptionError(f"json_schema cannot be enforced: {problem}")
-        tokenizer = _tokenizer(target, eos)
-        self._matcher = _compile(grammar, tokenizer)  # by itself first, since a lead would hide some of its faults
-        if self.lead:
-            grammar = LLMatcher.grammar_from_lark(f"start: {json.dumps(self.lead)} %json {text}")
-            self._matcher = _compile(grammar, tokenizer)
-        self._eos, self._vocabulary = list(eos), target.stack.vocabulary
+def _checked(name: str, schema: Any, tokenizer: LLTokenizer) -> tuple[str, LLMatcher]:
+    """A schema as a part of a Lark grammar, and its own matcher. Text before it would hide some of its faults."""
+    try:
+        schema = schema if isinstance(schema, dict) else _schema_of(schema)
+        text = json.dumps(schema | GUIDANCE, allow_nan=False)
+        grammar, problem = LLMatcher.grammar_from_json_schema(text), _unenforceable(schema)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise OptionError(f"{name} is not a JSON schema: {first_line(error)}") from error
+    if problem:
+        raise OptionError(f"{name} cannot be enforced: {problem}")
+    return f"%json {text}", _compile(name, grammar, tokenizer)
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""
+
+
+class Grammar:
+    """A `Constraint` on a matcher, which is rolled back and forth between the answers that it is asked about."""
+
+    def __init__(self, name: str, matcher: LLMatcher, lead: str, eos: Sequence[int], vocabulary: int) -> None:
+        self.lead, self._name, self._matcher = lead, name, matcher
+        self._eos, self._vocabulary = list(eos), vocabulary
         self._consumed: list[int] = []
         self._lock = threading.Lock()  # an overlapped drafter asks from its own thread
 
@@ -115,7 +130,7 @@ class JsonSchema:
     def _check(self) -> None:
         if self._matcher.is_error():
             raise ParallelVLMError(
-                f"json_schema is too complex to enforce: {self._matcher.get_error().splitlines()[0]}"
+                f"{self._name} is too complex to enforce: {self._matcher.get_error().splitlines()[0]}"
             )
 
     def allowed(self, answer: Sequence[int]) -> Tensor | None:
@@ -142,6 +157,36 @@ class JsonSchema:
             if self._matcher.is_stopped():
                 return self._eos[0] if len(self._eos) == 1 else None
             return next(iter(self._matcher.compute_ff_tokens()), None)
+
+    def parse(self, text: str) -> Any:
+        return None
+
+
+class JsonCall(Grammar):
+    """`{"name": ..., "arguments": ...}`. The arguments fit the tool's schema if it is strict or a call is required."""
+
+    def __init__(self, options: ToolOptions, target: Vlm, eos: Sequence[int], lead: str, tail: str) -> None:
+        tokenizer, calls = _tokenizer(target, eos), []
+        for tool in options.callable:
+            schema = _closed(tool.parameters) if tool.is_strict or options.is_required else {"type": "object"}
+            arguments, _ = _checked(f"the schema of the tool {tool.name!r:.60}", schema, tokenizer)
+            opening = f'{lead}{{"name": {_literal(tool.name)}, "arguments": '
+            calls.append(f"{_literal(opening)} {arguments} {_literal('}' + tail)}")
+        matcher = _compile("tools", LLMatcher.grammar_from_lark("start: " + "\n | ".join(calls)), tokenizer)
+        super().__init__("a tool's schema", matcher, lead, eos, target.stack.vocabulary)
+
+
+class JsonSchema(Grammar):
+    def __init__(self, schema: Any, target: Vlm, eos: Sequence[int]) -> None:
+        """`schema` is a dict or a pydantic model."""
+        lead, tokenizer = target.template.answer_lead(), _tokenizer(target, eos)
+        value, matcher = _checked("json_schema", schema, tokenizer)
+        if lead:
+            matcher = _compile(
+                "json_schema", LLMatcher.grammar_from_lark(f"start: {_literal(lead)} {value}"), tokenizer
+            )
+        super().__init__("json_schema", matcher, lead, eos, target.stack.vocabulary)
+        self._model = None if isinstance(schema, dict) else schema
 
     def parse(self, text: str) -> Any:
         try:

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.image_utils import SizeDict
 from transformers.video_utils import VideoMetadata
 
-from parallelvlm.errors import OptionError, ParallelVLMError
+from parallelvlm.errors import OptionError, PromptTooLong
 from parallelvlm.models.video_shape import VideoShape
 from parallelvlm.runtime.specs import Attention, DecoderSpec, Experts, GatedDelta, GatedMlp, LayerSpec, RmsNorm
 from parallelvlm.video.frames import Rule
@@ -116,7 +116,7 @@ class Family:
         if prompt_tokens >= self.context:
             count = f"at least {prompt_tokens}" if is_part else prompt_tokens
             problem = f"the prompt has {count} tokens and the model's context holds {self.context}"
-            raise ParallelVLMError(f"{problem}; use fewer frames or less text")
+            raise PromptTooLong(f"{problem}; use fewer frames or less text")
         return self.context - prompt_tokens
 
     @property
@@ -154,9 +154,21 @@ class Family:
         """How the model card's script chooses a video's frames, if it has a rule."""
         return None
 
+    def rule_at(self, videos: Any, fps: float) -> Rule:
+        """How a video processor samples at this rate."""
+        return processors_rule(videos, fps=fps)
+
     def as_sampled(self, shape: VideoShape, seconds: float, max_pixels: int | None) -> VideoShape:
         """What that script tells the processor of the frames that it took from `seconds` of video."""
         return shape
+
+    def within_pixels(self, shape: VideoShape, least: int | None, most: int | None, total: int | None) -> VideoShape:
+        """Under `min_pixels`, `max_pixels` and `total_pixels`. They mean nothing where all frames get one size."""
+        return shape
+
+    def enlarging(self, processor: Any, form: ImageForm, min_pixels: int) -> ImageForm:
+        """The same for an image's `min_pixels`."""
+        return form
 
     def as_uneven(self, shape: VideoShape, offsets: Sequence[float]) -> VideoShape:
         """What to tell the processor of unevenly spaced pictures, which are `offsets` seconds into their stretch."""
@@ -167,7 +179,7 @@ class Family:
         raise NotImplementedError
 
     def scale_sampled(self, pictures: Tensor, size: Size) -> Tensor:
-        """How it scales them, uint8 [count, 3, height, width], if `as_sampled` changed their size."""
+        """How it scales them, uint8 [count, 3, height, width], if one of the rules above changed their size."""
         raise NotImplementedError
 
     def least_useful_pixels(self, processor: Any) -> int:

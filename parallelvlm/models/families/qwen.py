@@ -2,19 +2,24 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torchvision.transforms.functional import InterpolationMode, resize
 from transformers import BaseVideoProcessor
 from transformers.image_utils import SizeDict
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from parallelvlm.errors import OptionError
 from parallelvlm.models.families.base import Family, ImageForm, Inputs, layer_flops
+from parallelvlm.models.video_shape import VideoShape
 from parallelvlm.options import LOW_DETAIL_PIXELS
 from parallelvlm.video.limits import Size
 
 FEWEST_TOKENS, MOST_TOKENS = 128, 768  # of a frame, in Qwen's own scripts
+TOTAL_TOKENS = 24_576  # of a video, as in the releases of qwen-vl-utils that came with Qwen2.5-VL
 
 
 class Qwen(Family):
@@ -65,6 +70,27 @@ class Qwen(Family):
         least, most = bounds["shortest_edge"], int(min(bounds["longest_edge"], max_pixels, max(as_strip, 1)))
         least = least if 2 * least <= most else 1  # enlarging rounds both sides up, which could pass the limit
         return ImageForm(size, {"size": {"shortest_edge": least, "longest_edge": most}})
+
+    def enlarging(self, processor: Any, form: ImageForm, min_pixels: int) -> ImageForm:
+        most = form.arguments["size"]["longest_edge"] if form.arguments else None
+        most = most or max(processor.image_processor.size["longest_edge"], min_pixels)
+        return form._replace(arguments={"size": {"shortest_edge": min(min_pixels, most), "longest_edge": most}})
+
+    def within_pixels(self, shape: VideoShape, least: int | None, most: int | None, total: int | None) -> VideoShape:
+        """By the rule of qwen-vl-utils: the frames share the total, and a pair of pictures counts once."""
+        token = self.token_side**2
+        floor = least or FEWEST_TOKENS * token
+        share = (total or TOTAL_TOKENS * token) / len(shape.timestamps) * self.pictures_per_frame
+        ceiling = max(min(MOST_TOKENS * token, share), int(floor * 1.05))
+        if most and most < ceiling:  # enlarging rounds both sides up, which could pass it
+            floor, ceiling = (floor if (1 if least else 2) * floor <= most else 1), most
+        with suppress(ValueError):  # too narrow, for which the processor has an error
+            return shape._replace(size=smart_resize(*shape.size, self.token_side, floor, ceiling))  # type: ignore[arg-type]
+        return shape
+
+    def scale_sampled(self, pictures: Tensor, size: Size) -> Tensor:
+        scaled: Tensor = resize(pictures, list(size), InterpolationMode.BICUBIC, antialias=True)
+        return scaled
 
     def split_images(self, inputs: Inputs, tokens: Sequence[int]) -> list[Inputs]:
         grids = inputs["image_grid_thw"]

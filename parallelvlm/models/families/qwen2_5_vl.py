@@ -1,24 +1,19 @@
 """Qwen2.5-VL. Its model card's script samples and scales a video with qwen-vl-utils, and not with the processor."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchvision.transforms.functional import InterpolationMode, resize
-from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from parallelvlm.models.families.base import layer_flops
-from parallelvlm.models.families.qwen import FEWEST_TOKENS, MOST_TOKENS, Qwen
+from parallelvlm.models.families.qwen import Qwen
 from parallelvlm.models.video_shape import VideoShape
 from parallelvlm.video.frames import Rule
-from parallelvlm.video.limits import Size
 from parallelvlm.vision.spec import TowerSpec
 
 FPS, FEWEST_FRAMES, MOST_FRAMES = 2, 4, 768
-TOTAL_TOKENS = 24_576  # of a video, as in the releases of qwen-vl-utils that came with the model
 
 
 def _sample(count: int, rate: Fraction) -> Sequence[int]:
@@ -59,15 +54,7 @@ class Qwen25Vl(Qwen):
 
     def as_sampled(self, shape: VideoShape, seconds: float, max_pixels: int | None) -> VideoShape:
         """The frames share a budget of pixels, and each stands for an equal part of the time."""
-        count, token = len(shape.timestamps), self.token_side**2
-        least = FEWEST_TOKENS * token
-        share = TOTAL_TOKENS * token / count * self.pictures_per_frame
-        most = max(min(MOST_TOKENS * token, share), int(least * 1.05))
-        if max_pixels and max_pixels < most:
-            least, most = (least if 2 * least <= max_pixels else 1), max_pixels
-        size = shape.size
-        with suppress(ValueError):  # too narrow, for which the processor has an error
-            size = smart_resize(*size, self.token_side, least, most)  # type: ignore[arg-type]
+        count, size = len(shape.timestamps), self.within_pixels(shape, None, max_pixels, None).size
         return VideoShape([number * seconds / count for number in range(count)], shape.duration, size)
 
     def as_uneven(self, shape: VideoShape, offsets: Sequence[float]) -> VideoShape:
@@ -84,10 +71,6 @@ class Qwen25Vl(Qwen):
         placed = positions.clone()
         placed[0, rows] = (first + steps).clamp(max=last).repeat_interleave(len(rows) // len(offsets))
         return placed
-
-    def scale_sampled(self, pictures: Tensor, size: Size) -> Tensor:
-        scaled: Tensor = resize(pictures, list(size), InterpolationMode.BICUBIC, antialias=True)
-        return scaled
 
     def coordinate_extents(self, grid: tuple[int, int, int]) -> tuple[int, int]:
         """It writes pixels of the resized frame."""

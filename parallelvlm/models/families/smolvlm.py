@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from parallelvlm.models.families.base import Family, ImageForm, Inputs, processors_rule
+from parallelvlm.options import MAX_FRAMES
 from parallelvlm.video.frames import Rule
 from parallelvlm.video.limits import Size
 from parallelvlm.vision.spec import SIGLIP
@@ -30,6 +31,10 @@ class SmolVlm(Family):
     def sampling_rule(self, processor: Any) -> Rule | None:
         videos = processor.video_processor
         return processors_rule(videos) if videos.fps and videos.num_frames else None
+
+    def rule_at(self, videos: Any, fps: float) -> Rule:
+        """Its processor's `num_frames` is a bound on what the rate gives."""
+        return processors_rule(videos, fps=fps, num_frames=videos.num_frames or MAX_FRAMES)
 
     def image_form(self, processor: Any, size: Size, max_pixels: int) -> ImageForm:
         """The processor scales every image to one longer side, even a thumbnail, and cuts tiles beside an overview."""

@@ -1,0 +1,128 @@
+"""How a model writes a call to a tool, and how tools are shown to a model whose chat template has none."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from parallelvlm.answer import ToolCall
+from parallelvlm.options.tools import Tool, ToolOptions
+
+OPENING, CLOSING = "<tool_call>", "</tool_call>"
+TAGS = (OPENING, CLOSING, "<tool_response>", "</tool_response>")
+# What Qwen3.5 writes between the tags, as a response template of transformers'. Earlier Qwens write JSON there.
+XML_CALL = {
+    "start_anchor": OPENING,
+    "fields": {
+        "call": {
+            "open_pattern": r"<function=(?P<name>[^>\n]+)>",
+            "close_pattern": r"</function>\Z",
+            "content": "xml-inline",
+            "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
+            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+        }
+    },
+}
+REQUEST = '\n\nThese tools are available:\n{}\nCall one, as JSON with its "name" and its "arguments".'
+RESULT = "The tool{} gave this result:\n"
+
+
+class CallTags(NamedTuple):
+    """The tokens around a call."""
+
+    opening: int
+    closing: int
+
+    @classmethod
+    def of(cls, tokenizer: Any, template: str) -> "CallTags | None":
+        """None unless the chat template offers tools, and has the model write its calls between these tags."""
+        added = tokenizer.get_added_vocab()
+        is_used = "tools" in template and OPENING in template
+        return cls(added[OPENING], added[CLOSING]) if is_used and {OPENING, CLOSING} <= added.keys() else None
+
+
+class Calling(NamedTuple):
+    """What an answer may call. With no tags a call is required, and it is the whole answer."""
+
+    options: ToolOptions
+    tags: CallTags | None
+
+    def read(self, tokenizer: Any, ids: Sequence[int]) -> ToolCall | None:
+        """The call that these tokens spell, without its tags. None if it is malformed, or to an unknown tool."""
+        text, tools = (
+            tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip(),
+            self.options.callable,
+        )
+        try:
+            call = _from_xml(tokenizer, text, tools) if text.startswith("<") else json.loads(text)
+            json.dumps(call, allow_nan=False, ensure_ascii=False).encode()  # Python reads more than JSON has
+        except (ValueError, RecursionError):
+            return None
+        if not (isinstance(call, dict) and call.get("name") in [tool.name for tool in tools]):
+            return None
+        arguments = call.get("arguments", {})
+        is_whole = isinstance(arguments, dict) and ("arguments" in call or len(call) == 1)
+        return ToolCall(call["name"], arguments) if is_whole else None
+
+
+def _from_xml(tokenizer: Any, text: str, tools: Sequence[Tool]) -> Any:
+    """Every value is written bare, so its type comes from the tool's schema."""
+    if not text.endswith("</function>") or text.count("<function=") != 1 or not _has_whole_parameters(text):
+        return None
+    typed = [{"name": tool.name, "parameters": {"properties": _types_of(tool.parameters)}} for tool in tools]
+    return tokenizer.parse_response(text, XML_CALL, prefix="", tools=typed).get("call", {}).get("function")
+
+
+def _has_whole_parameters(text: str) -> bool:
+    """The parser would skip one that is left open, and the tool would run without it."""
+    return text.count("<parameter") == text.count("</parameter>")
+
+
+def _types_of(schema: dict[str, Any]) -> dict[str, Any]:
+    """Of each argument. transformers follows no reference, and pydantic writes one for every nested model."""
+
+    def types(part: Any, depth: int = 0) -> list[Any]:
+        if not isinstance(part, dict) or depth > 8:
+            return []
+        inner = [own for name in ("anyOf", "oneOf", "allOf") for own in _as_list(part.get(name))]
+        if isinstance(reference := part.get("$ref"), str):
+            target: Any = schema
+            for step in reference.split("/")[1:]:
+                target = target.get(step) if isinstance(target, dict) else None
+            inner.append(target)
+        nullable = ["null"] * bool(part.get("nullable"))
+        return [*_as_list(part.get("type")), *nullable, *(each for own in inner for each in types(own, depth + 1))]
+
+    properties = schema.get("properties")
+    return {name: {"type": types(own)} for name, own in properties.items()} if isinstance(properties, dict) else {}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def as_plain_messages(messages: Sequence[dict[str, Any]], options: ToolOptions) -> list[dict[str, Any]]:
+    """For a template that has no tools, and would drop them: calls, results and a required call's tools are text."""
+    plain: list[dict[str, Any]] = []
+    names = {call.get("id"): call["function"]["name"] for each in messages for call in each.get("tool_calls", ())}
+    for message in messages:
+        own = {name: value for name, value in message.items() if name not in ("tool_calls", "tool_call_id")}
+        if calls := message.get("tool_calls"):
+            own = _followed_by(own, "\n" * bool(own["content"]) + _lines([call["function"] for call in calls]))
+        if message["role"] == "tool":
+            name = names.get(message.get("tool_call_id") or "")
+            heading = {"type": "text", "text": RESULT.format(f" {name}" if name else "")}
+            own = {"role": "user", "content": [heading, *message["content"]]}
+        plain.append(own)
+    if options.is_required:  # after the media, whose prefill then serves any tools
+        plain[-1] = _followed_by(
+            plain[-1], REQUEST.format(_lines([tool.definition["function"] for tool in options.callable]))
+        )
+    return plain
+
+
+def _lines(values: Sequence[Any]) -> str:
+    return "\n".join(json.dumps(value, ensure_ascii=False) for value in values)
+
+
+def _followed_by(message: dict[str, Any], text: str) -> dict[str, Any]:
+    return message | {"content": [*message["content"], {"type": "text", "text": text}]}
