@@ -58,6 +58,7 @@ def _check_prompt(
     frames: FrameOptions,
     question: str,
     arguments: argparse.Namespace,
+    locating: bool,
 ) -> str | None:
     """Before any weight is loaded: refuses a prompt that cannot fit, and says what a long one will wait for.
 
@@ -66,10 +67,11 @@ def _check_prompt(
     from parallelvlm.console.waiting import expected_wait
     from parallelvlm.models.loading import choose_device, choose_dtype
     from parallelvlm.models.template import Template, first_turn
-    from parallelvlm.prompts.frame_choice import FrameChooser, PromptMedia
+    from parallelvlm.prompts.frame_choice import FrameChooser, PromptMedia, even_frames
 
     family, device = checkpoint.family, choose_device(arguments.device)
     chooser = FrameChooser(Template(checkpoint.processor, family).given(chosen(arguments, PromptOptions)), device.type)
+    frames = frames.with_default_count(even_frames(device.type)) if locating else frames
     prompt = first_turn(question, arguments.system)
     must_fit = not getattr(arguments, "skip_static", False)  # else the prompt may have fewer frames
     with warnings.catch_warnings():
@@ -104,6 +106,31 @@ def _transcript(
         return transcriber.transcript(source, speech, frames.time_range, bars)
 
 
+def _checked_checkpoint(arguments: argparse.Namespace) -> "Checkpoint":
+    quiet_loading()
+    from parallelvlm.models.loading import choose_device
+
+    if index := getattr(arguments, "index", None):
+        from parallelvlm.index.video_index import VideoIndex
+
+        VideoIndex(index, device=arguments.device, create=False)  # only to check it, which loads no model
+    choose_device(arguments.device)
+    return open_checkpoint(arguments)
+
+
+def _advise_on_drafter(arguments: argparse.Namespace, checkpoint: "Checkpoint") -> None:
+    from parallelvlm.drafting.pairs import known_drafter, published_drafter
+    from parallelvlm.drafting.source import DraftSource
+    from parallelvlm.locating.head import is_head_config
+
+    if is_head_config(DraftSource(checkpoint, arguments.draft_model).settings):
+        warnings.warn(f"{arguments.draft_model} is a shape head, which only `locate` uses", stacklevel=1)
+    # The default model has a better drafter bundled.
+    unaided = arguments.drafter == "auto" and not arguments.draft_model and arguments.model != options.DEFAULT_MODEL
+    if unaided and (known := published_drafter(arguments.model) or known_drafter(arguments.model)):
+        note(f"hint: --draft-model {known} may speed up long answers")
+
+
 def prepare(arguments: argparse.Namespace, question: str, locating: bool = False) -> Prepared:
     """Each check comes before as much of the slow work as it can."""
     frames = chosen(arguments, ScoringOptions).applied_to(chosen(arguments, FrameOptions))
@@ -112,6 +139,7 @@ def prepare(arguments: argparse.Namespace, question: str, locating: bool = False
     about |= given(arguments, ScoringOptions)
     chosen(arguments, DraftOptions)
     speech = chosen(arguments, SpeechOptions)
+    from parallelvlm.console.head_start import head_start
     from parallelvlm.video import VideoFile
     from parallelvlm.video.render import sample_clip
     from parallelvlm.video.source import Source
@@ -123,30 +151,14 @@ def prepare(arguments: argparse.Namespace, question: str, locating: bool = False
     )
     peeked = _peek(source, frames)
     opened = peeked if isinstance(peeked, VideoFile) else source  # so that a file is indexed once
-    quiet_loading()
-    from parallelvlm.drafting.pairs import known_drafter, published_drafter
-    from parallelvlm.drafting.source import DraftSource
-    from parallelvlm.locating.head import is_head_config
-    from parallelvlm.models.loading import choose_device
-    from parallelvlm.prompts.frame_choice import even_frames
-
-    if about.get("index"):
-        from parallelvlm.index.video_index import VideoIndex
-
-        VideoIndex(about["index"], device=arguments.device, create=False)  # only to check it, which loads no model
-    device, checkpoint = choose_device(arguments.device), open_checkpoint(arguments)
-    asked = frames.with_default_count(even_frames(device.type)) if locating else frames
-    about["select"] = _check_prompt(checkpoint, opened, asked, question, arguments)
+    with head_start(arguments, peeked, frames):
+        checkpoint = _checked_checkpoint(arguments)
+        about["select"] = _check_prompt(checkpoint, opened, frames, question, arguments, locating)
     if speech.transcript is not None:
         heard = _transcript(arguments, source, speech, frames)
         about |= {"transcript": heard, "max_transcript_tokens": speech.max_transcript_tokens}
     decoder = load_decoder(arguments, checkpoint)
-
-    if not locating and is_head_config(DraftSource(checkpoint, arguments.draft_model).settings):
-        warnings.warn(f"{arguments.draft_model} is a shape head, which only `locate` uses", stacklevel=1)
-    # The default model has a better drafter bundled.
-    unaided = arguments.drafter == "auto" and not arguments.draft_model and arguments.model != options.DEFAULT_MODEL
-    if not locating and unaided and (known := published_drafter(arguments.model) or known_drafter(arguments.model)):
-        note(f"hint: --draft-model {known} may speed up long answers")
+    if not locating:
+        _advise_on_drafter(arguments, checkpoint)
     video = source if arguments.reader == "decord" else opened
     return Prepared(decoder, about | {"video": video}, generation)

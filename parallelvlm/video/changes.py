@@ -6,7 +6,7 @@
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import groupby, pairwise
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from parallelvlm.options import FrameOptions
 from parallelvlm.video.all_frames import AllFrames
 from parallelvlm.video.difference import PIXELS, Difference
-from parallelvlm.video.file import Packets, Reindexed
+from parallelvlm.video.file import Packets, Reindexed, VideoFile
 from parallelvlm.video.frames import SLACK, nearest, within
 from parallelvlm.video.sequence import Picture
 
@@ -54,8 +54,15 @@ class Step(NamedTuple):
     from_last_still: float = 0.0  # for a step in a still: how much that differs from the still before
 
 
+def early_scan_key(options: FrameOptions) -> Hashable:
+    """Under it, a file's `findings` may have the future of a scan that another thread has begun."""
+    return "early scan", options.time_range
+
+
 def find_stretches(frames: AllFrames, options: FrameOptions) -> list[Stretch]:
     """Those from `start` to `end`, in order. The transitions between stills are left out."""
+    if isinstance(frames, VideoFile) and (early := frames.findings.get(early_scan_key(options))):
+        return list(early.result())
     while True:
         try:
             return _Scan(frames, options).stretches()

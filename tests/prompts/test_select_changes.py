@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import threading
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from parallelvlm import ParallelVLMError, Video, VideoSpecDecoder, load_video
 from parallelvlm.cli import main
 from parallelvlm.prompts import selection
 from parallelvlm.prompts.by_changes import times_by_changes
-from parallelvlm.video import VideoFile
+from parallelvlm.video import VideoFile, changes
 from parallelvlm.video.changes import Stretch
 
 from support import slides, tiny
@@ -210,3 +211,11 @@ def test_the_budget_holds_and_no_pair_spans_two_stretches(parts, budget):
     times = np.array(times_by_changes(stretches, budget, 2, rate=1))
     assert min(budget, len(stretches)) <= len(times) / 2 <= budget
     assert (times[::2] // 100 == times[1::2] // 100).all()
+
+
+def test_ask_scans_once_while_it_imports(smol, talk, monkeypatch, capsys):
+    threads, scan = [], changes._Scan.stretches
+    monkeypatch.setattr(changes._Scan, "stretches", lambda own: threads.append(threading.current_thread()) or scan(own))
+    assert main(["ask", str(talk), "Why?", f"--model={smol}", "--select=changes", "--max-new-tokens=1", "--json"]) == 0
+    assert slides_at(json.loads(capsys.readouterr().out)["frame_times"]) == [0, 1, 2, 3]
+    assert [thread.name.startswith("parallelvlm-head-start") for thread in threads] == [True]
