@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -13,28 +13,26 @@ from huggingface_hub import try_to_load_from_cache
 
 from parallelvlm.options import FrameOptions
 from parallelvlm.video import Video, VideoFile
-from parallelvlm.video.cancelling import cancelled_by
-from parallelvlm.video.changes import Stretch, early_scan_key, find_stretches
+from parallelvlm.video.early_scan import scanning_early
 
 CHUNK_BYTES = 1 << 23
-LONG_SECONDS = 65  # no model's own frames are over a second apart in a shorter video, so it is not scanned
+LONG_SECONDS = 65  # a shorter video is seldom scanned, and then quickly
 
 
 @contextmanager
 def head_start(arguments: argparse.Namespace, video: Video | VideoFile, frames: FrameOptions) -> Iterator[None]:
     """Reads the weights into the page cache, and scans a long video. What is unfinished at the end is dropped."""
     stop = threading.Event()
-    with ThreadPoolExecutor(2, "parallelvlm-head-start") as threads:
-        threads.submit(_read, _weight_files(arguments), stop)
-        file = video if isinstance(video, VideoFile) and _may_be_scanned(video, frames) else None
-        if file:
-            file.findings[early_scan_key(frames)] = threads.submit(_scan, file, frames, stop)
-        try:
-            yield
-        finally:
-            stop.set()
-            if file:
-                del file.findings[early_scan_key(frames)]
+    with ThreadPoolExecutor(1, "parallelvlm-head-start") as thread, ExitStack() as work:
+        work.callback(stop.set)
+        thread.submit(_read, _weight_files(arguments), stop)
+        if (
+            isinstance(video, VideoFile)
+            and isinstance(path := video.source.place, Path)
+            and _may_be_scanned(video, frames)
+        ):
+            work.enter_context(scanning_early(video, path, frames))
+        yield
 
 
 def _weight_files(arguments: argparse.Namespace) -> list[Path]:
@@ -61,15 +59,7 @@ def _read(files: list[Path], stop: threading.Event) -> None:
 
 
 def _may_be_scanned(video: VideoFile, frames: FrameOptions) -> bool:
-    """The model settles that only later. Two threads cannot share a pipe's copy, so it takes a path."""
+    """Only the model can settle that."""
     start, end = frames.time_range
-    is_open = not (frames.select or frames.sets_count or frames.reader == "decord")
-    is_likely = is_open and min(end, video.duration) - start > LONG_SECONDS
-    return (is_likely or frames.select == "changes") and isinstance(video.source.place, Path)
-
-
-def _scan(video: VideoFile, frames: FrameOptions, stop: threading.Event) -> list[Stretch]:
-    own = video.choosing(frames)
-    own.findings = {}  # or it would wait for itself
-    with cancelled_by(stop):
-        return find_stretches(own, frames)
+    is_left_open = not (frames.select or frames.sets_count or frames.reader == "decord")
+    return (is_left_open or frames.select == "changes") and min(end, video.duration) - start > LONG_SECONDS

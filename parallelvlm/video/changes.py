@@ -55,14 +55,15 @@ class Step(NamedTuple):
 
 
 def early_scan_key(options: FrameOptions) -> Hashable:
-    """Under it, a file's `findings` may have the future of a scan that another thread has begun."""
+    """Under it, a file's `findings` may have a function that waits for a scan which has been begun elsewhere."""
     return "early scan", options.time_range
 
 
 def find_stretches(frames: AllFrames, options: FrameOptions) -> list[Stretch]:
     """Those from `start` to `end`, in order. The transitions between stills are left out."""
-    if isinstance(frames, VideoFile) and (early := frames.findings.get(early_scan_key(options))):
-        return list(early.result())
+    early = frames.findings.get(early_scan_key(options)) if isinstance(frames, VideoFile) else None
+    if early and (found := early()):
+        return list(found)
     while True:
         try:
             return _Scan(frames, options).stretches()

@@ -3,7 +3,6 @@
 import io
 import json
 import re
-import threading
 
 import numpy as np
 import pytest
@@ -213,9 +212,10 @@ def test_the_budget_holds_and_no_pair_spans_two_stretches(parts, budget):
     assert (times[::2] // 100 == times[1::2] // 100).all()
 
 
-def test_ask_scans_once_while_it_imports(smol, talk, monkeypatch, capsys):
-    threads, scan = [], changes._Scan.stretches
-    monkeypatch.setattr(changes._Scan, "stretches", lambda own: threads.append(threading.current_thread()) or scan(own))
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_ask_has_another_process_scan_and_does_so_itself_if_that_fails(smol, talk, monkeypatch, capsys, is_broken):
+    scans, scan = [], changes._Scan.stretches
+    monkeypatch.setattr(changes._Scan, "stretches", lambda own: scans.append(1) or scan(own))
+    monkeypatch.setenv("PYTHONHASHSEED", "invalid" if is_broken else "0")
     assert main(["ask", str(talk), "Why?", f"--model={smol}", "--select=changes", "--max-new-tokens=1", "--json"]) == 0
-    assert slides_at(json.loads(capsys.readouterr().out)["frame_times"]) == [0, 1, 2, 3]
-    assert [thread.name.startswith("parallelvlm-head-start") for thread in threads] == [True]
+    assert (slides_at(json.loads(capsys.readouterr().out)["frame_times"]), len(scans)) == ([0, 1, 2, 3], is_broken)
