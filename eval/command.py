@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from parallelvlm.console import arguments as shared
 from parallelvlm.console.terminal import note, progress_bar, quiet_loading
 from parallelvlm.errors import OptionError
-from parallelvlm.eval.method_names import FAST, METHODS, list_of, method_names
+from parallelvlm.eval.method_names import FAST, METHODS, STOCK_WAYS, list_of, method_names
 from parallelvlm.eval.sets.folder import SetFolder, download
 from parallelvlm.eval.sets.own import read_own, read_plain_columns
 from parallelvlm.eval.sets.sample import Dataset, Sample, as_descriptions
@@ -36,7 +36,8 @@ if TYPE_CHECKING:
     from parallelvlm.models.hub import Repository
 
 SETS = (*STANDARD, "rendered")
-WITHOUT_DRAFT_MODEL = {"stock", "stock-bf16", "stock-lookup", "none", "lookup", "self", "quantized", "mtp"}
+ASSISTED = {name for name in STOCK_WAYS if name.endswith("-assistant")}
+WITHOUT_DRAFT_MODEL = {*set(STOCK_WAYS) - ASSISTED, "none", "lookup", "self", "quantized", "mtp"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -90,7 +91,7 @@ def _models(pool: "ModelPool", methods: list[str]) -> dict[str, "Repository"]:
     from parallelvlm.resuming.model_files import models_of
 
     used = {method.removesuffix(FAST) for method in methods}
-    small, drafts = used & {"small", "stock-assistant"}, used - WITHOUT_DRAFT_MODEL
+    small, drafts = used & {"small", *ASSISTED}, used - WITHOUT_DRAFT_MODEL
     target, names = pool.checkpoint, {"draft_model": pool.draft_model if drafts else None}
     if small and pool.small != pool.draft_model:
         names["small_model"] = pool.small

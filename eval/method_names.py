@@ -8,7 +8,9 @@ from parallelvlm.options import DRAFTER_CLASSES, check_choice
 STOCK = ("stock", "stock-bf16", "stock-lookup", "stock-assistant")
 DRAFTING = ("none", *DRAFTER_CLASSES, "auto")
 FAST = "-fast"  # after a drafter's name: at precision="fast", whatever --precision says
-METHODS = (*STOCK, *DRAFTING, *(name + FAST for name in DRAFTING))
+STOCK_WAYS = tuple(f"stock{kind}{way}" for kind in ("", "-bf16") for way in ("", "-lookup", "-assistant", "-compiled"))
+PEERS = {"llama.cpp": False, "llama.cpp-flash": True}  # for `bench` alone, each with whether it has flash attention
+METHODS = (*STOCK_WAYS, *DRAFTING, *(name + FAST for name in DRAFTING))
 
 
 def list_of(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:

@@ -3,9 +3,11 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
+from transformers import CompileConfig
 
 from parallelvlm import Answer, Video, VideoSpecDecoder
 from parallelvlm.answer import Span
@@ -14,6 +16,7 @@ from parallelvlm.runtime import ops
 from parallelvlm.runtime.prompt import shared_prefix
 
 Inputs = Mapping[str, Any]
+SPARE_ROWS = 32  # of a static cache, so that a slightly longer prompt is not compiled anew
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,23 @@ def run_stock(model: Any, inputs: Inputs, max_new_tokens: int, **options: Any) -
         len(passes) - 1,
         first_tokens=watch.counts[1],
     )
+
+
+class CompiledStock:
+    """transformers' compiled decoding on a static cache. Each size of cache is compiled first, outside the timing."""
+
+    def __init__(self, model: Any) -> None:
+        config: Any = CompileConfig() if model.device.type == "cuda" else CompileConfig(mode="default")
+        config._compile_all_devices = True  # noqa: SLF001 - its only switch for a CPU
+        self._run = partial(run_stock, model, cache_implementation="static", compile_config=config)
+        self._rows = 0
+
+    def __call__(self, inputs: Inputs, max_new_tokens: int) -> TimedAnswer:
+        if (rows := inputs["input_ids"].shape[1] + max_new_tokens) > self._rows:
+            self._rows = rows + SPARE_ROWS
+            text = {name: inputs[name][:, -2:] for name in ("input_ids", "attention_mask")}
+            self._run(text, 3, min_new_tokens=3, max_cache_len=self._rows)
+        return self._run(inputs, max_new_tokens, max_cache_len=self._rows)
 
 
 def run_decoder(decoder: VideoSpecDecoder, inputs: Inputs, max_new_tokens: int, **options: Any) -> TimedAnswer:

@@ -13,8 +13,8 @@ from parallelvlm.drafting.pairs import known_drafter
 from parallelvlm.drafting.registry import drafter_for
 from parallelvlm.drafting.source import DraftSource
 from parallelvlm.errors import OptionError
-from parallelvlm.eval.method_names import FAST
-from parallelvlm.eval.methods import Inputs, Method, run_decoder, run_stock, stock_inputs
+from parallelvlm.eval.method_names import FAST, STOCK_WAYS
+from parallelvlm.eval.methods import CompiledStock, Inputs, Method, run_decoder, run_stock, stock_inputs
 from parallelvlm.models.loading import Checkpoint, choose_device, choose_dtype
 from parallelvlm.options import DraftOptions, HubOptions, WeightOptions
 
@@ -105,19 +105,24 @@ class ModelPool:
 
     def method(self, name: str) -> Method:
         """Raises a ParallelVLMError if this model has no such drafter."""
-        if name.removesuffix(FAST) in ("small", "stock-assistant") and not self.small:
+        if (name.removesuffix(FAST) == "small" or name.endswith("-assistant")) and not self.small:
             raise OptionError("no small drafter is known for this model; name one with --draft-model")
-        if name == "stock-assistant" and self.small:
-            assistant = self.load_stock(self.checkpoint.open_sibling(self.small))
-            return partial(run_stock, self.stock, assistant_model=assistant)
-        if name == "stock-lookup":
-            return partial(run_stock, self.stock, prompt_lookup_num_tokens=LOOKUP_TOKENS)
-        if name == "stock-bf16":
-            same = self.dtype == torch.bfloat16
-            return partial(run_stock, self.stock if same else self.load_stock(self.checkpoint, torch.bfloat16))
-        if name == "stock":
-            return partial(run_stock, self.stock)
+        if name in STOCK_WAYS:
+            return self._stock_method(name)
         return partial(run_decoder, self.decoder(name))
+
+    @cached_property
+    def _stock_in_bfloat16(self) -> Any:
+        return self.stock if self.dtype == torch.bfloat16 else self.load_stock(self.checkpoint, torch.bfloat16)
+
+    def _stock_method(self, name: str) -> Method:
+        model = self._stock_in_bfloat16 if "-bf16" in name else self.stock
+        if name.endswith("-assistant") and self.small:
+            assistant = self.load_stock(self.checkpoint.open_sibling(self.small), model.dtype)
+            return partial(run_stock, model, assistant_model=assistant)
+        if name.endswith("-lookup"):
+            return partial(run_stock, model, prompt_lookup_num_tokens=LOOKUP_TOKENS)
+        return CompiledStock(model) if name.endswith("-compiled") else partial(run_stock, model)
 
     def decoder(self, name: str, **options: Any) -> VideoSpecDecoder:
         """Makes a method's decoder. `auto` may use the draft models of all that were made before at its precision."""

@@ -230,3 +230,46 @@ def test_a_function_is_a_tool_and_a_result_may_have_an_image(load):
 def test_mistakes_are_named(load, arguments, problem):
     with pytest.raises(ParallelVLMError, match=problem):
         load("own").generate(**{"messages": QUESTION} | arguments)
+
+
+@pytest.mark.parametrize("template", ["qwen3_vl", "qwen3_5_think", "qwen2_5_vl"])
+def test_no_system_message_is_dropped(load, template, prompts):
+    said = [{"role": "system", "content": "One."}, *QUESTION, {"role": "developer", "content": "Two."}, *QUESTION]
+    load(template).generate(messages=said, max_new_tokens=1)
+    shown = load(template).processor.tokenizer.decode(prompts[0])
+    assert "Two." in shown and ("One.\n\nTwo." in shown) == (template != "qwen2_5_vl")
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_qwen3_5_keeps_its_notation_under_a_schema_and_its_types_without_one(load, choice):
+    kinds = {
+        "text": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "level": {"enum": [1, 2]},
+        "on": {"const": True},
+    }
+    kinds |= {"side": {"$ref": "#/$defs/Side"}, "at": {"type": "array", "items": {"$ref": "#/$defs/Side"}}}
+    run = tool("run", kinds)
+    run["function"]["parameters"]["$defs"] = {"Side": {"enum": ["left", "7"]}}
+    call = xml_call("run", text="a <parameters> b", level=2, on="true", side="7", at='["left"]')
+    with writing(decoder := load("qwen3_5_think"), call) as script:
+        answer = decoder.generate(messages=QUESTION, tools=[run, PAUSE], tool_choice=choice, **NO_THINKING)
+    arguments = {"text": "a <parameters> b", "level": 2, "on": True, "side": "7", "at": ["left"]}
+    assert (answer.token_ids, answer.tool_calls) == (script, [ToolCall("run", arguments)])
+
+
+def test_a_schema_that_xml_cannot_enforce_is_enforced_in_json(load):
+    code = tool("open", {"code": {"type": "string", "pattern": "^[0-9]{4}$"}}, strict=True)
+    with writing(decoder := load("qwen3_5_think"), xml_call("zoom", level=0)):
+        assert decoder.generate(messages=QUESTION, tools=[code, ZOOM], **NO_THINKING).tool_calls[0].arguments == {
+            "level": 0
+        }
+    [call] = decoder.generate(messages=QUESTION, tools=[code], tool_choice={"name": "open"}, **NO_THINKING).tool_calls
+    jsonschema.validate(call.arguments, code["function"]["parameters"])
+
+
+def test_a_call_ends_a_thought_that_is_never_closed_and_a_mention_does_not(load):
+    decoder, call = load("qwen3_5_think"), xml_call("pause")
+    for written, reasoning, calls in ((f"Hm.\n{call}", "Hm.", 1), (f"Not {call}</think>No.", f"Not {call}", 0)):
+        with writing(decoder, written), decoder.stream(messages=QUESTION, tools=[PAUSE]) as stream:
+            assert ("".join(stream.reasoning_pieces()), "".join(stream)) == (reasoning, "No." * (not calls))
+            assert len(stream.answer.tool_calls) == calls

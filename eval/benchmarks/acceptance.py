@@ -9,6 +9,7 @@ from typing import Any
 from parallelvlm import Answer, Video, VideoSpecDecoder
 from parallelvlm.errors import OptionError
 from parallelvlm.eval.benchmarks import harness
+from parallelvlm.eval.benchmarks.report import Report, Table
 from parallelvlm.eval.method_names import method_names
 from parallelvlm.eval.model_pool import ModelPool
 
@@ -58,7 +59,7 @@ def rows(results: Mapping[str, list[tuple[str, Answer]]]) -> Iterator[list[objec
         yield [kind, name, tokens, *rates, f"{equal} of {len(own)}"]
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> Report:
     names = method_names(arguments.methods)
     if len(names) < 2:
         raise OptionError("--methods needs a baseline and at least one more, as in none,auto")
@@ -68,4 +69,4 @@ def run(arguments: argparse.Namespace) -> None:
     questions = [(kind, question) for kind, own in QUESTIONS.items() for question in own]
     results = harness.take_turns(methods, list(product(videos, questions)))
     header = ["kind", "method", "tokens", "tokens/pass", "decode", f"equal to {names[0]}'s"]
-    harness.print_table(header, rows(results), pool.device)
+    return Report(pool.device, [Table.of(header, rows(results))])

@@ -5,17 +5,19 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from parallelvlm import ParallelVLMError, Video
 from parallelvlm.console.terminal import note
-from parallelvlm.errors import first_line
+from parallelvlm.errors import OptionError, first_line
 from parallelvlm.eval import machine
 from parallelvlm.eval.benchmarks import harness
 from parallelvlm.eval.benchmarks.answers_report import summarise, summary_table, trace
 from parallelvlm.eval.benchmarks.suites import DEFAULT_METHODS
-from parallelvlm.eval.method_names import method_names
+from parallelvlm.eval.method_names import PEERS, method_names
 from parallelvlm.eval.methods import Method, TimedAnswer
 from parallelvlm.eval.model_pool import ModelPool
 from parallelvlm.eval.tables import lossy_lines
@@ -44,6 +46,18 @@ def peak_memories(pool: ModelPool, names: Sequence[str], video: Video, question:
     return peaks
 
 
+def peer_methods(pool: ModelPool, names: Sequence[str], folder: Path) -> dict[str, Method]:
+    if not (wanted := [name for name in names if name in PEERS]):
+        return {}
+    harness.llama_cpp_methods(argparse.Namespace(llama_cpp=True))
+    if pool.checkpoint.family.name != "SmolVLM2":
+        raise OptionError("llama.cpp is timed here only with SmolVLM2; the suite real-sizes has it for Qwen3.5")
+    from parallelvlm.eval.benchmarks import gguf_files, llamacpp
+
+    files = gguf_files.write_both(pool.stock, folder)
+    return {name: partial(llamacpp.answer_like, files, PEERS[name]) for name in wanted}
+
+
 def warm_up(pool: ModelPool, names: Sequence[str], optional: bool, video: Video, question: str) -> dict[str, Method]:
     """Returns the methods that run. If they are `optional`, one after the first that cannot is named and left out."""
     inputs = pool.inputs(Video(video.frames[:2], video.timestamps[:2]), question)
@@ -52,7 +66,8 @@ def warm_up(pool: ModelPool, names: Sequence[str], optional: bool, video: Video,
         note(f"warming up: {name}")
         try:
             method = pool.method(name)
-            method(inputs, WARM_UP_TOKENS)
+            if not name.endswith("-compiled"):  # it warms itself up, for the size that it gets
+                method(inputs, WARM_UP_TOKENS)
             methods[name] = method
         except Exception as error:
             # transformers' own speculation fails on some video models, each time in its own way.
@@ -91,16 +106,19 @@ def memory_floor(weight_bytes: int, rate: float, plain_speed: float | None) -> t
 
 
 def run(arguments: argparse.Namespace) -> None:
-    names = method_names(arguments.methods) if arguments.methods else DEFAULT_METHODS
+    names = method_names(arguments.methods, arguments.method_choices) if arguments.methods else DEFAULT_METHODS
     question, tokens = arguments.question, arguments.max_new_tokens
     videos = harness.load_videos(arguments)
     pool = ModelPool.from_arguments(arguments)
     settings = {name: value for name, value in vars(arguments).items() if name not in NOT_SETTINGS}
     settings["dtype"] = str(pool.dtype)  # this also refuses an unknown model
 
-    peaks = {} if arguments.no_memory else peak_memories(pool, names, videos[0], question, tokens)
-    methods = warm_up(pool, names, not arguments.methods, videos[0], question)
-    answers, rate = measure(pool, methods, videos * arguments.repeats, question, tokens)
+    own = [name for name in names if name not in PEERS]
+    peaks = {} if arguments.no_memory else peak_memories(pool, own, videos[0], question, tokens)
+    with TemporaryDirectory() as folder:
+        ready = peer_methods(pool, names, Path(folder)) | warm_up(pool, own, not arguments.methods, videos[0], question)
+        methods = {name: ready[name] for name in names if name in ready}
+        answers, rate = measure(pool, methods, videos * arguments.repeats, question, tokens)
 
     summary = {name: row | {"peak_memory_gb": peaks.get(name)} for name, row in summarise(answers).items()}
     floor, floor_line = memory_floor(pool.weight_bytes, rate, summary.get("none", {}).get("tokens_per_second"))

@@ -16,6 +16,7 @@ import torch
 from parallelvlm import Answer, Progress, Video, VideoSpecDecoder
 from parallelvlm.errors import OptionError
 from parallelvlm.eval.benchmarks import harness
+from parallelvlm.eval.benchmarks.report import Report, Table
 from parallelvlm.eval.model_pool import ModelPool
 from parallelvlm.models.loading import Checkpoint
 from parallelvlm.options import QUESTION
@@ -84,7 +85,7 @@ def llama_cpp_rates(arguments: argparse.Namespace, context: int, cleanup: ExitSt
     }
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> Report:
     if len(arguments.videos) > 1:
         raise OptionError("this suite takes one video")
     peers = harness.llama_cpp_methods(arguments)
@@ -106,4 +107,4 @@ def run(arguments: argparse.Namespace) -> None:
     rows = ([name, *(f"{median(readings[f'{name} x {size}']):.1f}" for size in sizes)] for name in rates)
     pause = f"Longest pause while another video is encoded: {longest_pause(decoders['auto'], video):.2f} s."
     header = ["tokens/s, by requests at once", *map(str, sizes)]
-    harness.print_table(header, rows, pool.device, pause)
+    return Report(pool.device, [Table.of(header, rows), pause])

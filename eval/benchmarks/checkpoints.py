@@ -14,6 +14,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from transformers import AutoModelForImageTextToText
 
 from parallelvlm.eval.benchmarks import harness
+from parallelvlm.eval.benchmarks.report import Report, Table
 from parallelvlm.eval.methods import TimedAnswer, run_stock
 from parallelvlm.eval.model_pool import ModelPool
 from parallelvlm.models.loading import Checkpoint
@@ -54,7 +55,7 @@ def load_dequantized(folder: Path | str) -> Any:
     return model
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> Report:
     videos, tokens = harness.load_videos(arguments), arguments.max_new_tokens
     pools = {PLAIN: ModelPool(arguments.model, "cpu", "float32")}
     for scheme in SCHEMES:
@@ -77,4 +78,4 @@ def run(arguments: argparse.Namespace) -> None:
         first, total = median(each.first_token_seconds for each in own), median(each.total_seconds for each in own)
         speed = [f"{first:.2f}", f"{rate(name):.1f}", f"{rate(name) / rate(PLAIN):.2f}x", f"{total:.1f}"]
         rows.append([name, *speed, f"{equal} of {len(own)}"])
-    harness.print_table(HEADER, rows, pools[PLAIN].device, "Medians over the videos, with no drafter.")
+    return Report(pools[PLAIN].device, [Table.of(HEADER, rows), "Medians over the videos, with no drafter."])

@@ -8,8 +8,10 @@ from pathlib import Path
 from parallelvlm.console import arguments as shared
 from parallelvlm.console.terminal import quiet_loading
 from parallelvlm.errors import OptionError
+from parallelvlm.eval.benchmarks.report import Report
 from parallelvlm.eval.benchmarks.suites import SUITES
 from parallelvlm.eval.method_names import method_names
+from parallelvlm.eval.tables import machine_line
 from parallelvlm.options import DraftOptions, check_integer, check_text
 
 DEFAULT_SUITE = "answers"
@@ -64,8 +66,19 @@ def _check(arguments: argparse.Namespace) -> None:
             Source(video)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def measure(arguments: argparse.Namespace) -> Report | int | None:
+    """Runs a suite. One that has printed its own results gives its exit status, or None."""
     _check(arguments)
     quiet_loading()
     name = "synthetic" if getattr(arguments, "synthetic", None) else arguments.suite.replace("-", "_")
-    return import_module(f"{__package__}.{name}").run(arguments) or 0
+    result: Report | int | None = import_module(f"{__package__}.{name}").run(arguments)
+    return result
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not isinstance(result := measure(arguments), Report):
+        return result or 0
+    from parallelvlm.eval import machine
+
+    print(result, "", machine_line(machine.describe(result.device)), sep="\n")
+    return 0

@@ -24,6 +24,7 @@ from parallelvlm.engine.core import Engine
 from parallelvlm.engine.sampling import Sampler
 from parallelvlm.errors import OptionError
 from parallelvlm.eval.benchmarks import harness
+from parallelvlm.eval.benchmarks.report import Report, Table
 from parallelvlm.eval.benchmarks.suites import GGUF_KINDS
 from parallelvlm.eval.methods import Inputs
 from parallelvlm.eval.model_pool import ModelPool
@@ -224,7 +225,7 @@ def rows(results: Mapping[str, list[Comparison]]) -> Iterator[list[str]]:
         yield [name, f"{divergence:.5f}", f"{same:.1%}", *start, *decoding, total]
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> Report:
     names = arguments.variants.split(",")
     for kind in (kinds := [name.removeprefix(PEER) for name in names if name.startswith(PEER)]):
         check_choice("a kind of llama.cpp's", kind, GGUF_KINDS)
@@ -236,4 +237,4 @@ def run(arguments: argparse.Namespace) -> None:
     footer = (
         f"Teacher-forced on {len(videos) * arguments.max_new_tokens} tokens, with no drafter. The figures are means."
     )
-    harness.print_table(HEADER, rows(results), pool.device, footer)
+    return Report(pool.device, [Table.of(HEADER, rows(results)), footer])

@@ -150,3 +150,11 @@ def write_tower(model: Any, path: Path) -> None:
     writer.add_vision_image_std([0.5] * 3)
     add_own = _add_smolvlm_tower if model.config.model_type == "smolvlm" else _add_qwen_tower
     _write(writer, add_own(writer, model))
+
+
+def write_both(model: Any, folder: Path) -> tuple[Path, Path]:
+    """The files of the language model and of the tower."""
+    files = folder / "text.gguf", folder / "tower.gguf"
+    write_language_model(model, files[0])
+    write_tower(model, files[1])
+    return files

@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.util import find_spec
@@ -19,8 +19,7 @@ import parallelvlm
 from parallelvlm import Video
 from parallelvlm.console.terminal import note, quiet_loading
 from parallelvlm.errors import OptionError
-from parallelvlm.eval import machine
-from parallelvlm.eval.tables import machine_line, table
+from parallelvlm.eval.tables import machine_line
 from parallelvlm.runtime import ops
 from parallelvlm.system.storage import write_text, writing
 
@@ -93,9 +92,3 @@ def publish(lines: Sequence[str], report: Mapping[str, Any], json_file: str | No
         print(json.dumps(report))
     elif json_file:
         save(json_file, json.dumps(report, indent=2) + "\n")
-
-
-def print_table(
-    header: Sequence[str], rows: Iterable[Sequence[object]], device: torch.device, footer: str = ""
-) -> None:
-    publish([table(header, rows), footer and f"\n{footer}"], machine.describe(device))

@@ -13,9 +13,8 @@ from parallelvlm.console import arguments as shared
 from parallelvlm.console.terminal import note
 from parallelvlm.decoder import chooser_of
 from parallelvlm.errors import OptionError
-from parallelvlm.eval import machine
-from parallelvlm.eval.benchmarks import harness, lecture_video
-from parallelvlm.eval.tables import table
+from parallelvlm.eval.benchmarks import lecture_video
+from parallelvlm.eval.benchmarks.report import Report, Table
 from parallelvlm.options import FrameOptions
 from parallelvlm.system.storage import replacing, write_text
 from parallelvlm.video.container import open_container
@@ -66,7 +65,7 @@ def _verdict(question: Question, answer: Answer) -> str:
     return "right" if re.search(rf"\b({question.right})\b(?!,\d)", answer.text, re.IGNORECASE) else "wrong"
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> Report:
     sound = arguments.sound and Source(arguments.sound)
     shared.make_folder(folder := arguments.folder)
     if not (video := folder / "lecture.mp4").exists():
@@ -100,4 +99,4 @@ def run(arguments: argparse.Namespace) -> None:
         ["first question: in all, s", *(f"{answer.stats.total_seconds:.1f}" for answer in firsts)],
         ["all questions, s", *(f"{sum(each.stats.total_seconds for each in own):.1f}" for own in results.values())],
     ]
-    harness.publish([table(["", *results], rows), ""], machine.describe(loaded.device))
+    return Report(loaded.device, [Table.of(["", *results], rows)])

@@ -20,6 +20,7 @@ from PIL import Image
 from parallelvlm import Answer, Video, VideoSpecDecoder
 from parallelvlm.console.terminal import note
 from parallelvlm.eval.benchmarks import harness, servers
+from parallelvlm.eval.benchmarks.report import Report, Table
 from parallelvlm.eval.benchmarks.suites import LIVE_PARTS
 from parallelvlm.live.window import WORDING
 from parallelvlm.models.loading import Checkpoint, choose_device
@@ -153,7 +154,10 @@ class Trial:
         model, methods = self._arguments.model, dict[str, Watching]()
         with ExitStack() as cleanup:
             if peers := harness.llama_cpp_methods(self._arguments):
-                files = self._gguf_files(Path(cleanup.enter_context(TemporaryDirectory())))
+                from parallelvlm.eval.benchmarks.gguf_files import write_both
+
+                folder = Path(cleanup.enter_context(TemporaryDirectory()))
+                files = write_both(Checkpoint.open(model).load_stock(torch.float32), folder)
                 standing = WORDING.format(STANDING)
                 answer = self._decoders["fast"].generate(_window(self._videos[0], WINDOW), standing, max_new_tokens=1)
                 tokens = answer.stats.prompt_tokens
@@ -167,17 +171,6 @@ class Trial:
         baseline = min(seconds[name] for name in peers) if peers else seconds["serve, exact"]
         for name, taken in seconds.items():
             yield f"Frames a second, {name}", f"{1 / taken:.2f} ({baseline / taken:.1f}x)"
-
-    def _gguf_files(self, folder: Path) -> tuple[Path, Path]:
-        from parallelvlm.eval.benchmarks import gguf_files
-
-        model, files = (
-            Checkpoint.open(self._arguments.model).load_stock(torch.float32),
-            (folder / "text.gguf", folder / "tower.gguf"),
-        )
-        gguf_files.write_language_model(model, files[0])
-        gguf_files.write_tower(model, files[1])
-        return files
 
     def still(self) -> Iterator[Row]:
         """In seconds of all cores for a second of video, decoding included, once the window is full."""
@@ -216,7 +209,7 @@ class Trial:
             )
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> Report:
     for part in arguments.parts:
         check_choice("a part", part, LIVE_PARTS)
     harness.llama_cpp_methods(arguments)
@@ -225,4 +218,4 @@ def run(arguments: argparse.Namespace) -> None:
         for row in getattr(trial, part.replace("-", "_"))():
             note(": ".join(row))
             rows.append(row)
-    harness.print_table(["Measurement", "Result"], rows, choose_device("auto"))
+    return Report(choose_device("auto"), [Table.of(["Measurement", "Result"], rows)])

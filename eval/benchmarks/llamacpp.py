@@ -13,7 +13,7 @@ import torch
 from llama_cpp import mtmd_cpp
 
 from parallelvlm import Video
-from parallelvlm.eval.methods import TimedAnswer
+from parallelvlm.eval.methods import Inputs, TimedAnswer
 from parallelvlm.system.storage import replacing
 
 FIRST_WORD = 300  # the text is ids from here on
@@ -170,8 +170,21 @@ class VideoModel:
         began = time.perf_counter()
         code = mtmd_cpp.mtmd_helper_eval_chunks(self._tower, context.handle, chunks, 0, 0, self._cells, False, end)
         _check(code, "mtmd_helper_eval_chunks")
-        tokens = [context.write_text(text, end[0])]
-        first = time.perf_counter()
-        for position in range(end[0] + text, end[0] + text + new_tokens - 1):
-            tokens += context.decode([(tokens[-1], position, 0)], 1)
-        return TimedAnswer(tokens, first - began, time.perf_counter() - first, new_tokens - 1)
+        context.write_text(text, end[0])
+        return self.decoded(time.perf_counter() - began, end[0] + text, new_tokens)
+
+    def decoded(self, prefill_seconds: float, start: int, new_tokens: int) -> TimedAnswer:
+        """An answer of this length after a prefill that ended at the position `start`."""
+        tokens, began = [FIRST_WORD], time.perf_counter()
+        for position in range(start, start + new_tokens - 1):
+            tokens += self._context.decode([(tokens[-1], position, 0)], 1)
+        return TimedAnswer(tokens, prefill_seconds, time.perf_counter() - began, new_tokens - 1)
+
+
+def answer_like(files: tuple[Path, Path], flash_attention: bool, inputs: Inputs, new_tokens: int) -> TimedAnswer:
+    """The work of answering SmolVLM2's processor output. It has no tokenizer, so the answer's tokens mean nothing."""
+    pixels, length = inputs["pixel_values"][0].permute(0, 2, 3, 1), inputs["input_ids"].shape[1]
+    video = Video(((pixels + 1) * 127.5).round().byte().numpy())
+    with ExitStack() as cleanup:
+        model = VideoModel(*files, length + new_tokens, flash_attention, cleanup)
+        return model.decoded(model.prefill_frames(video, length), length, new_tokens)

@@ -13,6 +13,7 @@ from parallelvlm import Location, VideoSpecDecoder
 from parallelvlm.drafting.block.config import BlockConfig
 from parallelvlm.errors import OptionError
 from parallelvlm.eval.benchmarks import harness
+from parallelvlm.eval.benchmarks.report import Report, Table
 from parallelvlm.eval.model_pool import ModelPool
 from parallelvlm.eval.sets import movers
 from parallelvlm.locating.head import is_head_config
@@ -84,10 +85,10 @@ def rows(shape: str, trials: Mapping[str, list[Trial]]) -> Iterator[list[str]]:
         ]
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> Report | None:
     if arguments.render:
         movers.render(range(arguments.scenes or 500), arguments.render)
-        return
+        return None
     pool = ModelPool.from_arguments(arguments, prefill_cache_mb=None)
     settings = pool.checkpoint.sibling(arguments.draft_model).config()
     if not is_head_config(settings):
@@ -106,4 +107,4 @@ def run(arguments: argparse.Namespace) -> None:
         pairs = zip(trials["token by token"], trials["verified"], strict=True)
         equal += (plain.found.points == verified.found.points for plain, verified in pairs)
     footer = f"Verified equals token by token on {sum(equal)} of {len(equal)} shapes."
-    harness.print_table(HEADER, cells, pool.device, footer)
+    return Report(pool.device, [Table.of(HEADER, cells), footer])

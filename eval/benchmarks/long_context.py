@@ -25,8 +25,8 @@ from parallelvlm.errors import OptionError
 from parallelvlm.eval import machine
 from parallelvlm.eval.benchmarks import harness, steps
 from parallelvlm.eval.benchmarks.pruning import scored_prefill
+from parallelvlm.eval.benchmarks.report import Report, Table
 from parallelvlm.eval.model_pool import ModelPool
-from parallelvlm.eval.tables import table
 from parallelvlm.models import Vlm
 from parallelvlm.options import QUESTION, SELECTORS, DraftOptions, GenerationOptions, MemoryOptions, check_choice
 from parallelvlm.runtime.prompt import TEXT
@@ -121,17 +121,17 @@ def rows(answers: dict[str, list[Answer]], prefill_seconds: float) -> Iterator[l
         yield [name, f"{tokens / sum(each.stats.target_passes for each in own):.2f}", *speed, f"{equal} of {len(own)}"]
 
 
-def agreement_table(target: Vlm, prefills: list[Prefilled], answers: list[Answer]) -> str:
+def agreement_table(target: Vlm, prefills: list[Prefilled], answers: list[Answer]) -> Table:
     def cell(selector: str, keep_ratio: float) -> str:
         pairs = zip(prefills, answers, strict=True)
         return f"{fmean(agreement(target, own, each.token_ids, selector, keep_ratio) for own, each in pairs):.1%}"
 
     nothing, everything = cell("even", 0), cell("even", 1)
     cells = [[each, nothing, *(cell(each, ratio) for ratio in RATIOS), everything] for each in SELECTORS]
-    return table(["the 4-bit copy's agreement", *(f"keep {ratio:g}" for ratio in (0, *RATIOS, 1))], cells)
+    return Table.of(["the 4-bit copy's agreement", *(f"keep {ratio:g}" for ratio in (0, *RATIOS, 1))], cells)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> Report:
     methods = {name: method_named(name) for name in ("none", *arguments.drafters)}
     videos, pool = harness.load_videos(arguments), ModelPool.from_arguments(arguments)
     target = pool.checkpoint.load(pool.device, pool.dtype, precision=pool.precision)
@@ -146,9 +146,8 @@ def run(arguments: argparse.Namespace) -> None:
     floor, waits = median(passes[steps.FLOOR]), [each.seconds for each in prefills]
     costs = [[name, f"{median(own) * 1e3:.1f}", f"{median(own) / floor:.2f}"] for name, own in passes.items()]
     length = median(len(each.prefix.layout.ids) for each in prefills)
-    footer = (
-        f"{table(STEPS_HEADER, costs)}\n\nThe median prompt has {length:.0f} tokens, and took {median(waits):.1f} s."
-    )
+    remark = f"The median prompt has {length:.0f} tokens, and took {median(waits):.1f} s."
+    parts: list[Table | str] = [Table.of(HEADER, rows(answers, sum(waits))), Table.of(STEPS_HEADER, costs), remark]
     if target.int4.stack:
-        footer += f"\n\n{agreement_table(target, prefills, answers['none'])}"
-    harness.print_table(HEADER, rows(answers, sum(waits)), pool.device, footer)
+        parts.append(agreement_table(target, prefills, answers["none"]))
+    return Report(pool.device, parts)

@@ -9,6 +9,7 @@ import torch
 
 from parallelvlm.errors import ParallelVLMError
 from parallelvlm.eval.benchmarks import harness
+from parallelvlm.eval.benchmarks.report import Report, Table
 from parallelvlm.eval.model_pool import ModelPool
 from parallelvlm.kernels.cpu import CpuBackend
 from parallelvlm.kernels.cpu.int8 import Int8Backend, Int8Matrix
@@ -35,7 +36,7 @@ def _onednn(weight: torch.Tensor) -> Callable[[], object]:
     return partial(operators.qlinear_pointwise, *arguments, "none", [], "")
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> Report:
     pool, (video, *_) = ModelPool(arguments.model, "cpu", "float32"), harness.load_videos(arguments)
     target = pool.checkpoint.load(CPU, torch.float32, precision="fast")
     if target.precision != "fast":
@@ -65,4 +66,6 @@ def run(arguments: argparse.Namespace) -> None:
         [name, f"{seconds[name] * 1e3:.0f}", f"{rate / 1e9:.0f}", f"{rate / rates[PEAK]:.0%}"]
         for name, rate in rates.items()
     ]
-    harness.print_table(HEADER, rows, CPU, f"The build is {backend.build}. A multiply-add counts as two operations.")
+    return Report(
+        CPU, [Table.of(HEADER, rows), f"The build is {backend.build}. A multiply-add counts as two operations."]
+    )

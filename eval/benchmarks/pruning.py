@@ -13,6 +13,7 @@ from parallelvlm.drafting.pruning import PruneScores, TokenScorer, prune
 from parallelvlm.drafting.registry import open_draft_models
 from parallelvlm.drafting.source import DraftSource
 from parallelvlm.eval.benchmarks import harness
+from parallelvlm.eval.benchmarks.report import Report, Table
 from parallelvlm.eval.model_pool import ModelPool
 from parallelvlm.models import Vlm
 from parallelvlm.options import QUESTION, SELECTORS
@@ -64,7 +65,7 @@ def agreement(small: Vlm, prompt: Prompt, kept: Tensor, answer: list[int]) -> in
     return int((torch.cat([first, rest])[:-1].argmax(-1).cpu() == torch.tensor(answer)).sum())
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> Report:
     videos = harness.load_videos(arguments)
     pool = ModelPool.from_arguments(arguments)
     load_drafter = open_draft_models(DraftSource(pool.checkpoint, pool.draft_model), "small")["small"]
@@ -96,4 +97,4 @@ def run(arguments: argparse.Namespace) -> None:
         for selector in SELECTORS
     )
     footer = f"Agreement over {tokens} tokens of {len(videos)} videos."
-    harness.print_table(header, rows, pool.device, footer)
+    return Report(pool.device, [Table.of(header, rows), footer])

@@ -19,11 +19,11 @@ from parallelvlm.eval.benchmarks.random_models import (
     random_question,
     random_video,
 )
+from parallelvlm.eval.benchmarks.report import Report, Table
 from parallelvlm.eval.benchmarks.shapes import MODELS
 from parallelvlm.eval.method_names import method_names
 from parallelvlm.eval.methods import Inputs, TimedAnswer
 from parallelvlm.eval.model_pool import ModelPool
-from parallelvlm.eval.tables import table
 from parallelvlm.models.loading import Checkpoint
 from parallelvlm.options import WEIGHT_BITS, WeightOptions, check_choice
 from parallelvlm.system.storage import replacing
@@ -104,7 +104,7 @@ def measure_llama_cpp(
     return [*_figures(folder, load_seconds, answer)[:-2], "", ""]
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> Report:
     shapes = arguments.shapes.split(",")
     for shape in shapes:
         check_choice("each of --shapes", shape, tuple(MODELS))
@@ -130,4 +130,4 @@ def run(arguments: argparse.Namespace) -> None:
             rows.append([shape, name, *harness.in_fresh_process(measured, *lengths)])
         in_turns = partial(steps.measure, folder, arguments.visual_tokens, stock, arguments.rounded, peers)
         costs += [[shape, *row] for row in harness.in_fresh_process(in_turns)]
-    harness.print_table(HEADER, rows, CPU, footer=table(STEPS_HEADER, costs))
+    return Report(CPU, [Table.of(HEADER, rows), Table.of(STEPS_HEADER, costs)])

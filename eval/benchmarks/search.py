@@ -20,6 +20,7 @@ from parallelvlm.console.terminal import note
 from parallelvlm.errors import OptionError
 from parallelvlm.eval import machine
 from parallelvlm.eval.benchmarks import harness, search_scale
+from parallelvlm.eval.benchmarks.report import Report, Table
 from parallelvlm.eval.benchmarks.suites import SEARCH_PARTS
 from parallelvlm.models.loading import choose_device
 from parallelvlm.options import FrameOptions, check_choice
@@ -44,6 +45,9 @@ class Question(NamedTuple):
     question: str
     choices: list[str]
     answer: str
+
+
+UNLABELLED = [Query(text, []) for text in ("a dog", "a car on a road", "a computer screen")]  # for the times alone
 
 
 def read_labels(path: Path) -> tuple[list[Query], list[Question]]:
@@ -84,7 +88,7 @@ def _copy_opening(video: Path, seconds: float, copy: Path) -> Path:
 class Trial:
     def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
         self._arguments, self._video, self._scratch = arguments, arguments.video, scratch
-        self._queries, self._questions = read_labels(arguments.labels)
+        self._queries, self._questions = read_labels(arguments.labels) if arguments.labels else (UNLABELLED, [])
         self._folder = arguments.index or scratch / "index"
         self._seconds: dict[str, float] = {}  # what `batch` is compared with
 
@@ -116,7 +120,8 @@ class Trial:
             is_right = any(start <= first.peak < end for start, end in stretches)
             right += is_right
             note(f"{'right' if is_right else 'wrong'}: {query} ({first.start:.0f} to {first.end:.0f} s)")
-        yield "The first hit is right", f"{right} of {len(self._queries)}"
+        if self._arguments.labels:
+            yield "The first hit is right", f"{right} of {len(self._queries)}"
         command = [sys.executable, "-m", "parallelvlm", "search", "--device", self._arguments.device, "--"]
         _, whole = timed(
             subprocess.run, [*command, self._folder, self._queries[0].query], check=True, capture_output=True
@@ -173,7 +178,7 @@ class Trial:
         yield from search_scale.measure(self._folder, self._scratch, self._video, queries, self._arguments)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> Report:
     Source(arguments.video)
     for part in arguments.parts:
         check_choice("a part", part, SEARCH_PARTS)
@@ -183,4 +188,4 @@ def run(arguments: argparse.Namespace) -> None:
             for row in getattr(trial, part)():
                 note(": ".join(row))
                 rows.append(row)
-    harness.print_table(["Measurement", "Result"], rows, choose_device(arguments.device))
+    return Report(choose_device(arguments.device), [Table.of(["Measurement", "Result"], rows)])

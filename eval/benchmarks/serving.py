@@ -17,6 +17,7 @@ import numpy as np
 
 from parallelvlm import ParallelVLMError, VideoSpecDecoder
 from parallelvlm.eval.benchmarks import harness, servers
+from parallelvlm.eval.benchmarks.report import Report, Table
 from parallelvlm.eval.method_names import method_names
 from parallelvlm.eval.model_pool import ModelPool
 from parallelvlm.options import QUESTION
@@ -85,7 +86,7 @@ def rows(clients: int, results: Mapping[str, list[list[RequestCost]]]) -> Iterat
         yield [clients, method, *rates, *waits, f"{prompts.mean():.0f}", f"{tokens.mean():.0f}"]
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> Report:
     videos = harness.load_videos(arguments, num_frames=CLIP_FRAMES, max_pixels=640 * 360)
     pool = ModelPool(arguments.model, prefill_cache_mb=None)
     with ExitStack() as cleanup:
@@ -105,4 +106,4 @@ def run(arguments: argparse.Namespace) -> None:
         for clients in arguments.clients:
             rounds = [list(islice(clips, clients)) for _ in range(math.ceil(arguments.requests / clients))]
             cells += rows(clients, harness.take_turns(methods, rounds))
-    harness.print_table(HEADER, cells, pool.device)
+    return Report(pool.device, [Table.of(HEADER, cells)])

@@ -10,7 +10,7 @@ import numpy as np
 from parallelvlm import Video, load_video
 from parallelvlm.console import arguments as shared
 from parallelvlm.console.terminal import note
-from parallelvlm.eval.benchmarks import harness
+from parallelvlm.eval.benchmarks.report import Report, Table
 from parallelvlm.live.window import WORDING
 from parallelvlm.system.storage import read_json, reading
 
@@ -37,7 +37,7 @@ def read_labels(path: Path) -> list[Label]:
         return windows
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> Report:
     labels = read_labels(arguments.labels)
     decoder = shared.load_decoder(arguments, shared.open_checkpoint(arguments))
     scores: dict[tuple[str, str], dict[bool, list[float]]] = defaultdict(lambda: defaultdict(list))
@@ -60,4 +60,4 @@ def run(arguments: argparse.Namespace) -> None:
         errors = [f"{(yes < threshold).sum()}, {(no >= threshold).sum()}" for threshold in THRESHOLDS]
         rows.append([repr(wording.format("Q?")), word, f"{(yes[:, None] > no).mean():.3f}", *errors])
     footer = f"Under each threshold: the misses of {len(yes)}, and the false alarms of {len(no)}."
-    harness.print_table(["wording", "choice", "AUC", *map(str, THRESHOLDS)], rows, decoder.device, footer)
+    return Report(decoder.device, [Table.of(["wording", "choice", "AUC", *map(str, THRESHOLDS)], rows), footer])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from parallelvlm.console import arguments as shared
 from parallelvlm.eval.benchmarks.shapes import MODELS, SHAPES
-from parallelvlm.eval.method_names import DRAFTING, FAST, METHODS, STOCK, list_of
+from parallelvlm.eval.method_names import DRAFTING, FAST, METHODS, PEERS, STOCK, list_of
 from parallelvlm.options import DEFAULT_MODEL, QUESTION
 
 DEFAULT_METHODS = (*STOCK, *DRAFTING, "auto" + FAST)
@@ -44,7 +44,7 @@ def _add_model_name(parser: ArgumentParser) -> None:
 def answers(parser: ArgumentParser) -> None:
     """Whole answers by stock transformers and by each drafter, on the same inputs."""
     _add_videos(parser, num_frames=4, max_new_tokens=128)
-    _add_methods(parser, None)
+    _add_methods(parser, None, (*METHODS, *PEERS))
     _add_count(parser, "--repeats", 1, "rounds for each video")
     add = parser.add_argument
     add("--question", default=QUESTION, help='(default: "%(default)s")')
@@ -151,7 +151,13 @@ def search(parser: ArgumentParser) -> None:
     """An index of a long video: its hits, its cost beside `batch --window`, and a search of a million frames."""
     add = parser.add_argument
     add("video", type=Path, metavar="VIDEO")
-    add("labels", type=Path, metavar="LABELS", help="a JSON file of queries and questions, with their right answers")
+    add(
+        "labels",
+        type=Path,
+        nargs="?",
+        metavar="LABELS",
+        help="a JSON file of queries and questions, with their right answers",
+    )
     add("--parts", type=list_of(str), default=",".join(SEARCH_PARTS), metavar="A,B", help=DEFAULT)
     add("--sizes", type=list_of(int), default="10000,1000000", metavar="M,N", help=f"frames, for scale {DEFAULT}")
     add("--index", type=Path, metavar="FOLDER", help="keep the index here, for a later run of other parts")
@@ -184,10 +190,27 @@ def standing(parser: ArgumentParser) -> None:
     shared.add_model_options(parser)
 
 
+def commands(parser: ArgumentParser) -> None:
+    """The first token of `ask` as a whole command, by itself and through a server."""
+    parser.add_argument("videos", nargs="+", metavar="VIDEO")
+    _add_count(parser, "--max-new-tokens", 128)
+    _add_model_name(parser)
+
+
+def published(parser: ArgumentParser) -> None:
+    """All the figures of docs/benchmarks.md, in about an hour. Run it again to go on after a stop."""
+    add = parser.add_argument
+    add("folder", type=Path, metavar="FOLDER", help="where the figures and a model with random weights are kept: 4 GB")
+    add("videos", nargs="+", metavar="VIDEO")
+    add("--docs", type=Path, metavar="DIR", help="write the tables and the plot into this docs folder and its README")
+    add("--sections", type=list_of(str), default=[], metavar="A,B", help="measure only these")
+    _add_model_name(parser)
+
+
 SUITES = {
     declare.__name__.replace("_", "-"): declare
     for declare in (
         *(answers, acceptance, batching, serving, fidelity, pruning, locating, real_sizes),
-        *(long_context, checkpoints, peak, search, lecture, live, standing),
+        *(long_context, checkpoints, peak, search, lecture, live, standing, commands, published),
     )
 }

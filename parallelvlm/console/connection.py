@@ -64,6 +64,8 @@ class Connection:
                         if error := (event := json.loads(line.removeprefix(b"data: "))).get("error"):
                             raise Refused(error["message"], error["param"])
                         yield event
+                    if "answer" in event:
+                        return
         raise ParallelVLMError(f"the server at {self._address} stopped before the answer was complete")
 
     def _refusal(self, response: urllib3.BaseHTTPResponse) -> ParallelVLMError:

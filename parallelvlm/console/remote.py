@@ -100,7 +100,7 @@ class Remote:
             "stop_strings": options.pop("stop_strings", None),
             "options": options,
             "transcript": speech.transcript if speech.is_looked_for else "none",
-            "subtitles": subtitles and {"origin": subtitles.origin, "cues": [cue._asdict() for cue in subtitles]},
+            "subtitles": subtitles and {"origin": subtitles.origin, "cues": json.dumps(list(subtitles))},
             "language": speech.language,
             "max_transcript_tokens": speech.max_transcript_tokens,
         }
@@ -146,6 +146,7 @@ class Remote:
         try:
             if video.path:
                 yield from self._connection.ask(body | {"video": {"url": video.path.resolve().as_uri()}})
+                return
         except Refused as refusal:
             if refusal.param != "video":
                 raise

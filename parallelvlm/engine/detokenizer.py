@@ -39,9 +39,10 @@ class AnswerText:
     ) -> None:
         self._tokenizer, self._thinking, self._calling = tokenizer, thinking, calling
         self._of_reasoning, self._of_text = Detokenizer(tokenizer), Detokenizer(tokenizer, lead)
-        self.reasoning: str | None = None  # these four only ever grow at their ends
+        self.reasoning: str | None = None  # these five only ever grow at their ends
         self.text = ""
         self.calls: list[ToolCall] = []
+        self.call_places: list[int] = []  # for each call, how many characters the text's tokens spell before it
         self.text_places: list[int] = []  # where in the answer the text's tokens are
         self.skipped = len(lead)  # how many characters those tokens spell before the text
         self.reasoning_tokens = 0
@@ -51,12 +52,7 @@ class AnswerText:
 
     def piece(self, ids: Sequence[int], final: bool) -> str:
         """The new text in `ids`, which is the whole answer so far."""
-        end = self._thinking.end(ids) if self._thinking else 0
-        self.reasoning_tokens = len(ids) if end is None else end
-        if self._thinking and end != 0 and not self.text:
-            has_opening = self._thinking.opening in ids[:1]
-            self._of_reasoning.piece(ids[has_opening : end and end - 1], final or end is not None)
-            self.reasoning = self._of_reasoning.text.strip()
+        end = self._read_reasoning(ids, final)
         if end is None:
             return ""
         self._sorted = max(self._sorted, end)
@@ -69,6 +65,23 @@ class AnswerText:
             piece, self._held = piece.rstrip(), piece[len(piece.rstrip()) :]
         self.text += piece
         return piece
+
+    def _read_reasoning(self, ids: Sequence[int], final: bool) -> int | None:
+        """Returns where it ends, or None while it goes on. A model may end with a call and never close its thought."""
+        if not self._thinking or (end := self._thinking.end(ids)) == 0:
+            return 0
+        stop = len(ids) if end is None else end - 1
+        if end is None and (tags := self._calling and self._calling.tags) and tags.opening in ids:
+            if final and tags.closing in ids[-2:]:
+                stop = end = ids.index(tags.opening)
+            elif not final:  # it may be only thinking about the tag
+                stop = ids.index(tags.opening)
+        if not self.text:
+            has_opening = self._thinking.opening in ids[:1]
+            self._of_reasoning.piece(ids[has_opening:stop], final or end is not None)
+            self.reasoning = self._of_reasoning.text.strip()
+        self.reasoning_tokens = len(ids) if end is None else end
+        return end
 
     def _sort(self, ids: Sequence[int], final: bool) -> None:
         """Takes each new token for text or for a part of a call. A call that is malformed or cut off is text."""
@@ -86,6 +99,7 @@ class AnswerText:
                     return
             if call:
                 self.calls.append(call)
+                self.call_places.append(len(Detokenizer(self._tokenizer).piece(self._text_ids, True)))
             else:
                 self._text_ids += ids[start:stop]
                 self.text_places += range(start, stop)

@@ -44,12 +44,12 @@ def sampling_rule(processor: Any, family: Family, settings: Mapping[str, Any]) -
     for name in sampling.keys() & {"min_frames", "max_frames"}:
         if not hasattr(videos, name):
             raise OptionError(f"mm_processor_kwargs has {name}, which {family.name}'s processor does not use")
-        setattr(videos, name, sampling[name])
+        setattr(videos, name, max(sampling[name], family.pictures_per_frame))  # it rounds down to whole frames
     wanted, fps = sampling.get("num_frames"), sampling.get("fps") or videos.fps or USUAL_FPS
 
     def rule(count: int, rate: Fraction) -> Sequence[int]:
-        if wanted:
-            return list(np.linspace(0, count - 1, min(wanted, count)).round().astype(int))
+        if wanted or count < family.pictures_per_frame:
+            return list(np.linspace(0, count - 1, min(wanted or 1, count)).round().astype(int))
         within_reach = min(max(fps, 1.001 * float(rate) / count), float(rate))  # from one frame to all of them
         return family.rule_at(videos, within_reach)(count, rate) or [0]
 

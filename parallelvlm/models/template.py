@@ -6,6 +6,7 @@ import json
 import re
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
@@ -259,6 +260,7 @@ class Template:
         """Escaped. An answer that is sent back loses the lead that the template also writes before it."""
         has_tools = bool(self._tools.offered) or any(each["role"] == "tool" for each in messages)
         lead = self.answer_lead() if any(each["role"] == "assistant" for each in messages) else ""
+        messages = self._with_system_first(messages)
         for message in messages if self._call_tags else as_plain_messages(messages, self._tools):
             escape = (
                 self._escaper.data if message["role"] == "tool" else partial(self._escaper.text, has_tools=has_tools)
@@ -269,6 +271,16 @@ class Template:
             shown = {"role": message["role"], "content": parts}
             shown |= {name: escape(message[name]) for name in message.keys() & {"reasoning_content"}}
             yield shown | {name: self._escaper.data(message[name]) for name in message.keys() & TOOL_FIELDS}
+
+    def _with_system_first(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Some templates refuse a system message after the first, and some drop it. They get all in one, first."""
+        if not any(each["role"] == "system" for each in messages[1:]):
+            return messages
+        with suppress(ParallelVLMError):
+            if ANSWER in self._render(_message("system", "?"), _message("system", ANSWER), _message("user", "?")):
+                return messages
+        texts = ("".join(part["text"] for part in each["content"]) for each in messages if each["role"] == "system")
+        return [_message("system", "\n\n".join(texts)), *(each for each in messages if each["role"] != "system")]
 
     def _process(self, text: str, what: str, **arguments: Any) -> tuple[list[int], Inputs]:
         try:

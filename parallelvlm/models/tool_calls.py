@@ -5,23 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from parallelvlm.answer import ToolCall
-from parallelvlm.options.tools import Tool, ToolOptions
+from parallelvlm.models.xml_calls import MARK, read_xml_call
+from parallelvlm.options.tools import ToolOptions
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
 TAGS = (OPENING, CLOSING, "<tool_response>", "</tool_response>")
-# What Qwen3.5 writes between the tags, as a response template of transformers'. Earlier Qwens write JSON there.
-XML_CALL = {
-    "start_anchor": OPENING,
-    "fields": {
-        "call": {
-            "open_pattern": r"<function=(?P<name>[^>\n]+)>",
-            "close_pattern": r"</function>\Z",
-            "content": "xml-inline",
-            "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
-            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
-        }
-    },
-}
 REQUEST = '\n\nThese tools are available:\n{}\nCall one, as JSON with its "name" and its "arguments".'
 RESULT = "The tool{} gave this result:\n"
 
@@ -31,13 +19,15 @@ class CallTags(NamedTuple):
 
     opening: int
     closing: int
+    is_xml: bool = False  # as Qwen3.5 writes what is between them. Earlier Qwens write JSON
 
     @classmethod
     def of(cls, tokenizer: Any, template: str) -> "CallTags | None":
         """None unless the chat template offers tools, and has the model write its calls between these tags."""
         added = tokenizer.get_added_vocab()
         is_used = "tools" in template and OPENING in template
-        return cls(added[OPENING], added[CLOSING]) if is_used and {OPENING, CLOSING} <= added.keys() else None
+        has_tokens = {OPENING, CLOSING} <= added.keys()
+        return cls(added[OPENING], added[CLOSING], MARK in template) if is_used and has_tokens else None
 
 
 class Calling(NamedTuple):
@@ -53,7 +43,7 @@ class Calling(NamedTuple):
             self.options.callable,
         )
         try:
-            call = _from_xml(tokenizer, text, tools) if text.startswith("<") else json.loads(text)
+            call = read_xml_call(tokenizer, text, tools) if text.startswith(MARK) else json.loads(text)
             json.dumps(call, allow_nan=False, ensure_ascii=False).encode()  # Python reads more than JSON has
         except (ValueError, RecursionError):
             return None
@@ -62,42 +52,6 @@ class Calling(NamedTuple):
         arguments = call.get("arguments", {})
         is_whole = isinstance(arguments, dict) and ("arguments" in call or len(call) == 1)
         return ToolCall(call["name"], arguments) if is_whole else None
-
-
-def _from_xml(tokenizer: Any, text: str, tools: Sequence[Tool]) -> Any:
-    """Every value is written bare, so its type comes from the tool's schema."""
-    if not text.endswith("</function>") or text.count("<function=") != 1 or not _has_whole_parameters(text):
-        return None
-    typed = [{"name": tool.name, "parameters": {"properties": _types_of(tool.parameters)}} for tool in tools]
-    return tokenizer.parse_response(text, XML_CALL, prefix="", tools=typed).get("call", {}).get("function")
-
-
-def _has_whole_parameters(text: str) -> bool:
-    """The parser would skip one that is left open, and the tool would run without it."""
-    return text.count("<parameter") == text.count("</parameter>")
-
-
-def _types_of(schema: dict[str, Any]) -> dict[str, Any]:
-    """Of each argument. transformers follows no reference, and pydantic writes one for every nested model."""
-
-    def types(part: Any, depth: int = 0) -> list[Any]:
-        if not isinstance(part, dict) or depth > 8:
-            return []
-        inner = [own for name in ("anyOf", "oneOf", "allOf") for own in _as_list(part.get(name))]
-        if isinstance(reference := part.get("$ref"), str):
-            target: Any = schema
-            for step in reference.split("/")[1:]:
-                target = target.get(step) if isinstance(target, dict) else None
-            inner.append(target)
-        nullable = ["null"] * bool(part.get("nullable"))
-        return [*_as_list(part.get("type")), *nullable, *(each for own in inner for each in types(own, depth + 1))]
-
-    properties = schema.get("properties")
-    return {name: {"type": types(own)} for name, own in properties.items()} if isinstance(properties, dict) else {}
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def as_plain_messages(messages: Sequence[dict[str, Any]], options: ToolOptions) -> list[dict[str, Any]]:

@@ -37,6 +37,7 @@ ALIASES = {"nframes": "num_frames", "sample_fps": "fps", "video_start": "start",
 NO_SPEECH = SpeechOptions()
 DETAILS = ("auto", "high", "low", "original")  # OpenAI's
 UNUSED = {"name", "token_ids"}  # of a message: no template shows a name, and a saved chat's answers have their ids
+MEDIA = {"user": {"image", "video"}, "tool": {"image"}}
 FIELDS = {"assistant": {"reasoning_content", "tool_calls"}, "tool": {"tool_call_id"}}  # besides a role and a content
 
 
@@ -119,19 +120,15 @@ class Conversation:
         role, content = ROLES[message["role"]], message.get("content")
         _refuse_others(where, message, {"role", "content", *UNUSED, *FIELDS.get(role, ())})
         calls = _calls_in(where, message.get("tool_calls") or [])
-        content = (
-            []
-            if calls and not content
-            else [{"type": "text", "text": content}]
-            if isinstance(content, str)
-            else content
-        )
+        if calls and not content:
+            content = []
+        elif isinstance(content, str):
+            content = [{"type": "text", "text": content}]
         if not (isinstance(content, list | tuple) and (content or calls)):
             raise OptionError(f"the content of {where} must be a string or a list of parts")
         parts = [self._part(f"{where}.content[{index}]", part, frames, speech) for index, part in enumerate(content)]
-        kinds = {part["type"] for part in parts}
-        if role != "user" and kinds - {"text", "image" if role == "tool" else "text"}:
-            raise OptionError(f"{where} has a video or an image, which only the user's messages can")
+        if unfit := {part["type"] for part in parts} - {"text", *MEDIA.get(role, ())}:
+            raise OptionError(f"{where} has a part of the type {min(unfit)}, which only the user's messages can")
         if role == "user" and all("text" in part and not part["text"].strip() for part in parts):
             raise OptionError(f"{where} is empty")
         self.messages.append({"role": role, "content": parts})

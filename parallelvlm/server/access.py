@@ -18,14 +18,17 @@ class Access:
     def __init__(self, options: ServerOptions, metrics: Metrics) -> None:
         self._options, self._metrics = options, metrics
 
-    async def key(self, http: Request) -> int:
-        """The number of the request's key. It is 0 on a server that has none."""
+    async def client(self, http: Request) -> str | None:
+        """Who is asking: the number of a key, or with no keys an address. None stands for this machine."""
         scheme, _, given = http.headers.get("Authorization", "").partition(" ")
         matches = [secrets.compare_digest(given.encode(), key.encode()) for key in self._options.api_keys]
         if matches and not (scheme.lower() == "bearer" and any(matches)):
             self._metrics.requests.labels(401).inc()
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-        return matches.index(True) if matches else 0
+        if matches:
+            return f"key {matches.index(True)}"
+        address = http.client.host if http.client else "localhost"
+        return None if _is_local(f"[{address}]" if ":" in address else address, "localhost") else address
 
     async def check_host(self, http: Request) -> None:
         """A web page can point a name of its own at 127.0.0.1, and a browser then lets it read the replies."""

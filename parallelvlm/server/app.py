@@ -86,20 +86,20 @@ def create_app(decoder: VideoSpecDecoder, options: ServerOptions) -> FastAPI:
     handlers: dict[Any, Any] = dict.fromkeys((ApiError, HTTPException), _refusal)
     guards = [Depends(access.check_host)]
     app = FastAPI(lifespan=service.running, openapi_url=None, exception_handlers=handlers, dependencies=guards)
-    v1 = APIRouter(prefix="/v1", dependencies=[Depends(access.key)])
+    v1 = APIRouter(prefix="/v1", dependencies=[Depends(access.client)])
     document = cache(lambda: _document(app))
 
     @v1.post("/chat/completions", openapi_extra=_taking(ChatRequest))
-    async def chat_completions(http: Request, key: Annotated[int, Depends(access.key)]) -> Response:
-        return await _respond(ChatCompletion(service, http, key))
+    async def chat_completions(http: Request, client: Annotated[str | None, Depends(access.client)]) -> Response:
+        return await _respond(ChatCompletion(service, http, client))
 
     @v1.post("/responses", openapi_extra=_taking(ResponsesRequest))
-    async def responses(http: Request, key: Annotated[int, Depends(access.key)]) -> Response:
-        return await _respond(ResponsesCompletion(service, http, key))
+    async def responses(http: Request, client: Annotated[str | None, Depends(access.client)]) -> Response:
+        return await _respond(ResponsesCompletion(service, http, client))
 
     @v1.post("/ask", openapi_extra=_taking(AskRequest))
-    async def ask(http: Request, key: Annotated[int, Depends(access.key)]) -> Response:
-        return await _respond(AskCompletion(service, http, key))
+    async def ask(http: Request, client: Annotated[str | None, Depends(access.client)]) -> Response:
+        return await _respond(AskCompletion(service, http, client))
 
     @v1.get("/models")
     async def models() -> Response:

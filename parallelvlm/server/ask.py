@@ -5,9 +5,9 @@ OpenAI's form has no place for token ids, progress, warnings or an answer's figu
 
 import io
 from dataclasses import fields, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, Json
 
 from parallelvlm import Cue, Progress, Stream
 from parallelvlm.console.answer_json import answer_to_json
@@ -37,6 +37,7 @@ from parallelvlm.video.source import Source
 
 KINDS = (FrameOptions, RedundancyOptions, PromptOptions, GenerationOptions)
 OPTIONS = {each.name for kind in KINDS for each in fields(kind)} - {"reader", "cache_salt", "stop_strings"}
+Seconds = Annotated[float, Field(ge=0, le=1e9)]
 
 
 class AskedVideo(Part):
@@ -45,17 +46,13 @@ class AskedVideo(Part):
     uuid: Uuid | None = None
 
 
-class Line(Part):
-    start: float = Field(ge=0, le=1e9)
-    end: float = Field(ge=0, le=1e9)
-    text: str
-
-
 class Subtitles(Part):
     """From a file that only the client has."""
 
     origin: str
-    cues: list[Line] = []
+    cues: Json[
+        list[tuple[Seconds, Seconds, str]]
+    ]  # as a string, since a long film has more than a body may have values
 
 
 class Turn(Part):
@@ -118,7 +115,7 @@ class AskCompletion(Completion[AskRequest]):
         return request, self._own_reply
 
     async def _prepare(self, request: AskRequest) -> Work:
-        service, scope = self._service, request.cache_scope(self._key)
+        service, scope = self._service, request.cache_scope(self._client)
         url = service.media_cache.url(request.video.url, request.video.uuid, ("video_url", scope), "video")
         place = await Fetcher(service.client, service.options).locate(url, "video")
 
@@ -156,6 +153,8 @@ class AskCompletion(Completion[AskRequest]):
         given: dict[str, Any] = request.among(GenerationOptions) | {"stop_strings": request.stop_strings or None}
         usual = THINKING_TOKENS if chooser.template.thinks_after(chooser.template.any_prompt()) else ANSWER_TOKENS
         wanted, limit = GenerationOptions(**given).max_new_tokens or usual, self._service.options.max_new_tokens
+        if wanted > limit:
+            self._notify(event({"warning": f"the server's --max-new-tokens is {limit:,}, so the answer gets no more"}))
         return given | {"max_new_tokens": min(wanted, limit), "on_progress": self._report}
 
     def _within_limit(self, chooser: FrameChooser, video: ChosenVideo) -> ChosenVideo:
@@ -170,7 +169,7 @@ class AskCompletion(Completion[AskRequest]):
     def _heard(self, request: AskRequest, video: Source, frames: FrameOptions, scope: str | None) -> Transcript | None:
         """A server that names no speech model loads the default one now, if there is speech, as the command would."""
         if given := request.subtitles:
-            return Transcript([Cue(line.start, line.end, line.text) for line in given.cues], given.origin)
+            return Transcript([Cue(*cue) for cue in given.cues], given.origin)
         own = self._service.options.speech
         speech = replace(SpeechOptions(request.transcript, request.language), speech_model=own.speech_model)
         if speech.transcript is None:

@@ -32,11 +32,11 @@ class Body(Part):
     def answers(self) -> int:
         return 1
 
-    def cache_scope(self, key: int, *names: object) -> str | None:
+    def cache_scope(self, *names: object) -> str | None:
         """Requests share work only if this is equal, or reuse would tell one of another's prompt."""
-        if not key and all(name is None for name in names):
+        if all(name is None for name in names):
             return None
-        return hashlib.sha256(json.dumps([key, *names]).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(names).encode()).hexdigest()
 
 
 def _refusal(invalid: ValidationError) -> ApiError:
@@ -47,7 +47,8 @@ def _refusal(invalid: ValidationError) -> ApiError:
     if error["type"] == "extra_forbidden":
         return ApiError(400, f"{place} is not supported", place, "unsupported_parameter")
     problem = error["msg"].removeprefix("Value error, ")[:300]
-    return ApiError(400, f"{place or 'the body'}: {problem}", place or None)
+    names_itself = place and problem.startswith(place)
+    return ApiError(400, problem if names_itself else f"{place or 'the body'}: {problem}", place or None)
 
 
 class StructuredOutputs(Part):

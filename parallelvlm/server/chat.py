@@ -19,7 +19,7 @@ class ChatCompletion(Completion[ChatRequest]):
         return request, ChatReply(request, self._service.options.served_model_name)
 
     async def _prepare(self, request: ChatRequest) -> Work:
-        service, scope = self._service, request.scope(self._key)
+        service, scope = self._service, request.scope(self._client)
         request.check()
         options = [request.generation(index, service.options.max_new_tokens) for index in range(request.n)]
         prompting: dict[str, Any] = request.prompt_options(service.template) | {"cache_salt": scope}

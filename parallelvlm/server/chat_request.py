@@ -12,6 +12,7 @@ from parallelvlm.server.errors import ApiError
 from parallelvlm.server.parts import NO_LIMIT, Function, Message, Part, Tool
 
 MAX_ANSWERS = 16
+LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")  # a template gets the nearest that it knows
 ANY_OBJECT = {"type": "object"}
 
 
@@ -95,8 +96,8 @@ class ChatRequest(OpenAiBody):
     def answers(self) -> int:
         return self.n
 
-    def scope(self, key: int) -> str | None:
-        return self.cache_scope(key, self.cache_salt, self.prompt_cache_key, self.user, self.safety_identifier)
+    def scope(self, client: str | None) -> str | None:
+        return self.cache_scope(client, self.cache_salt, self.prompt_cache_key, self.user, self.safety_identifier)
 
     def prompt_options(self, template: Template) -> dict[str, Any]:
         """`reasoning_effort` sets those variables for it that the template has. A model with none is not changed."""
@@ -104,8 +105,9 @@ class ChatRequest(OpenAiBody):
         implied: dict[str, Any] = {}
         if effort == "none" or (effort and template.uses("enable_thinking")):
             implied["enable_thinking"] = effort != "none"
-        if effort not in (None, "none") and template.uses("reasoning_effort"):
-            implied["reasoning_effort"] = effort
+        if effort and effort != "none" and template.uses("reasoning_effort"):
+            known = [level for level in reversed(LEVELS) if template.uses(level)] or [effort]
+            implied["reasoning_effort"] = min(known, key=lambda level: abs(LEVELS.index(level) - LEVELS.index(effort)))
         return options | {"chat_template_kwargs": implied | options.get("chat_template_kwargs", {})}
 
     @property
@@ -114,6 +116,8 @@ class ChatRequest(OpenAiBody):
         mode: Any = choice
         if isinstance(choice, ToolChoice) and (allowed := choice.allowed_tools):
             names = {tool.function.name for tool in allowed.tools}
+            if unknown := names - {tool.function.name for tool in tools}:
+                raise ApiError(400, f"tool_choice allows {min(unknown)!r:.60}, which is not in tools", "tool_choice")
             tools, mode = [tool for tool in tools if tool.function.name in names], allowed.mode
         elif isinstance(choice, ToolChoice):
             mode = choice.model_dump()

@@ -36,7 +36,7 @@ class Choice:
         self._index, self._stops, self._tokenizer, self._send = index, stops, tokenizer, send
         self._logprobs = logprobs
         self._held = ""  # text that may be the start of a stop string
-        self._length = 0  # of the text that has been sent
+        self._length = self._calls = 0  # how much text and how many calls have been sent
 
     def __call__(self, update: Update) -> bool:
         try:
@@ -44,6 +44,7 @@ class Choice:
                 raise update.error
             delta = self._delta(update)
             self._length += len(delta.text)
+            self._calls += len(delta.tool_calls)
             if self._logprobs:
                 delta = replace(delta, logprobs=self._logprobs.take(update.stream, self._length, bool(delta.answer)))
         except Exception as error:
@@ -60,7 +61,10 @@ class Choice:
             end, start = min(found)  # the first to be complete, so that it does not matter how the text was cut
             tokens = self._tokens_before(stream.token_ids, len(text) - end)
             stream.close()
-            delta = replace(delta, text=text[:start], tool_calls=(), finish_reason="stop", tokens=tokens)
+            stopped = stream.written.skipped + self._length + end
+            calls = sum(place < stopped for place in stream.written.call_places)
+            delta = replace(delta, text=text[:start], tool_calls=stream.tool_calls[self._calls : calls])
+            delta = replace(delta, finish_reason="tool_calls" if calls else "stop", tokens=tokens)
         elif update.has_ended:
             reason = stream.answer.finish_reason
             reason = "tool_calls" if reason == "stop" and stream.answer.tool_calls else reason

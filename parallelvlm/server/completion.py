@@ -35,9 +35,9 @@ class Work(NamedTuple):
 class Completion(ABC, Generic[SomeBody]):
     """A subclass says what the body is, what the decoder is asked, and what form the reply has."""
 
-    def __init__(self, service: Service, http: Request, key: int) -> None:
-        """`key` is the number of the client's API key."""
-        self._service, self._http, self._key, self._arrived = service, http, key, time.perf_counter()
+    def __init__(self, service: Service, http: Request, client: str | None) -> None:
+        """No two clients share a cache."""
+        self._service, self._http, self._client, self._arrived = service, http, client, time.perf_counter()
         self._loop = asyncio.get_running_loop()
         self._out: asyncio.Queue[Delta | str | ApiError | None] = asyncio.Queue()  # None is the end
         self.reply: Reply  # it is set before the first news

@@ -80,9 +80,9 @@ class Media:
         self._frames = self._pixels = 0  # so far
         if len(self._media) > (most := min(service.options.max_frames, MAX_MEDIA)):
             raise ApiError(400, f"the messages have {len(self._media):,} videos and images; the limit is {most}")
-        if self._asked.frames_indices and self.has_video_files:
+        if self.has_video_files and (name := next(iter(self._asked.placing), None)):
             raise ApiError(
-                400, "frames_indices places a list of frames, and not a file's", f"{SETTINGS}.frames_indices"
+                400, f"{name} places a list of frames, and a video file has its own times", f"{SETTINGS}.{name}"
             )
         self._count(sum(medium.url.count(",") if medium.is_frame_list else 1 for medium in self._media))
 

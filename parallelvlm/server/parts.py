@@ -5,7 +5,6 @@ from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
-from pydantic.json_schema import SkipJsonSchema
 
 from parallelvlm.options import MAX_FRAMES, FrameOptions
 from parallelvlm.options.declaring import Declaration, Options, declarations
@@ -73,7 +72,7 @@ class Sized(Content):
     """qwen-vl-utils has its settings beside a part's address, and vLLM's users also put them in it."""
 
     min_pixels: int | None = Field(default=None, ge=1, le=MAX_ENLARGED)
-    max_pixels: int | None = Field(default=None, ge=1)
+    max_pixels: int | None = Field(default=None, ge=1, le=2**40)
 
 
 class Sampled(Sized):
@@ -182,22 +181,33 @@ class Tool(Part):
 class Frames(Part):
     """What to take of the request's videos. For their speech, a client can name no file and no model."""
 
+    OFF = {"do_sample_frames": (False,)}  # a list of frames is used whole
+
     transcript: Literal["auto", "subtitles", "none"] | None = None
     language: str | None = Field(default=None, max_length=64)
     # These three place a list of frames in the video that they are from.
     frames_indices: list[Annotated[int, Field(ge=0, lt=2**31)]] | None = None
     total_num_frames: int | None = Field(default=None, ge=1, le=2**31)
     duration: float | None = Field(default=None, ge=0, le=1e9)
-    is_unlimited: SkipJsonSchema[bool] = False
+    _is_unlimited: bool = False
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _without_no_limit(cls, given: Any) -> Any:
+    def _without_no_limit(cls, given: Any, validate: Callable[[Any], "Frames"]) -> "Frames":
+        lifted = [name for name in ("num_frames", "fps") if type(given) is dict and given.get(name) == NO_LIMIT]
+        frames = validate(given | dict.fromkeys(lifted) if lifted else given)
+        frames._is_unlimited = bool(lifted)  # noqa: SLF001 - it is this class's own
+        return frames
+
+    @property
+    def is_unlimited(self) -> bool:
         """A count of -1 sets the server's default aside, and leaves the choice to the model."""
-        if type(given) is not dict:
-            return given
-        lifted = [name for name in ("num_frames", "fps") if given.get(name) == NO_LIMIT]
-        return {name: value for name, value in given.items() if name not in lifted} | {"is_unlimited": bool(lifted)}
+        return self._is_unlimited
+
+    @property
+    def placing(self) -> list[str]:
+        """Those of the three that were given."""
+        return sorted(self.model_fields_set & {"frames_indices", "total_num_frames", "duration"})
 
 
 class MediaOptions(Part):

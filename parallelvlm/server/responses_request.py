@@ -173,13 +173,13 @@ class ResponsesRequest(OpenAiBody):
         return choice if isinstance(choice, str) else ToolChoice(type="function", function=choice.for_chat.function)
 
     def _messages(self) -> list[Message]:
-        """An answer is several items and one message. So are the instructions, as templates take only one."""
+        """An answer is several items and one message."""
         messages = (
             [Message.model_validate({"role": "system", "content": self.instructions})] if self.instructions else []
         )
         for item in self.input:
             own, last = _as_message(item), messages[-1] if messages else None
-            if last and last.role == own.role and own.role in ("assistant", "system"):
+            if last and last.role == own.role == "assistant":
                 gap = [Text(type="text", text="\n\n")] if last.content and own.content else []
                 last.content = [*last.content, *gap, *own.content]
                 last.tool_calls = [*last.tool_calls, *own.tool_calls]
@@ -197,5 +197,4 @@ def _as_message(item: AnyItem) -> Message:
         return Message.model_construct(role="tool", tool_call_id=item.call_id, content=list(map(_as_part, item.output)))
     if isinstance(item, ReasoningItem):
         return Message(role="assistant", reasoning="".join(part.text for part in item.content or item.summary))
-    role = "system" if item.role == "developer" else item.role
-    return Message.model_construct(role=role, content=list(map(_as_part, item.content)))
+    return Message.model_construct(role=item.role, content=list(map(_as_part, item.content)))

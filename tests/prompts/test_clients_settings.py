@@ -95,6 +95,8 @@ def test_every_family_takes_a_rate_and_names_what_it_cannot_take(decoder, clip):
     for wrong, problem in (({"do_resize": False}, "'do_resize' in mm"), ({"fps": 0}, r"kwargs\.fps")):
         with pytest.raises(ParallelVLMError, match=problem):
             count(**wrong)
-    if "Qwen" not in decoder.family:
+    if "Qwen" in decoder.family:
+        assert count(min_frames=1, fps=0.01) == count(max_frames=1) == 2
+    else:
         with pytest.raises(ParallelVLMError, match="cannot set a size"):
             count(max_pixels=1000)

@@ -183,6 +183,7 @@ def test_batch_takes_it(smol, talk, tmp_path):
 def test_ask_selects_by_default_once_a_video_is_too_long(library, smol, talk, capsys, monkeypatch, flags, options):
     scans, scan = [], VideoFile.scan
     monkeypatch.setattr(VideoFile, "scan", lambda *given: scans.append(1) or scan(*given))
+    monkeypatch.setattr("parallelvlm.console.head_start.LONG_SECONDS", np.inf)  # so that it scans in this process
     main(["ask", str(talk), "Why?", f"--model={smol}", "--json", "--max-new-tokens=4", *flags.split()])
     (out, err), passes = capsys.readouterr(), len(scans)
     wanted = tiny.load_plain(smol).generate(talk, "Why?", max_new_tokens=4, **options)

@@ -137,8 +137,11 @@ def test_a_stop_string_is_left_out(server, library, clip):
 @given(st.lists(st.text("ab", min_size=1, max_size=4), min_size=1), st.lists(st.text("ab", min_size=1), max_size=3))
 def test_it_does_not_matter_how_the_text_was_cut(pieces, stops):
     text, deltas = "".join(pieces), []
-    answer, written = SimpleNamespace(finish_reason="length"), SimpleNamespace(reasoning_tokens=0)
-    stream = SimpleNamespace(token_ids=[], close=bool, answer=answer, written=written)
+    answer, written = (
+        SimpleNamespace(finish_reason="length", tool_calls=[]),
+        SimpleNamespace(reasoning_tokens=0, skipped=0, call_places=[]),
+    )
+    stream = SimpleNamespace(token_ids=[], tool_calls=[], close=bool, answer=answer, written=written)
     choice = Choice(0, stops, SimpleNamespace(decode=lambda ids, **_: "".join(ids)), deltas.append)
     for count, piece in enumerate(pieces, 1):
         stream.token_ids = [*stream.token_ids, *piece]

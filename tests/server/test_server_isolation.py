@@ -183,3 +183,13 @@ def test_an_error_does_not_repeat_the_secrets_of_an_address(address, tmp_path, c
             sys.exit(main(command))
     messages = f"{caught.value} {capsys.readouterr().err}"
     assert messages.count("camera.invalid") == 3 and "s3" not in messages and "et@" not in messages
+
+
+def test_with_no_keys_each_other_machine_has_a_cache_of_its_own(library, clip):
+    with serving(library) as server:
+
+        def is_reused(address):
+            server.http.headers["X-Forwarded-For"] = address  # as a proxy on this machine names its client
+            return bool(server.post(video_part(clip)).json()["usage"]["prompt_tokens_details"]["cached_tokens"])
+
+        assert list(map(is_reused, ["192.0.2.1", "192.0.2.2", "192.0.2.1"])) == [False, False, True]

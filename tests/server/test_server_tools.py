@@ -93,8 +93,10 @@ def test_a_thinking_models_reasoning_comes_apart_from_its_call(caller):
         as_chat = [*asking(), message, {"role": "tool", "tool_call_id": "1", "content": "Done"}]
         assert again.usage.input_tokens == server.create(messages=as_chat, tools=[ZOOM]).usage.prompt_tokens
 
-        lengths = [server.create(reasoning_effort=each).usage.prompt_tokens for each in ("none", "low", "xhigh")]
-        assert len(set(lengths)) == 3
+        lengths = [
+            server.create(reasoning_effort=each).usage.prompt_tokens for each in ("none", "low", "xhigh", "high")
+        ]
+        assert len(set(lengths)) == 3 and lengths[-1] == lengths[-2]
         assert not hasattr(server.create(reasoning_effort="none").choices[0].message, "reasoning_content")
 
 
@@ -155,3 +157,9 @@ def test_a_response_is_parsed_forced_and_never_stored(server):
             responses.create(**asked, **stateful)
     with pytest.raises(openai.BadRequestError, match=r"tools\.0"):
         responses.create(**asked, tools=[{"type": "web_search"}])
+
+
+def test_a_stop_string_keeps_the_calls_before_it(server, library):
+    with writing(library, f"{json_call('zoom', LEFT)}\nObservation: {json_call('pause', '{}')}"):
+        [choice] = server.create(tools=[ZOOM, PAUSE], stop="Observation", max_tokens=200).choices
+    assert (calls_of(choice.message), choice.finish_reason) == ([("zoom", LEFT)], "tool_calls")

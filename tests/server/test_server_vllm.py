@@ -65,7 +65,7 @@ def test_a_list_of_frames_is_placed_by_its_indices(library):
     )
     frames, placing = (
         load_video(files).frames,
-        {"fps": 30, "frames_indices": [0, 15, 300, 900], "total_num_frames": 1200},
+        {"fps": 30, "frames_indices": [0, 15, 300, 900], "total_num_frames": 1200, "do_sample_frames": False},
     )
     with serving(library) as server:
         placed = server.post(part, media_io_kwargs={"video": placing}, max_tokens=12)

@@ -1,13 +1,29 @@
 """An answer that may have calls to tools, each between the model's own tags."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from parallelvlm.engine.constraints.protocol import Constraint
 from parallelvlm.models.tool_calls import Calling
+
+
+class OneOf(NamedTuple):
+    """The part of a `Constraint` that says what follows, where that is any of some tokens."""
+
+    tokens: Tensor  # [vocabulary]: True for each
+    only: int | None = None
+
+    def allowed(self, _: Sequence[int]) -> Tensor | None:
+        return self.tokens
+
+    def allowed_of(self, _: Sequence[int], tokens: Iterable[int]) -> list[int]:
+        return [token for token in tokens if token < len(self.tokens) and self.tokens[token]]
+
+    def forced(self, _: Sequence[int]) -> int | None:
+        return self.only
 
 
 class BetweenTags:
@@ -26,45 +42,38 @@ class BetweenTags:
     ) -> None:
         """`call` holds from an opening tag on, and ends with the closing one. None leaves a call or the text free."""
         assert calling.tags
-        self._options, (self._opening, self._closing) = calling.options, calling.tags
-        self._call, self._text, self._newline, self._eos = call, text, newline, list(eos)
-        self._anything = torch.ones(vocabulary, dtype=torch.bool)
+        self._options, self._opening, self._closing = calling.options, calling.tags.opening, calling.tags.closing
+        self._vocabulary, anything = vocabulary, OneOf(torch.ones(vocabulary, dtype=torch.bool))
+        self._text, self._opens = text, self._one_of([self._opening])
+        self._before_calls = self._opens if self._options.is_required else text or anything
+        self._within_call = call or anything
+        self._after_call = self._one_of([*eos, newline] if self._options.allows_several else eos)
 
-    def _rule(self, answer: Sequence[int]) -> tuple[Constraint, Sequence[int]] | list[int] | None:
-        """A constraint with its part of the answer, or the tokens that may follow, or None if any may."""
+    def _one_of(self, tokens: Sequence[int]) -> OneOf:
+        allowed = torch.zeros(self._vocabulary, dtype=torch.bool).index_fill_(0, torch.tensor(tokens), True)
+        return OneOf(allowed, tokens[0] if len(tokens) == 1 else None)
+
+    def _rule(self, answer: Sequence[int]) -> tuple[Constraint | OneOf, Sequence[int]]:
+        """What holds at the end of `answer`, with the part of it that this has held for."""
         if self._opening not in answer:
-            if self._options.is_required:
-                return [] if answer else [self._opening]
-            return (self._text, answer) if self._text else None
+            return self._before_calls, answer
         last = answer[len(answer) - answer[::-1].index(self._opening) :]
         if self._closing not in last:
-            return (self._call, last) if self._call else None
-        after = list(last[last.index(self._closing) + 1 :])
-        if after:
-            return [self._opening] if after == [self._newline] else []
-        return [*self._eos, self._newline] if self._options.allows_several else self._eos
+            return self._within_call, last
+        return self._after_call if last[-1] == self._closing else self._opens, ()
 
     def allowed(self, answer: Sequence[int]) -> Tensor | None:
-        if (rule := self._rule(answer)) is None:
-            return self._anything
-        if isinstance(rule, list):
-            return self._only(rule) if rule else None
-        allowed = rule[0].allowed(rule[1])
-        return allowed if answer or allowed is None else allowed | self._only([self._opening])
-
-    def _only(self, tokens: list[int]) -> Tensor:
-        return torch.zeros_like(self._anything).index_fill_(0, torch.tensor(tokens), True)
+        rule, part = self._rule(answer)
+        allowed = rule.allowed(part)
+        return allowed if answer or allowed is None else allowed | self._opens.tokens
 
     def allowed_of(self, answer: Sequence[int], tokens: Iterable[int]) -> list[int]:
-        if isinstance(rule := self._rule(answer), tuple) and answer:
-            return rule[0].allowed_of(rule[1], tokens)
-        allowed = self.allowed(answer)
-        return [token for token in tokens if allowed is not None and token < len(allowed) and allowed[token]]
+        rule, part = self._rule(answer)
+        return rule.allowed_of(part, tokens)
 
     def forced(self, answer: Sequence[int]) -> int | None:
-        if isinstance(rule := self._rule(answer), tuple):
-            return rule[0].forced(rule[1]) if answer else None
-        return rule[0] if rule and len(rule) == 1 else None
+        rule, part = self._rule(answer)
+        return rule.forced(part) if answer else None
 
     def parse(self, text: str) -> Any:
         return self._text.parse(text) if self._text and text else None

@@ -42,12 +42,12 @@ def _on_text(target: Vlm, options: GenerationOptions, eos: Sequence[int]) -> Con
 
 
 def _on_calls(target: Vlm, options: GenerationOptions, calling: Calling, eos: Sequence[int]) -> Constraint:
-    from parallelvlm.engine.constraints.schema import JsonCall
+    from parallelvlm.engine.constraints.call_grammar import CallGrammar
 
     tools, tags = calling
     if not tags:
-        return JsonCall(tools, target, eos, target.template.answer_lead(), "")
+        return CallGrammar(calling, target, eos, target.template.answer_lead(), "")
     is_checked = tools.is_required or options.is_constrained or any(tool.is_strict for tool in tools.callable)
-    call = JsonCall(tools, target, [tags.closing], "\n", "\n") if is_checked else None
+    call = CallGrammar(calling, target, [tags.closing], "\n", "\n") if is_checked else None
     text = _on_text(target, options, eos) if options.is_constrained and not tools.is_required else None
     return BetweenTags(calling, call, text, target.template.text_ids("\n")[0], eos, target.stack.vocabulary)

@@ -1,4 +1,4 @@
-"""JSON that fits a schema, on llguidance: a whole answer, or the arguments of a call to a tool."""
+"""JSON that fits a schema, on llguidance."""
 
 import json
 import threading
@@ -15,7 +15,6 @@ from torch import Tensor
 
 from parallelvlm.errors import OptionError, ParallelVLMError, first_line
 from parallelvlm.models import Vlm
-from parallelvlm.options.tools import ToolOptions
 from parallelvlm.runtime.prompt import shared_prefix
 
 # Between two of JSON's tokens. Denied the line break that it expects after `[`, a model closes the list or fills it
@@ -28,7 +27,7 @@ MAX_DEPTH = 1000  # with references followed. At a few thousand, llguidance over
 _TOKENIZERS: WeakKeyDictionary[Vlm, dict[tuple[int, ...], LLTokenizer]] = WeakKeyDictionary()  # each takes a second
 
 
-def _tokenizer(target: Vlm, eos: Sequence[int]) -> LLTokenizer:
+def tokenizer_for(target: Vlm, eos: Sequence[int]) -> LLTokenizer:
     made = _TOKENIZERS.setdefault(target, {})
     if tuple(eos) not in made:
         size = max(target.stack.vocabulary, len(target.tokenizer))
@@ -45,20 +44,11 @@ def _schema_of(model: Any) -> dict[str, Any]:
     return schema
 
 
-def _closed(parameters: dict[str, Any]) -> dict[str, Any]:
-    """A function would fail on an argument that it does not list, although most tools' schemas allow any."""
-    listed = parameters.get("properties")
-    is_plain = isinstance(listed, dict) and not parameters.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
-    required = parameters.get("required", [])
-    has_all = is_plain and isinstance(required, list) and all(name in list(listed or ()) for name in required)
-    return {"additionalProperties": False} | parameters if has_all else parameters
-
-
-def _leaves(value: Any, key: object = None, depth: int = 0) -> Iterator[tuple[object, Any, int]]:
+def leaves(value: Any, key: object = None, depth: int = 0) -> Iterator[tuple[object, Any, int]]:
     """Each plain value, with its key and its depth."""
     if isinstance(value, dict | list | tuple):
         for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(inner, name, depth + 1)
+            yield from leaves(inner, name, depth + 1)
     else:
         yield key, value, depth
 
@@ -68,7 +58,7 @@ def _unenforceable(schema: dict[str, Any]) -> str | None:
     if isinstance(schema.get("schema"), dict) and "type" not in schema:
         return 'it has no "type"; give what is under its key "schema"'
     references: dict[object, int] = {}
-    for key, value, depth in _leaves(schema):
+    for key, value, depth in leaves(schema):
         if key == "$ref":
             references[value] = max(depth, references.get(value, 0))
         if isinstance(value, int) and abs(value) > 2**53:
@@ -78,7 +68,7 @@ def _unenforceable(schema: dict[str, Any]) -> str | None:
     return None
 
 
-def _compile(name: str, grammar: str, tokenizer: LLTokenizer) -> LLMatcher:
+def compiled(name: str, grammar: str, tokenizer: LLTokenizer) -> LLMatcher:
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
     matcher.compute_bitmask()  # some faults show only now
     if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
@@ -86,7 +76,7 @@ def _compile(name: str, grammar: str, tokenizer: LLTokenizer) -> LLMatcher:
     return matcher
 
 
-def _checked(name: str, schema: Any, tokenizer: LLTokenizer) -> tuple[str, LLMatcher]:
+def checked(name: str, schema: Any, tokenizer: LLTokenizer) -> tuple[str, LLMatcher]:
     """A schema as a part of a Lark grammar, and its own matcher. Text before it would hide some of its faults."""
     try:
         schema = schema if isinstance(schema, dict) else _schema_of(schema)
@@ -96,10 +86,10 @@ def _checked(name: str, schema: Any, tokenizer: LLTokenizer) -> tuple[str, LLMat
         raise OptionError(f"{name} is not a JSON schema: {first_line(error)}") from error
     if problem:
         raise OptionError(f"{name} cannot be enforced: {problem}")
-    return f"%json {text}", _compile(name, grammar, tokenizer)
+    return f"%json {text}", compiled(name, grammar, tokenizer)
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False) if text else ""
 
 
@@ -162,29 +152,13 @@ class Grammar:
         return None
 
 
-class JsonCall(Grammar):
-    """`{"name": ..., "arguments": ...}`. The arguments fit the tool's schema if it is strict or a call is required."""
-
-    def __init__(self, options: ToolOptions, target: Vlm, eos: Sequence[int], lead: str, tail: str) -> None:
-        tokenizer, calls = _tokenizer(target, eos), []
-        for tool in options.callable:
-            schema = _closed(tool.parameters) if tool.is_strict or options.is_required else {"type": "object"}
-            arguments, _ = _checked(f"the schema of the tool {tool.name!r:.60}", schema, tokenizer)
-            opening = f'{lead}{{"name": {_literal(tool.name)}, "arguments": '
-            calls.append(f"{_literal(opening)} {arguments} {_literal('}' + tail)}")
-        matcher = _compile("tools", LLMatcher.grammar_from_lark("start: " + "\n | ".join(calls)), tokenizer)
-        super().__init__("a tool's schema", matcher, lead, eos, target.stack.vocabulary)
-
-
 class JsonSchema(Grammar):
     def __init__(self, schema: Any, target: Vlm, eos: Sequence[int]) -> None:
         """`schema` is a dict or a pydantic model."""
-        lead, tokenizer = target.template.answer_lead(), _tokenizer(target, eos)
-        value, matcher = _checked("json_schema", schema, tokenizer)
+        lead, tokenizer = target.template.answer_lead(), tokenizer_for(target, eos)
+        value, matcher = checked("json_schema", schema, tokenizer)
         if lead:
-            matcher = _compile(
-                "json_schema", LLMatcher.grammar_from_lark(f"start: {_literal(lead)} {value}"), tokenizer
-            )
+            matcher = compiled("json_schema", LLMatcher.grammar_from_lark(f"start: {literal(lead)} {value}"), tokenizer)
         super().__init__("json_schema", matcher, lead, eos, target.stack.vocabulary)
         self._model = None if isinstance(schema, dict) else schema
 

@@ -79,7 +79,8 @@ class Qwen(Family):
     def within_pixels(self, shape: VideoShape, least: int | None, most: int | None, total: int | None) -> VideoShape:
         """By the rule of qwen-vl-utils: the frames share the total, and a pair of pictures counts once."""
         token = self.token_side**2
-        floor = least or FEWEST_TOKENS * token
+        fitting = self.context * token * self.pictures_per_frame // len(shape.timestamps)  # no larger frames could fit
+        floor = min(least, fitting) if least else FEWEST_TOKENS * token
         share = (total or TOTAL_TOKENS * token) / len(shape.timestamps) * self.pictures_per_frame
         ceiling = max(min(MOST_TOKENS * token, share), int(floor * 1.05))
         if most and most < ceiling:  # enlarging rounds both sides up, which could pass it
