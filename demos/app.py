@@ -106,7 +106,7 @@ def _check(arguments: argparse.Namespace) -> None:
             f"cannot listen on {arguments.host}: {error.strerror}; try another --port or --host"
         ) from error
     if not find_spec("gradio"):
-        raise ParallelVLMError("the demo needs Gradio: pip install 'gradio>=6'")
+        raise ParallelVLMError("the demo needs more packages: pip install 'parallelvlm[demo]'")
 
 
 def open_service(arguments: argparse.Namespace, uploads: Path) -> "Service":

@@ -23,7 +23,7 @@ from parallelvlm.runtime.backends import cpu_backend
 
 
 def _can_be_fast(checkpoint: Checkpoint, device: torch.device) -> bool:
-    """As far as can be told without loading the model again."""
+    """Whether the fast precision is available, as far as can be told without loading the model again."""
     kernels = cpu_backend(device, torch.float32)
     if not kernels or checkpoint.weights.quantization_config:
         return False
@@ -62,7 +62,7 @@ class Decoders:
         )
 
     def new_chooser(self) -> FrameChooser:
-        """For one job, since a chooser keeps every scan that it makes."""
+        """Makes a chooser for one job, since a chooser keeps every scan that it makes."""
         return chooser_of(self._loaded[self.first_precision])
 
     @cached_property

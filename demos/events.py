@@ -105,7 +105,7 @@ class Events:
         yield _no_change()  # Gradio sends the last update a second time, by when it may be stale
 
     def _follow_file(self, request: gr.Request) -> Iterator[Updates]:
-        """Also takes a file that was refused out of its box."""
+        """Follows the reading of an upload, and takes a file that was refused out of its box."""
         yield from self._follow(request)
         if self._visit(request).screen.refusal:
             yield {self._parts.file: None}
@@ -203,7 +203,7 @@ class Events:
         yield from self._request(request, path, question, values, Answering)
 
     def race(self, request: gr.Request, path: str | None, question: str, *values: Any) -> Iterator[Updates]:
-        """Of the question in the box, or else of the conversation's first."""
+        """Races the question in the box, or else the conversation's first."""
         turns = self._visit(request).turns
         question = (question or "").strip() or (turns[0].question if turns else "")
         yield from self._request(request, path, question, values, Racing)

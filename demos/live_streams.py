@@ -86,7 +86,7 @@ class LiveStreams:
             raise ParallelVLMError(f"The server is watching as many streams as it can ({self._limit}). Try later.")
 
     def put(self, session: str, stream: VisitorStream) -> None:
-        """In the place of that session's last one."""
+        """Puts a stream in the place of that session's last one."""
         unwanted: VisitorStream | None = stream
         try:
             with self._lock:

@@ -153,7 +153,7 @@ setInterval(() => {
 
 
 def remember(name: str) -> str:
-    """For the control whose `elem_id` is `name`."""
+    """The script that remembers the value for the control whose `elem_id` is `name`."""
     return _with_memory("value", f"remember({{ {name}: value }});")
 
 

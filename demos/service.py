@@ -35,7 +35,7 @@ WRITERS: dict[str, dict[str, Any]] = {MODEL: {}, HEAD: {"one_pass": True, "guard
 
 
 def _basis(answer: Answer, opened: OpenChat) -> str:
-    """In the words of `ask`'s last line."""
+    """What an answer was made from, in the words of `ask`'s last line."""
     heard = opened.heard
     why = f", since {heard.problem}" if heard and heard.problem else ""
     return f"{terminal.seen(answer, opened.select)} · {terminal.heard(answer, heard)}{why}"

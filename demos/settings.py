@@ -29,7 +29,7 @@ class Settings(NamedTuple):
 
     @classmethod
     def typed(cls, frames: str | None, *others: Any) -> "Settings":
-        """As the controls give them, where the number of frames is text."""
+        """The settings as the controls give them, where the number of frames is text."""
         return cls(None if (frames or "").strip().lower() == AUTO else _whole(frames), *others)
 
     @property

@@ -30,7 +30,7 @@ class Turn(NamedTuple):
 
 
 def escape(text: str) -> str:
-    """Also for Gradio's templates."""
+    """Escapes text for HTML, and for Gradio's templates too."""
     return html.escape(text).translate({ord(mark): f"&#{ord(mark)};" for mark in "${}`"})
 
 
@@ -50,7 +50,7 @@ def precision_note(precision: str, is_rounded: bool = False) -> str:
 
 
 def ahead(text: str) -> str:
-    """Of the work that is done ahead of a question."""
+    """The status line of the work that is done ahead of a question."""
     return text and f'<p class="hint">{escape(text)}</p>'
 
 

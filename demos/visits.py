@@ -129,7 +129,7 @@ class Visits:
             visit.preparation = preparation
 
     def make_room(self, visit: Visit) -> None:
-        """For this visit's video."""
+        """Makes room in the cache for this visit's video."""
         with self._lock:
             for other in self._to_evict(visit, lambda other: other.chat or other.finder):
                 self.set_preparation(other, None)

@@ -146,7 +146,7 @@ class Ledger:
         return results
 
     def read_all(self, count: int, methods: Sequence[str]) -> Results:
-        """Of the first `count` samples, once every process has finished."""
+        """The results of the first `count` samples, once every process has finished."""
         self._digests.reload()
         results = self.read(range(count))
         for number, sample in enumerate(self._samples[:count]):

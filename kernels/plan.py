@@ -22,7 +22,7 @@ _CAUSAL = (1 << torch.arange(MAX_ROWS)).cumsum(0)
 
 
 class DeltaShape(NamedTuple):
-    """Of a Gated DeltaNet layer."""
+    """The sizes of a Gated DeltaNet layer."""
 
     taps: int
     key_heads: int
@@ -32,7 +32,7 @@ class DeltaShape(NamedTuple):
 
     @property
     def channels(self) -> int:
-        """Of its convolution."""
+        """The channels of its convolution."""
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
 

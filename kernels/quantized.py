@@ -66,7 +66,7 @@ class QuantizedWeight:
         return torch.equal(self.order, other.order)
 
     def dequantized(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Of one matrix. It is computed in float32, and rounded once."""
+        """The values of one matrix. It is computed in float32, and rounded once."""
         levels = unpack_nibbles(self.levels) if self.kind == "int4" else self.levels
         levels = pad(levels, (0, self.scales.shape[1] * self.group - levels.shape[1])).unflatten(1, (-1, self.group))
         values: Tensor = (levels.view(torch.float8_e4m3fn) if self.kind == "fp8" else levels).float()

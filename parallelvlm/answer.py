@@ -68,7 +68,7 @@ class Cue(NamedTuple):
 
 @dataclass(frozen=True)
 class Logprob:
-    """Of one token, from the raw logits: before any penalty, temperature or constraint."""
+    """One token's log-probability, from the raw logits: before any penalty, temperature or constraint."""
 
     token_id: int
     logprob: float
@@ -82,7 +82,7 @@ class ToolCall:
     id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}", compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        """In OpenAI's form, which has the arguments as a string."""
+        """The call in OpenAI's form, which has the arguments as a string."""
         function = {"name": self.name, "arguments": json.dumps(self.arguments, ensure_ascii=False)}
         return {"id": self.id, "type": "function", "function": function}
 

@@ -414,7 +414,7 @@ def _open_index(device: torch.device, hub: HubOptions, folder: str) -> FrameInde
 
 
 def chooser_of(decoder: VideoSpecDecoder, prompt: Sequence[Message] = (), **options: Any) -> FrameChooser:
-    """For the server and the demo, which have to know the frames before they ask. `options` are `stream`'s."""
+    """A frame chooser for the server and the demo, which need the frames before they ask. `options` are `stream`'s."""
     template = decoder._engine.target.template.given(PromptOptions.among(options))
     return FrameChooser(template, decoder.device.type, decoder._selector(options).asked(prompt))
 

@@ -75,7 +75,7 @@ def first_line(error: BaseException) -> str:
 
 
 def printable(text: object) -> str:
-    """With escapes in place of control characters. A file's name may hold them, and a terminal would obey them."""
+    """The text with escapes in place of control characters. A file's name may hold them, and a terminal would obey."""
     return CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
@@ -94,7 +94,7 @@ def error_number(error: BaseException) -> int | None:
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """Also if another library has wrapped the system's error in one of its own."""
+    """Whether the disk is full, even if another library has wrapped the system's error in one of its own."""
     return any(error_number(each) in NO_ROOM for each in causes(error))
 
 

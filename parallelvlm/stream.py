@@ -98,7 +98,7 @@ class Stream(Iterator[str], AsyncIterator[str]):
 
     @property
     def reasoning(self) -> str | None:
-        """As much as has been read so far."""
+        """The reasoning that has been read so far."""
         return self._call.written.reasoning
 
     @property
@@ -108,7 +108,7 @@ class Stream(Iterator[str], AsyncIterator[str]):
 
     @property
     def logprobs(self) -> list[Logprob]:
-        """Of those tokens, if they were asked for."""
+        """The log-probabilities of the tokens so far, if they were asked for."""
         return list(self._call.logprobs)
 
     @property
@@ -118,7 +118,7 @@ class Stream(Iterator[str], AsyncIterator[str]):
 
     @property
     def written(self) -> AnswerText:
-        """For the server, which has to know what each token is a part of."""
+        """Says which tokens are text, reasoning or calls. The server needs it for `logprobs` and stop strings."""
         return self._call.written
 
     def __enter__(self) -> "Stream":

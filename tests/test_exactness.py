@@ -250,10 +250,10 @@ def test_a_model_that_we_loaded_is_not_held_twice(decoder):
     assert not any(weight.numel() for weight in weights)
 
 
-def test_a_checkpoint_with_missing_tensors_warns(checkpoint):
+def test_a_checkpoint_with_missing_tensors_is_refused(checkpoint):
     weights = checkpoint("smolvlm", seed=77) / "model.safetensors"
     save_file({name: tensor.clone() for name, tensor in load_file(weights).items() if "lm_head" not in name}, weights)
-    with pytest.warns(UserWarning, match="lacks 1 tensors, such as lm_head"):
+    with pytest.raises(ParallelVLMError, match=r"lacks 1 of its tensors, such as lm_head.*tie_word_embeddings"):
         VideoSpecDecoder.from_pretrained(weights.parent)
 
 

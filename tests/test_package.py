@@ -1,6 +1,7 @@
 """What an installed user gets."""
 
 import ast
+import json
 import os
 import re
 import shutil
@@ -24,7 +25,7 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.mark.parametrize("compiler", [True, False], ids=["compiler", "no compiler"])
 @pytest.mark.slow
-def test_a_wheel_works_outside_the_checkout(smol, tmp_path, compiler):
+def test_a_wheel_works_outside_the_checkout(smol, clip, tmp_path, compiler):
     junk = shutil.ignore_patterns(".*", "*.so", "build", "dist", "*.egg-info", "__pycache__", "*venv*")
     source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=junk)
     build = [sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check", "--outdir", tmp_path, source]
@@ -38,11 +39,22 @@ def test_a_wheel_works_outside_the_checkout(smol, tmp_path, compiler):
         f"parallelvlm/{path.relative_to(source / 'parallelvlm')}" for path in source.glob("parallelvlm/**/*.py")
     } <= names
 
-    ask = [sys.executable, "-m", "parallelvlm", "ask", "--model", smol, "--max-new-tokens", "2", "--device", "cpu"]
-    done = subprocess.run(ask, cwd=tmp_path / "site", check=True, capture_output=True, text=True)
+    model = ["--model", str(smol), "--device", "cpu"]
+    commands = [["ask", *model, "--max-new-tokens", "2"], ["watch", str(clip), "--when", "Is it red?", *model]]
+    commands += [["serve"], ["demo"], ["index", str(clip), "--out", "index"], ["search", "index", "red"]]
+    script = [sys.executable, "-c", WITH_NO_EXTRAS, json.dumps(commands)]
+    done = subprocess.run(script, cwd=tmp_path / "site", check=True, capture_output=True, text=True)
     assert ("kernels pytorch" in done.stderr) == ("not compiled" in done.stderr) == (not compiler)
+    assert done.stdout.endswith("[0, 0, 2, 2, 2, 2]\n")
+    assert re.findall(r"pip install 'parallelvlm\[(\w+)\]'", done.stderr) == ["serve", "demo", "index", "index"]
 
 
+WITH_NO_EXTRAS = """
+import json, sys
+sys.modules.update(dict.fromkeys(["fastapi", "gradio", "lancedb", "prometheus_client", "starlette", "uvicorn"]))
+from parallelvlm.cli import main
+print([main(words) for words in json.loads(sys.argv[1])])
+"""
 BARE_MACHINE = """
 import socket, sys, pytest
 sys.modules.update(dict.fromkeys(["av", "decord", "gradio", "gradio_client", "num2words", "playwright"]))

@@ -153,7 +153,7 @@ class Peer:
         gguf_files.write_language_model(pool.load_stock(pool.checkpoint), self._path)
 
     def compare(self, kind: str, embeddings: Tensor, exact: Decoded) -> Comparison:
-        """With flash attention or without, whichever is faster."""
+        """Runs llama.cpp with flash attention or without, whichever is faster."""
         from parallelvlm.eval.benchmarks import llamacpp
 
         path, cells, runs = llamacpp.quantize(self._path, kind), len(embeddings) + len(exact.token_ids), []

@@ -139,7 +139,7 @@ def pictures(slides: Sequence[Slide], seconds: int) -> Iterator[NDArray[np.uint8
 
 
 def render(path: Path, slides: Sequence[Slide] = SLIDES, seconds: int = SECONDS) -> None:
-    """With x264's usual keyframes and rate control, if FFmpeg has that encoder."""
+    """Writes the lecture with x264's usual keyframes and rate control, if FFmpeg has that encoder."""
     codec, options = ("libx264", {"preset": "veryfast"}) if "libx264" in av.codecs_available else ("mpeg4", {})
     planes = np.full((HEIGHT * 3 // 2, WIDTH), 128, np.uint8)
     with replacing(path) as unfinished, av.open(str(unfinished), "w", format="mp4") as container:

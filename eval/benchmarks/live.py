@@ -173,7 +173,9 @@ class Trial:
             yield f"Frames a second, {name}", f"{1 / taken:.2f} ({baseline / taken:.1f}x)"
 
     def still(self) -> Iterator[Row]:
-        """In seconds of all cores for a second of video, decoding included, once the window is full."""
+        """The cost of a still and a busy scene, in seconds of all cores for a second of video, decoding included, once
+        the window is full.
+        """
         decoder, costs = self._decoders["fast"], dict[str, list[float]]()
         for video in self._videos:
             scenes = {"still": [video.frames[0]] * STILL_SECONDS, "busy": list(video.frames[: 2 * WINDOW])}

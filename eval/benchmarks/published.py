@@ -63,7 +63,7 @@ def _measured(plan: Plan, setting: Setting) -> Section:
 
 
 def _as_shown(plan: Plan, setting: Setting) -> str:
-    """With no path of this machine."""
+    """The plan's command line, with no path of this machine."""
     names = {video: Path(video).name for video in setting.videos}
     words = (names.get(word) or word.replace(str(setting.folder), "FOLDER") for word in plan.words)
     return "parallelvlm bench " + " ".join(words)

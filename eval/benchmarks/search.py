@@ -31,7 +31,7 @@ from parallelvlm.video.source import Source
 WINDOW_SECONDS = 8  # of `batch --window`, with a frame a second as the index has
 TIMED_WINDOWS = 3
 CHOSEN_FRAMES, EVEN_FRAMES = 8, 64
-REPAIR = "see docs/benchmarks.md for its form"
+REPAIR = "see docs/formats.md for its form"
 Row = tuple[str, str]
 Result = TypeVar("Result")
 

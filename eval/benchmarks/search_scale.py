@@ -56,7 +56,7 @@ def _median_ms(search: Callable[[Any], object], queries: Sequence[Any]) -> float
 
 
 def _recall(found: NDArray[np.float32], exact: NDArray[np.float32], count: int) -> float:
-    """By their cosines, best first, since frames that repeat are equally right."""
+    """The share of the best frames that were found. They are compared by cosine, since frames that repeat are equal."""
     best = np.sort(exact)[-count:]
     return float((found[: len(best)] >= best[0] - 1e-5).sum() / len(best))
 

@@ -17,7 +17,7 @@ from parallelvlm.system.storage import read_json, reading
 WORDINGS = (WORDING, "{}", "{} Answer yes or no.")
 CHOICES = (("Yes", "No"), ("yes", "no"))
 THRESHOLDS = (0.4, 0.5, 0.6, 0.7)
-REPAIR = "see docs/benchmarks.md for its form"
+REPAIR = "see docs/formats.md for its form"
 
 
 class Label(NamedTuple):

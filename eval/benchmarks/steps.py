@@ -44,7 +44,7 @@ def passes(stack: TextStack, state: SequenceState) -> dict[str, Step]:
 
 
 def _draft_step(model: EagleModel, width: int, context: int) -> Step:
-    """With the whole context, as if nothing were pruned."""
+    """A draft step with the whole context, as if nothing were pruned."""
     state, rows = model.stack.new_state(), torch.randn(context, width)
     model.remember(state, rows, rows, None)
     return partial(model.step, state, [TOKEN], rows[:1], model.head.after([TOKEN]))

@@ -37,7 +37,7 @@ def _add_videos(parser: ArgumentParser, num_frames: int, max_new_tokens: int) ->
 
 
 def _add_model_name(parser: ArgumentParser) -> None:
-    """For a suite that decides for itself how the model is loaded."""
+    """Adds only --model, for a suite that decides for itself how the model is loaded."""
     parser.add_argument("--model", default=DEFAULT_MODEL, help=f"hub id or folder {DEFAULT}")
 
 

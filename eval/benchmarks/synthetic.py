@@ -62,7 +62,7 @@ def _projections(seconds: dict[str, float]) -> dict[str, float]:
 
 
 def _host_seconds(run: TimedAnswer) -> float:
-    """Of a round: all but the time from the launch of its pass until the picks are back."""
+    """The host's share of a round: all but the time from the launch of its pass until the picks are back."""
     return (
         run.decode_seconds - sum(span.end - span.start for span in run.timeline if span.name == "wait")
     ) / run.passes

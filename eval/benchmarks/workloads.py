@@ -98,7 +98,7 @@ class SyntheticModels:
         return stack.step(ids, [self._state.begin(len(ids), mask)])
 
     def _round(self, draft: Draft) -> None:
-        """As in the engine, and with a path to keep that is not the first rows, as a tree's seldom is."""
+        """One round as the engine runs it. It keeps a path that is not the first rows, as a tree's seldom is."""
         answer, logits = self.ids[-1:], self.verify(self.stack, draft)
         if picker := self._picker:
             queued = picker.queue(logits, torch.tensor([*answer, *draft.tokens]), draft.mask(), answer)

@@ -98,7 +98,7 @@ class SetFolder:
         self._tables = sorted(path for kind in TABLE_KINDS for path in root.rglob(f"*{kind}"))
 
     def rows(self, patterns: Sequence[str], columns: Sequence[str]) -> list[dict[str, Any]]:
-        """Of the tables that the first pattern to match any names, without their extension."""
+        """The rows of the tables that the first matching pattern names. A pattern has no extension."""
         for pattern in (pattern + kind for pattern in patterns for kind in TABLE_KINDS):
             if tables := [path for path in self._tables if path.match(pattern)]:
                 if tables[0].parent != tables[-1].parent:

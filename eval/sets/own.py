@@ -149,5 +149,5 @@ def read_own(path: Path) -> Dataset:
 
 
 def read_plain_columns(path: Path) -> Dataset:
-    """With only `video`, `question`, `options` and `answer`, as it was read for a ledger with no digests."""
+    """Reads only `video`, `question`, `options` and `answer`, as was done for a ledger that has no digests."""
     return _benchmark(read_rows(path, REQUIRED), PLAIN_COLUMNS, path.parent)

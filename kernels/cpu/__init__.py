@@ -1,4 +1,4 @@
-"""Float32 kernels over packed weights, for AVX2, AVX-512 and NEON. docs/cpu.md describes them."""
+"""Float32 kernels over packed weights, for AVX2, AVX-512 and NEON. docs/kernels.md describes them."""
 
 from parallelvlm.kernels.cpu.backend import CpuBackend
 from parallelvlm.kernels.cpu.layer import FusedLayer, PassPlan, Routing

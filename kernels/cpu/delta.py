@@ -67,7 +67,7 @@ class DeltaKernel:
         return has_usual_heads and shape.value_heads % shape.key_heads == 0 and shape.taps <= MAX_TAPS
 
     def begin(self, scans: Sequence[ScanRows]) -> DeltaPass:
-        """For a `FusedLayer`, which fills in the projections."""
+        """Starts a pass for a `FusedLayer`, which fills in the projections."""
         shape, rows = self._shape, sum(scan.rows for scan in scans)
         widths = (shape.channels + shape.value_heads * shape.value_size, 2 * shape.value_heads)
         return DeltaPass(shape, scans, *(self._weights[0].new_empty(rows, width) for width in widths))

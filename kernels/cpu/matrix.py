@@ -129,7 +129,10 @@ class PackedMatrix:
         return self.bits <= 8
 
     def rounded(self, backend: CpuBackend, bits: int) -> "PackedMatrix":
-        """In 4 or 8 bits, in `backend`'s memory. Its products still take float32, and `rows` cannot read it back."""
+        """A copy in 4 or 8 bits, in `backend`'s memory.
+
+        Its products still take float32, and `rows` cannot read it back.
+        """
         if self.struct.format == ROUNDED_FORMATS[bits]:
             return self
         other = copy.copy(self)

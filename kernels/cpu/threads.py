@@ -70,7 +70,7 @@ passive, _watch = PassiveWait(), CoreWatch()
 
 
 def team_size() -> int:
-    """For a kernel that is about to run."""
+    """The number of threads for a kernel that is about to run."""
     threads = torch.get_num_threads()
     if threads > 1 and sys.platform == "linux" and _watch.is_crowded():
         passive.renew()

@@ -37,7 +37,7 @@ class Answering:
         self._speech, self._hear = speech.with_named_model(), lru_cache(1)(self._hear_anew)
 
     def _hear_anew(self, path: Path) -> Transcript:
-        """Of all its windows at once, which would otherwise cut sentences."""
+        """Transcribes the whole video at once, since its windows would cut sentences."""
         salt = self._options.get("cache_salt")
         return transcriber_of(self._decoder).transcript(Source(path), self._speech, self._frames.time_range, salt=salt)
 

@@ -38,7 +38,7 @@ SERVERS_OWN = (
 
 
 class RemoteStream:
-    """As much of `Stream` as the command needs."""
+    """An answer from a server, with as much of `Stream`'s interface as the command needs."""
 
     answer: Answer  # once it has been read to its end
 
@@ -117,7 +117,7 @@ class Remote:
         return RemoteStream(self._events(question=question, history=self._history), on_progress, end)
 
     def basis(self, _: Answer) -> str:
-        """Of the latest answer."""
+        """What the latest answer was made from, in the server's words."""
         return self._basis
 
     def prepare(self, stop: threading.Event) -> None:
@@ -141,7 +141,7 @@ class Remote:
                 yield from self._by_its_path(body, room)
 
     def _by_its_path(self, body: dict[str, Any], room: int) -> Events:
-        """For a video that is too large to send. The server may be allowed to read it where it lies."""
+        """Names a video that is too large to send by its path. The server may be allowed to read it there."""
         video = self._video
         try:
             if video.path:

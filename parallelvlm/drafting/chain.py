@@ -54,7 +54,7 @@ def crowding(drafter: torch.device, target: torch.device) -> float:
 
 
 def pruned_share(stack: TextStack, kept_rows: float, all_rows: int) -> float:
-    """Of a step's cost, what is left after pruning. A step is bound by the bytes of weights and cache that it reads."""
+    """The share of a step's cost that is left after pruning. A step is bound by the bytes that it reads."""
     pruned, whole = (stack.step_bytes + rows * stack.row_bytes for rows in (kept_rows, all_rows))
     return pruned / whole
 
@@ -98,7 +98,10 @@ class ChainDrafter(Drafter):
         return self.propose(depth)
 
     def prefill_in_background(self, prefill: Callable[[], None]) -> None:
-        """For a drafter with a cache of its own. `prefill` should call `check_cancelled` now and then."""
+        """Runs the prefill of a drafter that has its own cache.
+
+        `prefill` should call `check_cancelled` now and then.
+        """
 
         def work() -> None:
             if self.device.type == "cpu" and sys.platform == "linux":

@@ -85,7 +85,10 @@ class PassCosts:
         return self._step.value
 
     def curve(self) -> list[float]:
-        """By number of rows. A count that once read high is no dearer than a larger one, so it gets another try."""
+        """A pass's cost by its rows.
+
+        No count costs more than a larger one, so one that once read high gets another try.
+        """
         costs = np.array([cost.value for cost in self._costs])
         return [float(cost) for cost in np.minimum.accumulate(costs[::-1])[::-1].clip(min=1)]
 

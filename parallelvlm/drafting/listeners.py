@@ -10,7 +10,7 @@ from parallelvlm.runtime.stack import Recorder
 
 
 class ListenerTap(Recorder):
-    """For a prefill. Each listener gets its states as soon as its last layer has run."""
+    """Hands a prefill's states to its listeners. Each gets them as soon as its last layer has run."""
 
     def __init__(self, listeners: Sequence[Listener]) -> None:
         super().__init__(sorted({layer for listener in listeners for layer in listener.taps}))

@@ -59,7 +59,7 @@ class LookupDrafter(Drafter):
         return self.propose_after((), size)
 
     def propose_after(self, guess: Sequence[int], size: int) -> Draft:
-        """As if `guess` had been committed too."""
+        """Proposes a draft as if `guess` had been committed too."""
         self._text += guess
         try:
             earlier = self._places[self._text[-1]][-OCCURRENCES - 1 : None if guess else -1]

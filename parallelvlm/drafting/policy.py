@@ -100,7 +100,7 @@ class DraftPolicy:
         return chosen
 
     def cut(self, tree: Draft, budget: RowBudget) -> Draft:
-        """For a tree that was grown again after `propose`: the nodes that pay for their rows."""
+        """Keeps the nodes that pay for their rows, in a tree that was grown again after `propose`."""
         spent = (time.perf_counter() - self._began) / self._costs.step_seconds
         size = best_size(tree.chances, self._tree_sizes(len(tree)), budget.passes, spent)[1]
         return self._ranks.agree(tree.first(size))
@@ -221,7 +221,7 @@ class DraftPolicy:
             self._costs.record(rows, seconds)
 
     def save(self) -> dict[str, Any]:
-        """By drafter, what a later request that reuses this one's rows can go on from."""
+        """Each drafter's state, for a later request that reuses this one's rows."""
         return {drafter.name: saved for drafter in self._drafters if (saved := drafter.save())}
 
     def close(self) -> None:

@@ -80,7 +80,7 @@ class Draft:
         return cls.grow(dict.fromkeys(range(len(trees)), 0), branches, size)
 
     def read(self) -> "Draft":
-        """As a `DeviceDraft` has it."""
+        """Returns the draft itself, so that it can stand where a `DeviceDraft` would."""
         return self
 
     def children(self, row: int) -> list[tuple[int, float]]:
@@ -191,7 +191,7 @@ class Listener(Protocol):
 
 
 class Outlook(NamedTuple):
-    """For a drafter that takes a step for each level of its tree, and so has to know where to stop."""
+    """Tells a drafter where to stop, if it takes a step for each level of its tree."""
 
     trust: float = 1.0  # the factor that has made its odds come true
     agreement: float = 0.5  # the usual chance of its first choice
@@ -259,10 +259,10 @@ class Drafter(ABC):
         """The pruning scores are in, and the target's prefill goes on. So slow work belongs on another thread."""
 
     def observe(self, states: Tensor) -> None:
-        """As in `Listener`."""
+        """Has the meaning of `Listener.observe`."""
 
     def verified(self, draft: Draft, rows: Sequence[int]) -> None:
-        """As in `Listener`."""
+        """Has the meaning of `Listener.verified`."""
 
     def scored(self, tokens: Sequence[int], logits: Tensor) -> None:
         """The target's logits after each row of the last pass, if this drafter was asked for a tree in that round."""

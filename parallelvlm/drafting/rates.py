@@ -54,7 +54,7 @@ class ChainRecord:
         return max(plans)
 
     def tree_plans(self, largest: int, passes: Sequence[float]) -> list[Plan]:
-        """Of at most `largest` nodes."""
+        """The plans for trees of at most `largest` nodes."""
         agreement, runner_up, step = self.agreement.value, self.costs.runner_up, self.steps[False].value
         depths = range(1, largest // 2 + 1) if runner_up else ()
         return [Plan(tree_rate(agreement, runner_up, depth, step, passes), depth, is_tree=True) for depth in depths]

@@ -128,7 +128,7 @@ def conclude(stack: TextStack, request: Request, verified: Verified) -> Verdict:
 
 
 def _ending_at(count: int, verdict: Verdict) -> Verdict:
-    """As if the draft had held only the tokens before that one. A count outside the verdict leaves it whole."""
+    """The verdict as if the draft had held only so many tokens. A count outside the verdict leaves it whole."""
     if not 0 < count < len(verdict.tokens):
         return verdict
     return Verdict(verdict.tokens[:count], verdict.gaps[:count], verdict.rows[:count], verdict.drafted, count - 1, None)

@@ -61,7 +61,9 @@ class Engine:
         always_score: bool = False,
         batch_stack: TextStack | None = None,
     ) -> None:
-        """A prefix keeps its `visual_taps`. It has pruning scores if a drafter needs them, or with `always_score`.
+        """`visual_taps` are the layers whose visual rows are saved with each prefix, for a shape head.
+
+        A prefix gets pruning scores if a drafter needs them, or with `always_score`.
 
         `batch_stack` is a rounded copy to run the passes that requests share. Answers are then not the target's own.
         """

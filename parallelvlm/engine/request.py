@@ -95,7 +95,7 @@ class Request:
 
     @property
     def rows_to_prefill(self) -> int:
-        """In all, and not counting what a cache had when its prefix was first there."""
+        """How many rows it has to prefill in all. Those that a cache had when its prefix was built do not count."""
         return self._text_rows if self.prefix.built else len(self.ids)
 
     @cached_property

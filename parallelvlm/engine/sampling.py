@@ -203,7 +203,7 @@ class Sampler:
 
 
 class _MinLength(hf.MinLengthLogitsProcessor):
-    """In place. transformers' builds a mask of the whole vocabulary for each token."""
+    """Bans the end tokens in place. transformers' processor builds a mask of the whole vocabulary for each token."""
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         if input_ids.shape[-1] < self.min_length:

@@ -111,7 +111,7 @@ class Scheduler:
         return [first] if first.has_frames else [first, *texts]
 
     def _ready_to_prefill(self) -> list[Request]:
-        """In order of arrival. Of the requests on a new prefix, the earliest builds it."""
+        """The requests that can prefill, in order of arrival. Of those on a new prefix, the earliest builds it."""
         ready, building, videos_wait, gives_way = [], set(), False, self._gives_way()
         for request in self.running:
             if request.is_decoding or request.prefix in building:

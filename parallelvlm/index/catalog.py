@@ -143,7 +143,7 @@ class Catalog:
             database.execute("UPDATE videos SET heard_until = ?, is_heard = ? WHERE id = ?", (until, is_done, video))
 
     def texts(self, places: Iterable[tuple[int, float]]) -> list[str | None]:
-        """Of the passages with those videos and starts. None where there is none."""
+        """The text of each passage with that video and start, or None where there is none."""
         statement = "SELECT (SELECT text FROM passages WHERE video = ? AND start_time = ?)"
         with self._transaction() as database:
             return [database.execute(statement, place).fetchone()[0] for place in places]

@@ -89,7 +89,10 @@ def _stretches(matches: Sequence[Match], kind: int) -> Iterator[Stretch]:
 
 
 def _hit(group: Sequence[Stretch]) -> Hit:
-    """Of overlapping stretches, best first. Its score is the chance that the best of any one kind is right."""
+    """Merges overlapping stretches, given best first.
+
+    The score is the chance that the best of any one kind is right.
+    """
     leader = group[0].best
     close = [stretch for stretch in group if stretch.best.log_odds >= leader.log_odds - MARGIN]
     start, end = min(stretch.start for stretch in close), max(stretch.end for stretch in close)

@@ -1,4 +1,4 @@
-"""An index's folder: its record, its tables and its locks. docs/search.md describes the format.
+"""An index's folder: its record, its tables and its locks. docs/formats.md describes the format.
 
 Vectors are written first, and the catalog then says that they are there. A stop between the two leaves rows past the
 catalog's mark, which the next run deletes before it goes on from that mark.
@@ -56,7 +56,7 @@ class Store:
                 write_json(self._record_path, {"format_version": FORMAT_VERSION, "models": {}})
 
     def models(self) -> dict[str, Any]:
-        """By their roles. A model is recorded when it is first used."""
+        """The index's models, by their roles. A model is recorded when it is first used."""
         record = read_record(self._record_path, FORMAT_VERSION, REPAIR)
         with reading(self._record_path, REPAIR):
             for model in record["models"].values():
@@ -100,7 +100,7 @@ class Store:
         return Digests(self.folder, process=0)  # all append to one file, where a torn line costs only time
 
     def content(self, path: Path, size: int) -> Content:
-        """Of the first `size` bytes, which was all of the file a moment ago."""
+        """The hashes of the first `size` bytes, which was all of the file a moment ago."""
         digest = self.digests.of([path])[0]
         if digest is None or path.stat().st_size != size:
             digest = sha256(path, size)

@@ -66,7 +66,7 @@ class VectorTable:
         return lancedb.connect(self._folder, session=session)
 
     def _latest(self) -> Any:
-        """With all that any process has written. None before the first write."""
+        """The table with all that any process has written. It is None before the first write."""
         if self._table is not None:
             self._table.checkout_latest()
         elif any(self._folder.glob(f"{self._name}.lance/_versions/*.manifest")):

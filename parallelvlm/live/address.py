@@ -57,7 +57,7 @@ def with_variables(address: str) -> str:
 
 
 def as_url(address: str) -> str:
-    """With its scheme in lower case, and its login escaped."""
+    """The address with its scheme in lower case, and its login escaped."""
     scheme, _, rest = address.strip().partition("://")
     if login := LOGIN.match(QUERY.split(rest)[0]):
         if re.search(r"^[^/?#]*@.*/", login[2]):  # else the password might go to a host that is named in the path

@@ -1,4 +1,4 @@
-"""Events as they are stored and sent: a JSON object each, and perhaps a picture. docs/live.md has the format."""
+"""Events as they are stored and sent: a JSON object each, and perhaps a picture. docs/formats.md has the format."""
 
 import io
 import json
@@ -45,7 +45,7 @@ def check_event_file(path: Path) -> None:
 
 
 def _is_event(line: bytes) -> bool:
-    """Also after a tool has rewritten it."""
+    """Whether a line is an event, even after another tool has rewritten it."""
     try:
         return {"source", *Event._fields} <= set(json.loads(line).keys())
     except (ValueError, AttributeError):

@@ -40,7 +40,7 @@ def _open(given: Any, options: Mapping[str, str], **arguments: Any) -> InputCont
 
 
 def has_stamps(container: InputContainer) -> bool:
-    """For Motion JPEG and for bare H.264, FFmpeg makes up stamps that say nothing of the time."""
+    """Whether its timestamps are real. For Motion JPEG and for bare H.264, FFmpeg makes them up."""
     name = container.format.name
     return not (Flags.no_timestamps in Flags(container.format.flags) or name == "image2pipe" or name.endswith("_pipe"))
 

@@ -84,7 +84,7 @@ class WindowPrompt:
 
     @property
     def sessions(self) -> tuple[VideoSession, VideoSession]:
-        """For questions, and for standing questions, which a model must answer without thinking."""
+        """One session for questions, and one for standing questions, which a model must answer without thinking."""
         with self._opening:
             if not self._sessions:
                 engine, prompting = self.memory.engine, self.memory.prompting
@@ -177,7 +177,7 @@ class SlidingWindow:
         return self._window(self._frames)
 
     def look_ahead(self, frames: Sequence[Frame]) -> Window:
-        """With frames that are too few to slide by."""
+        """The window with frames that are too few to slide by."""
         return self._window(self._newest(frames))
 
     def _newest(self, frames: Sequence[Frame]) -> list[Frame]:

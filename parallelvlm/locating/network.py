@@ -72,7 +72,7 @@ class ShapeNetwork(BlockNetwork):
         return self.remember(self.context(evened) + places.flatten(0, 1))
 
     def write(self, memory: list[Tensor], evened: Tensor, shape: Shape) -> Tensor:
-        """For queries [queries, taps * width]: the log-probability of each value, [queries, coordinates, VALUES]."""
+        """Gives each value's log-probability, [queries, coordinates, VALUES], for queries [queries, taps * width]."""
         if shape == BOX:
             slots, times = self.slot_codebook[None, :4], torch.ones(1)
         else:

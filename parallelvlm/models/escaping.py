@@ -30,7 +30,10 @@ class Escaper:
         return pattern.sub(lambda match: f"PVLMLITERAL{self._hidden.index(match[0])}X", text)
 
     def text(self, text: str, has_tools: bool = False) -> str:
-        """Of a message. A tag that is not special, such as `<think>`, keeps the meaning that templates give it."""
+        """Escapes a message's text.
+
+        A tag that is not special, such as `<think>`, keeps its meaning for the template.
+        """
         return self._escape(self._beside_tools if has_tools else self._in_text, text)
 
     def data(self, value: Any) -> Any:

@@ -67,7 +67,7 @@ class Repository:
 
     @property
     def keywords(self) -> dict[str, Any]:
-        """For the loaders of transformers, peft and the hub."""
+        """The arguments for the loaders of transformers, peft and the hub."""
         return {name: value for name, value in asdict(self.hub).items() if value is not None}
 
     def find(self, file: str) -> str | None:
@@ -103,7 +103,7 @@ class Repository:
         return model, report
 
     def _refuse_gguf(self) -> None:
-        """By its name or its files. A repository of them may have a config.json too."""
+        """Refuses GGUF, known by the name or the files. A repository of it may have a config.json too."""
         if os.path.isdir(self.name):  # noqa: PTH112 - Path's raises on long names
             kinds = {file.suffix for file in Path(self.name).glob("*")}
             is_gguf = ".gguf" in kinds and not kinds & {".safetensors", ".bin"}

@@ -107,7 +107,7 @@ class PromptLayout:
 
     @property
     def frame_times(self) -> list[float]:
-        """Of the first video."""
+        """The times of the frames of the first video."""
         return next((list(medium.frame_times) for medium in self.media if medium.frame_times), [])
 
     def from_row(self, start: int) -> "PromptLayout":

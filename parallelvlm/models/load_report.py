@@ -1,7 +1,6 @@
 """Refuses weights that do not fit their config. transformers only logs that, and loads another model."""
 
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -57,4 +56,6 @@ def check_load_report(name: str, model: Any, report: Mapping[str, Any]) -> None:
     if problem := next(shapes, None) or next(depths, None):
         raise ParallelVLMError(f"the config.json of {name} does not fit its weights: {problem}")
     if missing:
-        warnings.warn(f"{name} lacks {len(missing)} tensors, such as {min(missing)}: they are random", stacklevel=4)
+        is_head = missing == {"lm_head.weight"}
+        remedy = "if it shares the embedding's, set tie_word_embeddings" if is_head else "copy or download it again"
+        raise ParallelVLMError(f"{name} lacks {len(missing)} of its tensors, such as {min(missing)}; {remedy}")

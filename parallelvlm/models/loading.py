@@ -153,7 +153,7 @@ class Checkpoint:
 
     @classmethod
     def of(cls, model: Vlm) -> "Checkpoint":
-        """For a model that the caller has loaded."""
+        """The checkpoint for a model that the caller has loaded."""
         source = Repository.of(model.name)
         return cls(source, model.family, model.processor, source)
 
@@ -232,7 +232,7 @@ class Checkpoint:
             if bits:
                 raise OptionError(f'weights="{self.weights.weights}" cannot be used with {lack}') from None
             problem = f"parallelvlm has no kernels for {lack}, so {self.name} runs on that format's own library"
-            warnings.warn(f"{problem}, which can be several times slower; see docs/quantization.md", stacklevel=3)
+            warnings.warn(f"{problem}, which can be several times slower; see docs/models.md", stacklevel=3)
             model = self.load_stock(wanted, **placement or {"device_map": {"": device}})
         if offloaded:
             weakref.finalize(model, offloaded.cleanup)
@@ -300,7 +300,7 @@ class Checkpoint:
         return config
 
     def _plain_config(self, matrices: StoredMatrices) -> Any:
-        """As if the checkpoint were not quantised. A head that is cannot be the embedding too."""
+        """The config as if the checkpoint were not quantised. A quantised head cannot be tied to the embedding."""
         config = AutoConfig.from_pretrained(self.files.name, **self.files.keywords)
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)

@@ -83,7 +83,10 @@ class Adapter:
         return config
 
     def _folder(self) -> str:
-        """With its weights, fetched if need be. Given a hub id, peft would ask the hub despite `local_files_only`."""
+        """The adapter's folder, fetched if need be.
+
+        Given a hub id, peft would ask the hub despite `local_files_only`.
+        """
         if not (path := next(filter(None, map(self.repository.find, WEIGHT_FILES)), None)):
             raise ParallelVLMError(f"the adapter {self.repository.name} has no {WEIGHT_FILES[0]}")
         return str(Path(path).parent)

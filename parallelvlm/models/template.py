@@ -92,7 +92,7 @@ def next_turn(turns: Turns, question: str, system: str | None) -> list[Message]:
 
 
 def reasoning_field(answer: object) -> dict[str, str]:
-    """For the message of an answer, if that has reasoning."""
+    """The `reasoning_content` for the message of an answer. It is empty if there is no reasoning."""
     reasoning = getattr(answer, "reasoning", None)
     return {} if reasoning is None else {"reasoning_content": reasoning}
 
@@ -184,7 +184,7 @@ class Template:
         return thinking is not None and (thinking.is_open or self._is_for_thinking)
 
     def any_prompt(self) -> list[int]:
-        """Of some question. It ends as every prompt of this template does."""
+        """The ids of some question. It ends as every prompt of this template does."""
         return self._encode(self._render(*first_turn("?", None)))
 
     def _encode(self, text: str) -> list[int]:

@@ -55,7 +55,7 @@ class Calling(NamedTuple):
 
 
 def as_plain_messages(messages: Sequence[dict[str, Any]], options: ToolOptions) -> list[dict[str, Any]]:
-    """For a template that has no tools, and would drop them: calls, results and a required call's tools are text."""
+    """Writes calls, results and a required call's tools as text, for a template that has no tools and would drop them."""
     plain: list[dict[str, Any]] = []
     names = {call.get("id"): call["function"]["name"] for each in messages for call in each.get("tool_calls", ())}
     for message in messages:

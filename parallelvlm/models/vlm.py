@@ -89,7 +89,10 @@ class Vlm:
 
     @cached_property
     def bulk_stack(self) -> TextStack:
-        """For large batches of training data. With precision="fast" it is a copy in 8 bits, made at first use."""
+        """The stack for large batches of training data.
+
+        With precision="fast" it is a copy in 8 bits, made at first use.
+        """
         if self._int8 and isinstance(self.stack, PackedStack):
             return run_to_end(self.stack.rounded(self._int8, 8))
         return self.stack
@@ -141,7 +144,7 @@ class Vlm:
         return ids, replace(layout, positions=whole.positions[:, shown])
 
     def layout(self, video: Video | FrameSource, question: str, system: str | None) -> PromptLayout:
-        """Of one question about one video."""
+        """The layout of one question about one video."""
         source = video if isinstance(video, FrameSource) else self.frame_source(video)
         return self.lay_out(first_turn(question, system), [source])[1]
 

@@ -285,7 +285,7 @@ class HubOptions(Options):
     local_files_only: bool = option(SWITCH, "use the cache, and never ask the hub", default=False)
 
     def at(self, revision: str | None = None) -> "HubOptions":
-        """For another repository, which has revisions of its own."""
+        """The same options for another repository, which has revisions of its own."""
         return replace(self, revision=revision)
 
 

@@ -93,7 +93,7 @@ class ChosenVideo:
         return Video(frames, timestamps, duration)
 
     def loaded(self) -> "ChosenVideo":
-        """With its frames decoded, at their full size."""
+        """The same video with its frames decoded, at their full size."""
         with reading_frames():
             return self if isinstance(self.video, Video) else replace(self, video=self.video.load())
 
@@ -163,7 +163,7 @@ class FrameChooser:
         return (self.fitted(prompt, media) if must_fit else media).videos[0]
 
     def at_most(self, chosen: ChosenVideo, count: int) -> ChosenVideo:
-        """With no more than `count` frames, evenly spaced in time unless they were selected."""
+        """The video with no more than `count` frames, evenly spaced in time unless they were selected."""
         whole_frames = count - count % self.family.pictures_per_frame
         return self._reduced(chosen, Reduction(num_frames=whole_frames or count)) if len(chosen) > count else chosen
 
@@ -172,7 +172,7 @@ class FrameChooser:
         return self._tokens(prompt, [video.shape for video in media.videos], media.images)
 
     def within_budget(self, prompt: Sequence[Message], media: PromptMedia, budget: int) -> PromptMedia:
-        """With at most `budget` visual tokens in all. Every video and image may give way."""
+        """The media with at most `budget` visual tokens in all. Every video and image may give way."""
 
         @cache
         def visual_at(reduction: Reduction) -> int:

@@ -186,7 +186,7 @@ def with_own_names(where: str, part: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _calls_in(where: str, given: Any) -> list[dict[str, Any]]:
-    """In transformers' form, which has the arguments as a dict. OpenAI's has them as a string."""
+    """A message's calls in transformers' form, which has the arguments as a dict. OpenAI's has them as a string."""
     check_type(f"the tool_calls of {where}", given, list | tuple, "a list")
     calls = []
     for index, each in enumerate(given):

@@ -37,7 +37,7 @@ class Narrated(NamedTuple):
 
 
 class VideoNarration:
-    """Of one video. Each method gives a text, and the numbers of the lines in it."""
+    """The transcript of one video. Each method gives a text, and the numbers of the lines in it."""
 
     def __init__(self, transcript: Transcript, name: str, template: Template, budget: int) -> None:
         self._name, self._is_unheard, self.budget = name, bool(transcript.problem), budget

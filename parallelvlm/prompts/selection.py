@@ -50,7 +50,7 @@ class _Remembered(NamedTuple):
 
 @dataclass(frozen=True)
 class Selector:
-    """Of one call or one chat."""
+    """Selects the frames of one call or one chat, and remembers its scans."""
 
     cache: LruCache | None = None
     salt: str | None = None  # only calls with the same one share a scan
@@ -61,7 +61,7 @@ class Selector:
     _found: dict[Hashable, _Remembered] = field(default_factory=dict)
 
     def asked(self, prompt: Sequence[Message]) -> "Selector":
-        """For the questions of this prompt. It shares this one's scans."""
+        """A selector for the questions of this prompt. It shares this one's scans."""
         asked = (message["content"] for message in prompt if message["role"] == "user")
         texts = [text for parts in asked if (text := " ".join(part.get("text", "") for part in parts).strip())]
         return replace(self, questions=tuple(reversed(texts[-2:])))

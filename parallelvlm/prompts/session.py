@@ -156,7 +156,7 @@ class VideoSession:
         return PromptImage(picture, max_pixels, part.options.min_pixels)
 
     def _surely_fits(self, prompt: Sequence[Message]) -> bool:
-        """By a bound on its tokens. Counting them would double the wait for a question about a cached video."""
+        """Whether a bound on the prompt fits. Counting its tokens would double the wait for a cached video."""
         family = self.engine.target.family
         bound = sum(len(part.get("text", "").encode()) + MARKUP for message in prompt for part in message["content"])
         bound += sum(len(message.get("reasoning_content", "").encode()) for message in prompt)

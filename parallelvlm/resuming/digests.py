@@ -24,13 +24,13 @@ Stamp = tuple[str, int, int, int]
 
 
 def _stamp(path: Path) -> Stamp:
-    """With ctime, which also moves when a copy puts the old mtime back."""
+    """A file's size and times. They include ctime, which moves even when a copy puts the old mtime back."""
     status = path.stat()
     return os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def sha256(path: Path, size: int = sys.maxsize) -> str:
-    """Of the file's first `size` bytes."""
+    """The hash of the file's first `size` bytes."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while piece := file.read(min(1 << 20, size - file.tell())):
@@ -39,7 +39,7 @@ def sha256(path: Path, size: int = sys.maxsize) -> str:
 
 
 def quick_digest(path: Path) -> str | None:
-    """Of a file's size and its first bytes. None if it cannot be read."""
+    """A hash of a file's size and its first bytes. It is None if the file cannot be read."""
     with suppress(OSError, ValueError):
         if path.is_file():
             with path.open("rb") as file:
@@ -100,7 +100,10 @@ class Digests:
         return dict(zip(files, self.of(list(files.values())), strict=True))
 
     def subtitles(self, video: Path, speech: SpeechOptions) -> str | None:
-        """Of the subtitle files that the options may take for a video, as they were when first asked. None for none."""
+        """A hash of the subtitle files that the options may take for a video, as they first were.
+
+        None if there are none.
+        """
         if video not in self._subtitles:
             files = {path.name: path for path in subtitle_files(video, speech)}
             self._subtitles[video] = (
@@ -115,7 +118,10 @@ class Digests:
             self._videos[path] = VideoVersion(quick_digest(path), digest)
 
     def video(self, path: Path) -> VideoVersion:
-        """As it was when first asked. Ask before decoding it, or an answer could pass for one about later bytes."""
+        """A video's hashes as they first were.
+
+        Ask before decoding it, or an answer could pass for one about later bytes.
+        """
         if path not in self._videos:
             self.read_videos([path])
         return self._videos[path]

@@ -39,7 +39,7 @@ def _shards(index: Path) -> list[str]:
 
 
 def model_files(source: Repository) -> dict[str, Path]:
-    """By name."""
+    """The files that make up a model, by name."""
     is_adapter = _fetch(source, "adapter_config.json") and not _fetch(source, "config.json")
     own_name = None if is_adapter else source.config().get("transformers_weights")
     source.small_files(OTHERS)  # in one request

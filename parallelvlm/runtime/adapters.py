@@ -11,7 +11,7 @@ from parallelvlm.runtime.weights import Stamp, stamps
 
 
 def adapted_layers(model: nn.Module) -> dict[str, Any]:
-    """By name."""
+    """The layers that have an adapter, by name."""
     modules = model.named_modules()
     return {name: part for name, part in modules if type(part).__module__.startswith("peft.") and _can_switch(part)}
 

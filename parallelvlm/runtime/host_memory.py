@@ -32,7 +32,7 @@ VERSIONS = (
 
 
 def _figures(group: Path, names: Names) -> dict[str, int]:
-    """In bytes. One that the group does not have, or that says "max", is left out."""
+    """A control group's figures, in bytes. One that it does not have, or that says "max", is left out."""
     figures = {}
     with suppress(OSError, ValueError):
         entries = map(str.split, (group / "memory.stat").read_text().splitlines())

@@ -16,7 +16,7 @@ class Need(NamedTuple):
     fixed: float = 0.0
 
     def for_share(self, share: float) -> "Need":
-        """For a model that reads only this share of the rows."""
+        """The same need for a model that reads only this share of the rows."""
         return self._replace(per_row=self.per_row * share, most_rows=self.most_rows / share if share else 0)
 
 

@@ -198,7 +198,7 @@ def rope_and_cache(
 
 
 def _chunk_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    """For a later chunk of a prefill. CUDA's fused kernels take this mask by its name, and so it is never built."""
+    """Attention for a later chunk of a prefill. CUDA's fused kernels take this mask by name, so it is never built."""
     from torch.nn.attention.bias import causal_lower_right  # which imports the compiler
 
     grouped = queries.unflatten(0, (len(keys), -1))  # a batch of key heads, each of which is repeated with no copy

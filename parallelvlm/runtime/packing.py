@@ -57,7 +57,7 @@ class Packer:
         return packed
 
     def pack_projection(self, *linears: Any, gated: bool = False, is_sensitive: bool = False) -> PackedMatrix:
-        """Of the language model. One that `is_sensitive` keeps at least 8 bits."""
+        """Packs a projection of the language model. One that `is_sensitive` keeps at least 8 bits."""
         return self.pack(*linears, gated=gated, bits=self.bits and (SENSITIVE_BITS if is_sensitive else self.bits))
 
     def pack_experts(self, routed: Any) -> list[PackedMatrix]:

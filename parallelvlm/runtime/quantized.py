@@ -100,7 +100,7 @@ class QuantizedExperts(nn.Module):
 
 
 def weight_of(module: Any) -> Tensor | QuantizedWeight:
-    """As it is held."""
+    """A layer's weight in the form in which it is held, quantised or not."""
     return module.stored if isinstance(module, QuantizedMatrix) else module.weight
 
 

@@ -49,7 +49,7 @@ class RmsNorm:
 
     @property
     def gain(self) -> Tensor:
-        """In float32."""
+        """What the norm multiplies by, in float32."""
         return torch.add(self.module.weight.detach().float(), self.offset)
 
 

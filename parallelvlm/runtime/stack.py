@@ -130,7 +130,7 @@ class TextStack:
 
     @property
     def nbytes(self) -> int:
-        """Of the layers' weights and the head's."""
+        """The size of the layers' weights and the head's."""
         return sum(layer.nbytes for layer in self.layers) + self._head_bytes
 
     @property
@@ -140,7 +140,7 @@ class TextStack:
 
     @cached_property
     def row_bytes(self) -> int:
-        """Of one row in the KV caches."""
+        """The size of one row in the KV caches."""
         return sum(map(_row_bytes, self._empty.buffers))
 
     @property
@@ -153,7 +153,7 @@ class TextStack:
         return CHUNK_ROWS["cpu" if self.device.type == "cpu" else "other"]
 
     def states_need(self, copies: float) -> Need:
-        """For this many copies of a prompt's hidden states."""
+        """The memory for this many copies of a prompt's hidden states."""
         return Need(self.device, copies * self.width * self.dtype.itemsize)
 
     def _inner_bytes(self, spec: LayerSpec) -> int:

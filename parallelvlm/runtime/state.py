@@ -71,13 +71,13 @@ class Segment:
         return self.position - 1 + (torch.arange(1, self.span.rows + 1) if mask is None else mask.sum(1))
 
     def part(self, rows: range) -> "Segment":
-        """Of a chain. A layer takes the parts in order."""
+        """A part of a chain. A layer takes the parts in order."""
         span = self.span
         slots = None if span.slots is None else span.slots[: span.context + rows.stop]
         return replace(self, span=RowSpan(len(rows), span.start + rows.start, span.shared, slots))
 
     def within(self, window: int) -> "Segment":
-        """Of a chain that is no longer than `window`. Its last row attends to that many slots, its own included."""
+        """A chain that is no longer than `window`. Its last row attends to that many slots, its own included."""
         end = self.span.start + self.span.rows
         slots = torch.arange(max(0, end - window), end, device=self.own[0].device)
         return replace(self, span=self.span._replace(slots=slots), is_pruned=True)

@@ -16,7 +16,7 @@ class Stamp(NamedTuple):
 
 
 def mark_private(model: Any) -> None:
-    """For a model that no caller holds. Its weights then get no stamps, and cost nothing to check."""
+    """Marks a model that no caller holds. Its weights then get no stamps, and cost nothing to check."""
     model._parallelvlm_private = True
 
 

@@ -30,7 +30,7 @@ SCHEMA = "#/components/schemas/{model}"
 
 
 def _json(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """In ASCII, since a message may quote text that UTF-8 cannot hold."""
+    """A JSON response in ASCII, since a message may quote text that UTF-8 cannot hold."""
     return Response(json.dumps(body), status, headers, "application/json")
 
 
@@ -64,7 +64,7 @@ async def _respond(completion: Completion[Any]) -> Response:
 
 
 def _taking(body: type[Body]) -> dict[str, Any]:
-    """For the OpenAPI document. A route reads its body itself, within the server's limits."""
+    """Names a route's body in the OpenAPI document. The route reads it itself, within the server's limits."""
     schema = {"$ref": SCHEMA.format(model=body.__name__)}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 

@@ -52,7 +52,7 @@ def _refusal(invalid: ValidationError) -> ApiError:
 
 
 class StructuredOutputs(Part):
-    """As in vLLM."""
+    """vLLM's way to constrain an answer."""
 
     OFF = {"json_object": (False,)}
 

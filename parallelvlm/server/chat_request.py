@@ -81,7 +81,7 @@ class ChatRequest(OpenAiBody):
     add_generation_prompt: bool | None = None
 
     def check(self) -> None:
-        """Of fields that have to agree."""
+        """Checks the fields that have to agree with one another."""
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         is_continued = self.messages[-1].role == "assistant"

@@ -59,7 +59,7 @@ def _speech_options(asked: Frames, options: ServerOptions) -> SpeechOptions:
 
 
 class Media:
-    """Of one request. `locate` waits for the network, and `read` then works on a thread."""
+    """The media of one request. `locate` waits for the network, and `read` then works on a thread."""
 
     def __init__(self, request: ChatRequest, service: Service, scope: str | None) -> None:
         self._request, self._service, self._options, self._scope = request, service, service.options, scope

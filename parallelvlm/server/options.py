@@ -65,7 +65,7 @@ class ServerOptions(Options):
         return list(map(_as_browsers_send, self.allowed_origins))
 
     def check_frames(self, frames: FrameOptions, where: str) -> None:
-        """Of a request, which gave them `where`."""
+        """Refuses a request's frame options if they pass this server's limits. `where` is their field."""
         if (frames.num_frames or 0) > self.max_frames:
             raise ApiError(
                 400, f"num_frames is more than this server's limit of {self.max_frames}", f"{where}.num_frames"

@@ -54,7 +54,7 @@ def serving(*kinds: type[Options]) -> Callable[[type[SomePart]], type[SomePart]]
 
 
 def or_text(wrap: Callable[[str], Any], otherwise: Any) -> BeforeValidator:
-    """For a field that may also be a bare string, which `wrap` turns into the long form."""
+    """Lets a field also be a bare string, which `wrap` turns into the long form."""
     return BeforeValidator(
         lambda given: wrap(given) if isinstance(given, str) else given, json_schema_input_type=str | otherwise
     )

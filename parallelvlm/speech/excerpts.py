@@ -81,7 +81,7 @@ def _spaced(text: str) -> str:
 
 
 def _matches(lines: Sequence[Line], question: str) -> list[int]:
-    """By SQLite's BM25, best first, down to half of the best score."""
+    """The matching lines by SQLite's BM25, best first, down to half of the best score."""
     words = dict.fromkeys(_spaced(question).lower().replace("'", " ").split())
     terms = [word.replace('"', " ") for word in words if word.strip('.,;:!?"()') not in STOP_WORDS][:MOST_WORDS]
     if not terms:

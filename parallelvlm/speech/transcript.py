@@ -11,7 +11,7 @@ Stretch = tuple[float, float]  # from and to, in seconds
 
 @dataclass(frozen=True)
 class Transcript:
-    """With no cues and no problem, nothing is said. A decoder takes it as `transcript`, like any other cues."""
+    """What is said in a video. With no cues and no problem, nothing is. A decoder takes it as `transcript`."""
 
     cues: Sequence[Cue] = ()
     origin: str = ""  # a subtitle file's name, "the video's subtitles" or the speech model's name; empty with no sound
@@ -25,7 +25,7 @@ class Transcript:
         return CUE_BYTES + sum(CUE_BYTES + len(cue.text) for cue in self.cues)
 
     def between(self, start: float, end: float) -> "Transcript":
-        """With the cues that reach into that stretch."""
+        """The transcript with the cues that reach into that stretch."""
         return replace(
             self, cues=[cue for cue in self.cues if cue.start < end and (cue.end > start or cue.start >= start)]
         )

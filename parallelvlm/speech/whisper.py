@@ -68,7 +68,7 @@ class Whisper:
 
     @torch.inference_mode()
     def language_token(self, code: str | None, windows: Sequence[Window]) -> str | None:
-        """For `code`, or else for what it hears in the fullest window. None for a model that knows only English."""
+        """The token for `code`, or else for what it hears in the fullest window. None if it knows only English."""
         token = f"<|{'jw' if code == 'jv' else code}|>"
         if code and token not in (self._languages.values() or ["<|en|>"]):
             raise OptionError(f"{self.name} does not know the language {code}")

@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # it imports PyAV, which a decoder does without until it open
 def written_transcript(
     video: Source | None, options: SpeechOptions, may_read: Callable[[Path], bool] = bool
 ) -> Transcript | None:
-    """Of the whole video. None if there is none, or none was asked for. `may_read` says which sidecars count."""
+    """The whole video's, or None if there is none or none was asked for. `may_read` says which sidecars count."""
     from parallelvlm.video.container import open_container
     from parallelvlm.video.sound import sound_tracks
     from parallelvlm.video.subtitle_tracks import SubtitleTrack, embedded, preferred, sidecars

@@ -44,7 +44,7 @@ def control_groups(controller: str) -> list[Path]:
 
 
 def _quotas() -> Iterator[float]:
-    """In cores."""
+    """The CPU quota of each control group, in cores."""
     for folder in control_groups("cpu"):
         for names in QUOTA_FILES:
             with suppress(OSError, ValueError):  # it is of the other version, or says "max"

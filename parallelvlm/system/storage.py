@@ -83,7 +83,7 @@ def read_json(path: Path, repair: str) -> dict[str, Any]:
 
 
 def append_json(path: Path, value: object) -> None:
-    """As a line of JSON Lines. It first ends any line that a kill or a full disk tore."""
+    """Appends a line of JSON Lines. It first ends any line that a kill or a full disk tore."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a+b") as file:
@@ -95,7 +95,7 @@ def append_json(path: Path, value: object) -> None:
 
 
 def check_fields(record: Mapping[str, Any], fields: Mapping[str, Any]) -> None:
-    """By their types. Call it inside `reading`."""
+    """Checks a record's fields by their types. Call it inside `reading`."""
     for name, kind in fields.items():
         if not isinstance(record[name], kind):
             raise TypeError(f"its {name} is {record[name]!r:.40}")

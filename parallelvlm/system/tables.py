@@ -152,7 +152,7 @@ def read_rows(path: Path, required: Sequence[str]) -> list[Row]:
 
 
 def column_names(rows: Sequence[Row]) -> list[str]:
-    """In the file's order. A column with neither a name nor a value is none."""
+    """The columns' names in the file's order. A column with neither a name nor a value is left out."""
     names = (name for row in rows for name, value in row.cells.items() if name or value is not None)
     return list(dict.fromkeys(names))
 

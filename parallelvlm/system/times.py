@@ -2,7 +2,7 @@
 
 
 def clock(seconds: float) -> str:
-    """As `--start` takes it."""
+    """A time as `--start` takes it."""
     minutes, rest = divmod(round(seconds, 2), 60)
     hours, minutes = divmod(int(minutes), 60)
     return (f"{hours}:{minutes:02}" if hours else f"{minutes}") + f":{rest:05.2f}".removesuffix(".00")

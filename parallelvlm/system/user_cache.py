@@ -20,7 +20,7 @@ def _whole(name: str) -> str:
 def drafter_folder(
     model: str, adapter: str | None = None, revision: str | None = None, start_from: str | None = None
 ) -> Path:
-    """For a hub id or a model's folder. A run that starts from an earlier drafter gets a folder beside that one's."""
+    """Where a model's drafter is kept. A run that starts from an earlier drafter gets a folder beside that one's."""
     names = [_whole(model), *filter(None, (adapter and _whole(adapter), revision, start_from))]
     digest = hashlib.sha256(os.fsencode("\0".join(names))).hexdigest()[:8]
     return drafters_folder() / f"{re.sub(r'[^A-Za-z0-9.-]+', '-', Path(names[0]).name)[:80]}-{digest}"

@@ -64,7 +64,7 @@ def begin_state(path: Path, target: Vlm, settings: dict[str, Any], accelerator: 
 
 
 def check_state(path: Path, settings: dict[str, Any]) -> None:
-    """For those settings that are known before any answer is written."""
+    """Checks a stored run against those settings that are known before any answer is written."""
     check_settings(path, recorded_state(path), settings, _anew(path))
 
 

@@ -139,7 +139,7 @@ def _some(examples: list[Example], count: int) -> list[Example]:
 
 
 def _steps_within(budget: Budget, learner: Learner, losses: Losses) -> int:
-    """By the time of a few steps that change no weight."""
+    """How many steps fit, judged by the time of a few that change no weight."""
     seconds = []
     for step in range(TIMED_STEPS):
         began = time.monotonic()

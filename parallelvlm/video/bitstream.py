@@ -12,7 +12,10 @@ Slot = tuple[int, ...]  # a header replaces the one in its slot, and the first n
 
 
 class Bitstream:
-    """Of a codec whose packets are not looked into. Only its decoder can tell whether a keyframe is one."""
+    """The bitstream of a codec whose packets are not looked into.
+
+    Only its decoder can tell whether a keyframe is one.
+    """
 
     is_parsed = False
 

@@ -167,7 +167,7 @@ class _Scan:
             yield number, differs
 
     def _by_second(self, combine: np.ufunc, sizes: NDArray[np.int64], first: int, last: int) -> NDArray[np.int64]:
-        """Of the packets between two frames."""
+        """The sizes of the packets between two frames, by the second."""
         starts = np.array(self._each_second(first + 1, last)[:-1]) - (first + 1)
         return np.asarray(combine.reduceat(sizes[first + 1 : last], starts))
 
@@ -222,7 +222,7 @@ class _Scan:
 
 
 def _runs(steps: Iterable[Step]) -> list[list[Step]]:
-    """Of steps with no change and of steps with some, in turn."""
+    """The runs of steps with no change and of steps with some, in turn."""
     return [list(run) for _, run in groupby(steps, lambda step: step.kind == SAME)]
 
 

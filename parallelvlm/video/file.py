@@ -103,7 +103,7 @@ class VideoFile:
 
     @property
     def times(self) -> NDArray[np.float64]:
-        """Of all the file's frames."""
+        """The times of all the file's frames."""
         return self._track.times
 
     @property

@@ -184,7 +184,7 @@ def subsample(video: Video, options: FrameOptions) -> Video:
 
 
 def stacked(pictures: Iterable[NDArray[np.uint8]], count: int, size: Size) -> NDArray[np.uint8]:
-    """As one array, with no second copy of them all on the way."""
+    """The pictures as one array, with no second copy of them all on the way."""
     frames = np.empty((count, *size, 3), np.uint8)
     for number, picture in enumerate(pictures):
         check_cancelled()

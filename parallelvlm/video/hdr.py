@@ -40,7 +40,7 @@ def _hlg_nits(signal: Floats) -> Floats:
 
 @cache
 def _light(transfer: int, bits: int) -> Floats:
-    """For each level of the signal, where white is 1."""
+    """The light for each level of the signal, where white is 1."""
     signal = np.linspace(0, 1, 1 << bits)
     return ((_pq_nits(signal) if transfer == PQ else _hlg_nits(signal)) / WHITE_NITS).astype(np.float32)
 

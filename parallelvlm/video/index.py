@@ -49,7 +49,10 @@ class Index:
 
     @property
     def times(self) -> NDArray[np.float64]:
-        """In seconds from the first frame that is shown. At a constant rate they are transformers', to the last bit."""
+        """The frames' seconds from the first that is shown.
+
+        At a constant rate they are transformers', to the last bit.
+        """
         if self._constant_rate:
             return np.arange(len(self.ticks), dtype=float) / self._constant_rate
         elapsed: NDArray[np.float64] = self.ticks.astype(float) - float(self.ticks[0])

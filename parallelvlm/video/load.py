@@ -52,7 +52,7 @@ def read_video(source: AnyVideo, options: FrameOptions, rule: Rule | None = None
 
 
 def declared_pixels(source: Source) -> int:
-    """Of a picture file, by its header, so that it can be refused before it is decoded."""
+    """The pixels that a picture file's header declares, so that it can be refused before it is decoded."""
     if source.is_array:
         return ArrayTrack(source, None).stored_pixels
     if size := declared_size(source):

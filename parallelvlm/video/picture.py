@@ -62,7 +62,7 @@ class Painter:
         self._reformatter = VideoReformatter()
 
     def _rgb(self, frame: av.VideoFrame, layout: str) -> av.VideoFrame:
-        """With the matrix and the range that the frame is tagged with."""
+        """Converts to RGB with the matrix and the range that the frame is tagged with."""
         # PyAV 15 reads those tags only if the two sides are said to differ.
         sides: dict[str, Any] = {
             "src_color_range": frame.color_range,

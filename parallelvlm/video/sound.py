@@ -59,7 +59,7 @@ def sound_tracks(container: InputContainer, language: str | None) -> list[SoundT
 def read_sound(
     source: Source, track: SoundTrack, start: float = 0, end: float = math.inf
 ) -> Generator[Sound, None, None]:
-    """In order. With no `start`, it includes any sound before the first frame, whose times are negative."""
+    """The sound, in order. With no `start`, it includes any before the first frame, whose times are negative."""
     origin, start = first_frame_seconds(source), start or -math.inf
     with open_container(source) as container:
         stream = container.streams[track.stream]

@@ -20,7 +20,7 @@ OPENING_BYTES = 1 << 16
 
 
 class Identity(NamedTuple):
-    """Of a file on disk, for as long as it is not changed."""
+    """The identity of a file on disk, for as long as it is not changed."""
 
     device: int
     inode: int

@@ -32,7 +32,7 @@ UNREADABLE = (OSError, ValueError, EOFError, SyntaxError, RuntimeError)  # what 
 
 
 class Colours(NamedTuple):
-    """As ITU-T H.273 numbers them."""
+    """A picture's colour tags, as ITU-T H.273 numbers them."""
 
     primaries: int
     transfer: int

@@ -98,7 +98,7 @@ def _one_block_per_cue(webvtt: str) -> str:
 
 
 def read_text_track(container: InputContainer, stream: int) -> list[Cue]:
-    """In order of time, by the container's own clock."""
+    """A track's cues, in order of time, by the container's own clock."""
     captions = sorted(dict.fromkeys(_captions(container, stream)), key=lambda caption: caption.start)  # ASS has layers
     return [Cue(start, end, " ".join(lines)) for start, end, lines in _unrolled(captions)]
 

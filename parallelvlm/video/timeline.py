@@ -15,7 +15,7 @@ STEP_BACK_SECONDS = 1  # a longer one is a clock that restarts
 
 
 def first_frame_seconds(source: Source) -> float:
-    """By the file's own clock."""
+    """The time of the first frame, by the file's own clock."""
     with open_container(source) as container:
         streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
         stream = max(streams, key=lambda stream: stream.frames, default=None)

@@ -81,7 +81,7 @@ class DecodedTrack:
                 yield picture
 
     def _find_each(self, numbers: Sequence[int]) -> Frames:
-        """By seeking, and from the first seek that cannot be trusted, by reading in order."""
+        """Finds each frame by seeking. From the first seek that cannot be trusted, it reads in order."""
         ticks, done = self.index.ticks[list(numbers)].tolist(), 0
         try:
             with closing(self._frames_at(ticks, self._may_seek)) as frames:

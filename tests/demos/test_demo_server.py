@@ -255,6 +255,6 @@ def test_what_keeps_it_from_starting_is_said_in_a_line(monkeypatch, capsys):
     assert main(["demo"]) == 2
     busy, too_many, missing = capsys.readouterr().err.splitlines()
     assert "must be a whole number of at least 9" in too_many
-    assert ("another --port" in busy, "pip install 'gradio" in missing) == (True, True)
+    assert ("another --port" in busy, "parallelvlm[demo]" in missing) == (True, True)
     script = Path(__file__).parents[2] / "demos" / "app.py"
     assert "--share" in subprocess.check_output([sys.executable, script, "--help"], text=True)

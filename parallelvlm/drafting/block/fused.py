@@ -64,7 +64,7 @@ class FusedBlockModel(BlockModel):
         self._rotation = [torch.empty(0, self._head_size)] * 2  # cos and sin for the first positions
 
     def _plan(self, first: int, rows: int, memory: list[Tensor]) -> tuple[PassPlan, list[Tensor]]:
-        """For rows from position `first` on that follow any `memory`; and the buffers for their keys and values."""
+        """Plans a pass for rows from position `first` on, after any `memory`. It also gives their KV buffers."""
         rotation = self._rotation
         if len(rotation[0]) < first + rows:
             rotation = self._rotation = self.network.rotation(rotation[0], torch.arange(2 * (first + rows)))

@@ -49,7 +49,7 @@ class GraphedBlockModel(BlockModel):
     def _shortlist(
         self, memory: list[Tensor], anchor: Tensor, position: Tensor, rejection: Rejection | None, depth: int
     ) -> Shortlist:
-        """Of every slot, so that one graph serves every depth."""
+        """The candidates of every slot, so that one graph serves every depth."""
         rows = max(LEAST_CONTEXT, 1 << (memory[0].shape[2] - 1).bit_length())
         inputs = [anchor, position, *(_grown(layer, rows) for layer in memory)]
         if rejection:

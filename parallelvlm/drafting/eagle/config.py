@@ -23,7 +23,7 @@ def is_eagle_config(settings: Mapping[str, Any]) -> bool:
 
 
 def _taps(settings: Mapping[str, Any], layers: int) -> list[int]:
-    """As layers whose outputs are read. `speculators` and vLLM count states, of which the embeddings are the first."""
+    """The layers whose outputs are read. `speculators` and vLLM count states, of which the embeddings are the first."""
     if states := settings.get(STATE_IDS):
         return [state - 1 for state in states]
     listed = (settings.get("eagle_config") or {}).get(STATE_IDS) or settings.get("aux_hidden_states_layer_ids")
@@ -31,7 +31,7 @@ def _taps(settings: Mapping[str, Any], layers: int) -> list[int]:
 
 
 def _rope(layer: Mapping[str, Any]) -> dict[str, Any]:
-    """In transformers 5's form, from either."""
+    """The RoPE settings in transformers 5's form, from either layout."""
     rope = {name: layer[name] for name in ("rope_theta", "partial_rotary_factor") if layer.get(name)}
     rope |= layer.get("rope_parameters") or layer.get("rope_scaling") or {}
     kind = rope.get("rope_type") or rope.get("type") or "default"

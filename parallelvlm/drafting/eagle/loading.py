@@ -36,7 +36,7 @@ def _read(repository: Repository) -> dict[str, Tensor]:
 
 
 def _renamed(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With the names that `speculators` gives them."""
+    """The tensors, with the names that `speculators` gives them."""
     renamed = {name.removeprefix("model.").replace("midlayer", LAYER): tensor for name, tensor in tensors.items()}
     return {name: tensor for name, tensor in renamed.items() if name.partition(".")[0] not in FOR_TRAINING}
 

@@ -29,7 +29,7 @@ class ImageForm(NamedTuple):
 
 
 def layer_flops(width: int, mlp_width: int, rows: int, keys: float, mlp_matrices: int) -> float:
-    """Of one transformer layer, in which each row attends to `keys` others."""
+    """The arithmetic of one transformer layer, in which each row attends to `keys` others."""
     weights = 4 * width**2 + mlp_matrices * width * mlp_width
     return float(2 * rows * (weights + 2 * keys * width))
 
@@ -121,7 +121,7 @@ class Family:
 
     @property
     def frame_pixels(self) -> int:
-        """Of one frame of video in the tower. An image at low detail gets no more."""
+        """The pixels of one frame of video in the tower. An image at low detail gets no more."""
         return self.geometry[0] ** 2
 
     def frame_tokens(self, size: Size) -> int:
@@ -191,7 +191,7 @@ class Family:
         return torch.empty(shape, dtype=torch.uint8, device="meta")
 
     def image_form(self, processor: Any, size: Size, max_pixels: int) -> ImageForm:
-        """For the tower to get at most `max_pixels` of an image, or else the least that it can take."""
+        """The form in which the tower gets at most `max_pixels` of an image, or else the least that it can take."""
         raise NotImplementedError
 
     def split_images(self, inputs: Inputs, tokens: Sequence[int]) -> list[Inputs]:

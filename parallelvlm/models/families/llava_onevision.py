@@ -30,7 +30,7 @@ class LlavaOneVision(Family):
 
     @property
     def _side(self) -> int:
-        """Of a frame, in tokens."""
+        """The side of a frame, in tokens."""
         size, patch = self.geometry
         return math.ceil(size // patch / 2)
 

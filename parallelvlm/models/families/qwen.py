@@ -42,7 +42,7 @@ class Qwen(Family):
 
     @property
     def token_side(self) -> int:
-        """In pixels."""
+        """The side of the square that one visual token shows, in pixels."""
         patch, merge, _ = self.geometry
         return patch * merge
 
@@ -77,7 +77,7 @@ class Qwen(Family):
         return form._replace(arguments={"size": {"shortest_edge": min(min_pixels, most), "longest_edge": most}})
 
     def within_pixels(self, shape: VideoShape, least: int | None, most: int | None, total: int | None) -> VideoShape:
-        """By the rule of qwen-vl-utils: the frames share the total, and a pair of pictures counts once."""
+        """Sizes the frames as qwen-vl-utils does: they share the total, and a pair of pictures counts once."""
         token = self.token_side**2
         fitting = self.context * token * self.pictures_per_frame // len(shape.timestamps)  # no larger frames could fit
         floor = min(least, fitting) if least else FEWEST_TOKENS * token

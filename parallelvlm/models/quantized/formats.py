@@ -69,7 +69,10 @@ def _read_gptq(config: GPTQConfig, parts: Parts) -> QuantizedWeight:
 
 
 def _block_length(size: int, count: int, lengths: Collection[int]) -> int:
-    """Of the `count` blocks along an axis. The last may be ragged, so that takes the `lengths` in the config."""
+    """The length of each of `count` blocks along an axis.
+
+    The last may be ragged, so it takes the config's `lengths`.
+    """
     for length in (size, 1, *lengths):
         if math.ceil(size / length) == count:
             return length

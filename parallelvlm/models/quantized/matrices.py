@@ -27,7 +27,10 @@ def _matrix_and_part(key: str) -> tuple[str, str]:
 
 
 class StoredMatrices:
-    """With no `format`, none is taken to be quantised. The files are open until `closing` ends."""
+    """The matrices in a checkpoint's files, which are open until `closing` ends.
+
+    With no `format`, none is quantised.
+    """
 
     def __init__(self, paths: Iterable[str], format: Format | None, closing: ExitStack) -> None:
         self.format, self.quantized = format, set[str]()
@@ -46,7 +49,7 @@ class StoredMatrices:
         return list(self._places)
 
     def keys_of(self, matrix: str) -> list[str]:
-        """Of its tensors, except a bias."""
+        """The names of a layer's tensors, except its bias."""
         return [key for part, (_, key) in self._places[matrix].items() if part != "bias"]
 
     def half_type(self, wide_vectors: tuple[str, ...]) -> tuple[torch.dtype | None, dict[str, Tensor]]:

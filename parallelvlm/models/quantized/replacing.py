@@ -58,7 +58,7 @@ class _Quantizer(HfQuantizer):
 
 
 def _bits_to_round(decoder: DecoderSpec, bits: int) -> Iterator[tuple[nn.Module, int]]:
-    """As the CPU kernels round a model, except that the head stays as it is."""
+    """Each layer with the bits that the CPU kernels would round it to. The head is left out."""
     for index, layer in enumerate(decoder.layers):
         mixer, mlp = layer.mixer, layer.mlp
         linears = [mixer.qkv, mixer.gate, mixer.output] if isinstance(mixer, GatedDelta) else mixer.projections
@@ -71,7 +71,7 @@ def _bits_to_round(decoder: DecoderSpec, bits: int) -> Iterator[tuple[nn.Module,
 
 
 class Replacement:
-    """Of the layers that are stored quantised, and with `bits` of the language model's others, which it rounds."""
+    """Replaces the layers that are stored quantised. With `bits`, it also rounds the language model's others."""
 
     def __init__(self, matrices: StoredMatrices, family: Family, bits: int | None) -> None:
         self._matrices, self._family, self._bits = matrices, family, bits

@@ -149,20 +149,20 @@ class ReferenceLayer:
 
     @property
     def nbytes(self) -> int:
-        """Of its weights."""
+        """The size of its weights."""
         modules = [part for each in (self.spec.mixer, self.spec.mlp) for part in each.module.modules()]
         packed = sum(part.matrix.nbytes for part in modules if hasattr(part, "matrix"))
         return packed + sum(weight.nbytes for part in modules for weight in part.parameters(recurse=False))
 
     @property
     def routed_bytes(self) -> int:
-        """Of the experts that a router chooses among."""
+        """The size of the experts that a router chooses among."""
         routed = self.spec.mlp.routed if isinstance(self.spec.mlp, Experts) else None
         return sum(weight.nbytes for weight in routed.parameters()) if routed else 0
 
     @cached_property
     def step_bytes(self) -> int:
-        """Of the weights that one row reads."""
+        """The size of the weights that one row reads."""
         mlp, routed = self.spec.mlp, self.routed_bytes
         return self.nbytes - routed + (routed * mlp.chosen // mlp.count if routed and isinstance(mlp, Experts) else 0)
 

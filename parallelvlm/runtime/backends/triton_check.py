@@ -50,7 +50,7 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, stack: TextStack) -> "Shape":
-        """With this process's share of the heads."""
+        """The model's shape, with this process's share of the heads."""
         mixer = next((layer.attention for layer in stack.layers if layer.attention), None)
         if not mixer:
             raise ValueError("the model has no attention layer")

@@ -24,7 +24,7 @@ def delta_shape(spec: GatedDelta) -> gpu.DeltaLayout:
 
 
 def _addresses(shape: gpu.DeltaLayout, dtype: torch.dtype, states: Sequence[Recurrence]) -> list[tuple[int, int]]:
-    """Of each matrix and history. The kernels trust these."""
+    """The addresses of each matrix and history. The kernels trust these."""
     matrix_shape, history_shape = (
         (shape.value_heads, shape.key_size, shape.value_size),
         (shape.taps - 1, shape.channels),

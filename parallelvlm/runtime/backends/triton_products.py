@@ -54,13 +54,13 @@ class Products:
         return torch.split(torch.cat(tiles) if len(tiles) > 1 else tiles[0], list(map(len, self._weights)), 1)
 
     def swiglu(self, x: Tensor) -> Tensor:
-        """Of a gate and an up projection."""
+        """The gated activation of a gate and an up projection."""
         if self._fuses(x) and len(x) <= gpu.MAX_LINEAR_ROWS and not self._biases:
             return gpu.gated_linear(x, self._weights)
         return gpu.swiglu(*self(x))
 
     def added_to(self, residual: Tensor | None, x: Tensor) -> Tensor:
-        """Of one projection."""
+        """The residual plus one projection."""
         if self._fuses(x) and len(x) <= gpu.MAX_LINEAR_ROWS:
             return gpu.linear(x, self._weights, self._biases, residual)
         return self(x)[0] if residual is None else residual + self(x)[0]
