@@ -55,7 +55,7 @@ class Calling(NamedTuple):
 
 
 def as_plain_messages(messages: Sequence[dict[str, Any]], options: ToolOptions) -> list[dict[str, Any]]:
-    """Writes calls, results and a required call's tools as text, for a template that has no tools and would drop them."""
+    """Writes calls, results and the tools of a required call as text, since a template without tools drops them."""
     plain: list[dict[str, Any]] = []
     names = {call.get("id"): call["function"]["name"] for each in messages for call in each.get("tool_calls", ())}
     for message in messages:
