@@ -11,7 +11,7 @@ from transformers import CompileConfig
 
 from parallelvlm import Answer, Video, VideoSpecDecoder
 from parallelvlm.answer import Span
-from parallelvlm.models.template import video_metadata
+from parallelvlm.models.expansion import video_metadata
 from parallelvlm.runtime import ops
 from parallelvlm.runtime.prompt import shared_prefix
 

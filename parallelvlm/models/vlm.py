@@ -11,12 +11,13 @@ from transformers import GenerationConfig
 
 from parallelvlm.errors import OptionError
 from parallelvlm.models.encoding import Encoding, PromptEncoder
+from parallelvlm.models.expansion import PromptImage
 from parallelvlm.models.families import Inputs, family_of, unsupported
 from parallelvlm.models.frame_source import FrameSource
 from parallelvlm.models.generation_config import with_end_of_turn
 from parallelvlm.models.layout import Medium, PromptLayout
 from parallelvlm.models.lora import unwrapped
-from parallelvlm.models.template import Message, PromptImage, Template, first_turn, with_template
+from parallelvlm.models.template import Message, Template, first_turn, with_template
 from parallelvlm.models.video_shape import VideoShape
 from parallelvlm.options import PRECISIONS, check_choice
 from parallelvlm.runtime.adapters import Adapters

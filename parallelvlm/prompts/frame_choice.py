@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from parallelvlm.errors import OptionError
+from parallelvlm.models.expansion import PromptImage
 from parallelvlm.models.families import Family
-from parallelvlm.models.template import Message, PromptImage, Template
+from parallelvlm.models.template import Message, Template
 from parallelvlm.models.video_shape import VideoShape
 from parallelvlm.options import FrameOptions
 from parallelvlm.options.processor import MAX_ENLARGED

@@ -17,8 +17,9 @@ from parallelvlm.engine.request import Handling, Request
 from parallelvlm.engine.scheduler import Preempted
 from parallelvlm.errors import OptionError
 from parallelvlm.models import PromptLayout
+from parallelvlm.models.expansion import PromptImage
 from parallelvlm.models.frame_source import FrameSource
-from parallelvlm.models.template import Message, PromptImage, Template, Turns, next_turn
+from parallelvlm.models.template import Message, Template, Turns, next_turn
 from parallelvlm.options import QUESTION, GenerationOptions, PromptOptions, RedundancyOptions
 from parallelvlm.options.speech import SpeechOptions
 from parallelvlm.prompts.frame_choice import ChosenVideo, FrameChooser, PromptMedia

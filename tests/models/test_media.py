@@ -6,7 +6,7 @@ import torch
 
 from parallelvlm import VideoSpecDecoder
 from parallelvlm.engine.prefill import TURN_OPENING_ROWS
-from parallelvlm.models.template import PromptImage
+from parallelvlm.models.expansion import PromptImage
 from parallelvlm.runtime.stack import run_to_end
 from parallelvlm.system.timer import Timer
 from parallelvlm.vision.tower import Tower
