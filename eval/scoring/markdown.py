@@ -40,7 +40,9 @@ def markdown(summary: Record) -> str:
         [name, *("-" if row[key] is None else COLUMNS[key][1](row[key]) for key in keys)]
         for name, row in methods.items()
     )
-    notes = f"{summary['samples']} samples; one that failed counts as wrong. Intervals are of 95%."
+    scored = next(iter(methods.values()))["scored"]
+    notes = f"{summary['samples']} samples, {scored} in the accuracy; one that failed counts as wrong."
+    notes += " Intervals are of 95%."
     if "accuracy" in keys and choices == 0:
         notes += " No question has options, so accuracy is the share of replies that equal their reference."
     elif "accuracy" in keys and "exact_match" in keys:

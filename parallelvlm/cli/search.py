@@ -43,7 +43,7 @@ def _as_json(hit: Hit) -> str:
 
 
 def _as_lines(hit: Hit) -> list[str]:
-    verdict = "" if hit.probability is None else f"{hit.probability:6.1%}  "
+    verdict = "" if hit.probability is None else f"yes {hit.probability:6.1%}  "
     place = f"{hit.score:.2f}  {verdict}{hit.video}  {clock(round(hit.start, 1))} to {clock(round(hit.end, 1))}"
     said = f'      "{textwrap.shorten(hit.text, SHOWN_CHARACTERS, placeholder=" ...")}"'
     return [printable(line) for line in ([place, said] if hit.text else [place])]

@@ -97,7 +97,7 @@ class Camera:
 
     def __str__(self) -> str:
         status = self._live.status
-        parts = [f"{each:.0%}" for each in self._probabilities.values()]
+        parts = [f"yes {each:.0%}" for each in self._probabilities.values()]
         if status.state != "watching":
             parts.insert(0, "failed" if self.problem else status.state)
         elif status.delay is not None:

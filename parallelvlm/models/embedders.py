@@ -1,5 +1,6 @@
 """Loads the models that search needs: SigLIP for frames, and a sentence-transformers model for speech."""
 
+import logging
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +21,11 @@ from parallelvlm.vision.embedder import FrameEmbedder, Vectors, unit_vectors
 TEXTS_AT_ONCE = 32
 LONGEST_TEXT = 256  # tokens
 UNRELATED_TEXTS = ("Snow fell overnight", "She repairs violins", "Taxes rose again", "Whisk two eggs")
+
+# transformers warns of its own defaults for SigLIP's start and end tokens, which the model never reads.
+logging.getLogger("transformers.configuration_utils").addFilter(
+    lambda record: not any(f"31999), got {token}." in record.getMessage() for token in (49406, 49407))
+)
 
 
 def _load_model(source: Repository, device: torch.device, dtype: torch.dtype) -> Any:

@@ -53,7 +53,7 @@ def test_events_of_several_sources_are_appended_with_a_caption_and_a_picture(wat
     options = ["--out", out, "--describe-prompt", "Why?", "--max-new-tokens", 5, "--snapshots", folder, "--json"]
     status, printed, err = watch(f"door={visit}", visit, *options)
     assert (status, sorted(printed.splitlines())) == (0, sorted(out.read_text().splitlines()))
-    assert "door: ended, 7%, 4 frames, 1 static" in err
+    assert "door: ended, yes 7%, 4 frames, 1 static" in err
     for source in ("door", str(visit)):
         start, end = (record for record in records(out) if record["source"] == source)
         assert list(start)[:5] == ["source", "question", "kind", "time", "probability"]

@@ -179,7 +179,8 @@ def test_a_standard_set_from_the_hub_and_descriptions_of_it(command, clip, tmp_p
     (choices, _), (descriptions, samples) = read(tmp_path / "a"), read(tmp_path / "b")
     assert [(each["samples"], each["failed"]) for each in (choices, descriptions)] == [(3, 1), (2, 1)]
     assert (descriptions["accuracy"], samples[0]["prompt"].startswith("Describe")) == (None, True)
-    assert "| task_type | samples | auto" in (tmp_path / "a/table.md").read_text()
+    assert "| task_type | samples | auto" in (table := (tmp_path / "a/table.md").read_text())
+    assert "3 samples, 3 in the accuracy" in table
 
 
 def test_mistakes_get_a_line_and_lose_nothing(command, tmp_path, capsys):
