@@ -89,7 +89,7 @@ def marked(page):
     return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if is_slow else [])
 
 
-@pytest.mark.parametrize("page", map(marked, filter(examples, PAGES)))
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if examples(page)])
 def test_the_examples_of_a_page_run_in_order(page, folder, monkeypatch, tmp_path):
     if "library.index" in str(examples(page)):
         pytest.importorskip("lancedb")

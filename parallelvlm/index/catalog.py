@@ -55,12 +55,16 @@ class Catalog:
         self._path = path
 
     @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, writes: bool = False) -> Iterator[sqlite3.Connection]:
+        """A writer takes its lock first: SQLite does not wait for it after a read, and FTS5 reads before it writes."""
         try:
             with closing(sqlite3.connect(self._path, BUSY_SECONDS)) as database, database:
-                database.execute("BEGIN")
+                database.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
                 yield database
         except sqlite3.DatabaseError as error:
+            if "is locked" in str(error):
+                remedy = "close it there, and run the same command again"
+                raise ParallelVLMError(f"another program keeps {self._path} locked; {remedy}") from error
             if any(words in str(error) for words in CANNOT_WRITE):
                 remedy = "free some space or make it writable, and run the same command again"
                 raise ParallelVLMError(f"cannot write {self._path}: {first_line(error)}; {remedy}") from error
@@ -101,7 +105,7 @@ class Catalog:
 
     def link(self, path: Path, content: Content, grown_from: int | None = None) -> int:
         """Notes what a file holds, and returns the video's id. A video that has grown keeps its id and its rows."""
-        with self._transaction() as database:
+        with self._transaction(writes=True) as database:
             if grown_from is not None:
                 changes = "sha256 = ?, size = ?, opening_sha256 = ?, is_scanned = 0, is_heard = 0"
                 database.execute(f"UPDATE OR IGNORE videos SET {changes} WHERE id = ?", (*content, grown_from))
@@ -111,34 +115,34 @@ class Catalog:
         return int(video)
 
     def unlink(self, paths: Iterable[Path]) -> None:
-        with self._transaction() as database:
+        with self._transaction(writes=True) as database:
             database.executemany("DELETE FROM files WHERE path = ?", ((os.fsencode(path),) for path in paths))
 
     def retire_unlinked(self) -> list[int]:
         """The videos that no file holds. They lose their hashes, so that none is taken up again half deleted."""
         unlinked = "id NOT IN (SELECT video FROM files)"
-        with self._transaction() as database:
+        with self._transaction(writes=True) as database:
             database.execute(f"UPDATE videos SET sha256 = NULL WHERE {unlinked}")
             return [video for (video,) in database.execute(f"SELECT id FROM videos WHERE {unlinked}")]
 
     def delete(self, video: int) -> None:
-        with self._transaction() as database:
+        with self._transaction(writes=True) as database:
             database.execute("DELETE FROM passages WHERE video = ?", (video,))
             database.execute("DELETE FROM videos WHERE id = ?", (video,))
 
     def note_scanned(self, video: int, until: float, duration: float, is_done: bool) -> None:
-        with self._transaction() as database:
+        with self._transaction(writes=True) as database:
             statement = "UPDATE videos SET scanned_until = ?, duration = ?, is_scanned = ? WHERE id = ?"
             database.execute(statement, (until, duration, is_done, video))
 
     def forget_speech(self, video: int, since: float, speech: str) -> None:
-        with self._transaction() as database:
+        with self._transaction(writes=True) as database:
             database.execute("DELETE FROM passages WHERE video = ? AND start_time >= ?", (video, since))
             statement = "UPDATE videos SET speech = ?, heard_until = ?, is_heard = 0 WHERE id = ?"
             database.execute(statement, (speech, since, video))
 
     def note_heard(self, video: int, said: Iterable[Cue], until: float, is_done: bool) -> None:
-        with self._transaction() as database:
+        with self._transaction(writes=True) as database:
             passages.add_passages(database, video, said)
             database.execute("UPDATE videos SET heard_until = ?, is_heard = ? WHERE id = ?", (until, is_done, video))
 
