@@ -49,7 +49,7 @@ def peak_memories(pool: ModelPool, names: Sequence[str], video: Video, question:
 def peer_methods(pool: ModelPool, names: Sequence[str], folder: Path) -> dict[str, Method]:
     if not (wanted := [name for name in names if name in PEERS]):
         return {}
-    harness.llama_cpp_methods(argparse.Namespace(llama_cpp=True))
+    harness.require_llama_cpp()
     if pool.checkpoint.family.name != "SmolVLM2":
         raise OptionError("llama.cpp is timed here only with SmolVLM2; the suite real-sizes has it for Qwen3.5")
     from parallelvlm.eval.benchmarks import gguf_files, llamacpp

@@ -27,10 +27,8 @@ class Timed(NamedTuple):
 
 
 def timed(arguments: Sequence[str]) -> Timed:
-    command, environment = (
-        [sys.executable, "-m", "parallelvlm", "ask", *arguments],
-        os.environ | {"PARALLELVLM_SERVER": ""},
-    )
+    command = [sys.executable, "-m", "parallelvlm", "ask", *arguments]
+    environment = os.environ | {"PARALLELVLM_SERVER": ""}
     began = time.perf_counter()
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment, bufsize=0

@@ -229,7 +229,8 @@ def run(arguments: argparse.Namespace) -> Report:
     names = arguments.variants.split(",")
     for kind in (kinds := [name.removeprefix(PEER) for name in names if name.startswith(PEER)]):
         check_choice("a kind of llama.cpp's", kind, GGUF_KINDS)
-    harness.llama_cpp_methods(argparse.Namespace(llama_cpp=bool(kinds)))
+    if kinds:
+        harness.require_llama_cpp()
     videos = harness.load_videos(arguments)
     pool = ModelPool(arguments.model, "cpu", "float32")
     with TemporaryDirectory() as folder:

@@ -35,13 +35,25 @@ def load_videos(arguments: argparse.Namespace, **options: Any) -> list[Video]:
     return [parallelvlm.load_video(source, **options) for source in arguments.videos or [sample_clip()]]
 
 
+def has_llama_cpp() -> bool:
+    return bool(find_spec("llama_cpp") and find_spec("gguf"))
+
+
+def require_llama_cpp() -> None:
+    if not has_llama_cpp():
+        raise OptionError("--llama-cpp needs more packages: pip install 'parallelvlm[llama-cpp]'")
+
+
+def llama_cpp_label(flash_attention: bool) -> str:
+    return "llama.cpp F16, flash attention" if flash_attention else "llama.cpp F16"
+
+
 def llama_cpp_methods(arguments: argparse.Namespace) -> dict[str, bool]:
     """The ways to run llama.cpp if it was asked for, each with whether it has flash attention."""
     if not arguments.llama_cpp:
         return {}
-    if not (find_spec("llama_cpp") and find_spec("gguf")):
-        raise OptionError("--llama-cpp needs more packages: pip install 'parallelvlm[llama-cpp]'")
-    return {"llama.cpp F16": False, "llama.cpp F16, flash attention": True}
+    require_llama_cpp()
+    return {llama_cpp_label(flash_attention): flash_attention for flash_attention in (False, True)}
 
 
 def take_turns(

@@ -7,6 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from parallelvlm.eval.benchmarks.harness import llama_cpp_label
 from parallelvlm.eval.method_names import PEERS
 from parallelvlm.system.storage import replacing, write_json, write_text
 
@@ -21,7 +22,7 @@ Methods = Mapping[str, Mapping[str, Any]]
 
 def label(method: str) -> str:
     if method in PEERS:
-        return "llama.cpp F16" + ", flash attention" * PEERS[method]
+        return llama_cpp_label(PEERS[method])
     if method.startswith("stock"):
         return ", ".join(["transformers", *(WAYS[way] for way in method.split("-")[1:])])
     return OURS.get(method, f"`{method}`")
@@ -35,7 +36,7 @@ def _markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 def _baseline(methods: Methods) -> str:
     """The fastest way to run transformers. Where that did not run, it is the first method."""
     stock = [name for name in methods if name.startswith("stock")] or list(methods)[:1]
-    return min(stock, key=lambda name: methods[name]["end_to_end_speedup"] ** -1)
+    return max(stock, key=lambda name: methods[name]["end_to_end_speedup"])
 
 
 def _timings(methods: Methods, name: str) -> list[str]:

@@ -12,6 +12,7 @@ from PIL import Image
 
 from parallelvlm import load_video
 from parallelvlm.console.waiting import flops_a_second
+from parallelvlm.eval.benchmarks.harness import has_llama_cpp
 from parallelvlm.eval.method_names import PEERS, STOCK_WAYS
 from parallelvlm.options import DEFAULT_MODEL
 from parallelvlm.system.storage import replacing
@@ -45,12 +46,8 @@ class Plan(NamedTuple):
     prepare: Callable[[], object] = bool
 
 
-def _has_llama_cpp() -> bool:
-    return bool(find_spec("llama_cpp") and find_spec("gguf"))
-
-
 def _with_llama_cpp(*words: str) -> Plan:
-    return Plan([*words, "--llama-cpp"], []) if _has_llama_cpp() else Plan(list(words), [NO_LLAMA_CPP])
+    return Plan([*words, "--llama-cpp"], []) if has_llama_cpp() else Plan(list(words), [NO_LLAMA_CPP])
 
 
 def _answers(setting: Setting, videos: int | None, frames: int, methods: Sequence[str], skipped: list[str]) -> Plan:
@@ -68,7 +65,7 @@ def peers(setting: Setting) -> Plan:
     ways = [name for name in STOCK_WAYS if not (is_slow and "bf16" in name)]
     ways = [name for name in ways if setting.model == DEFAULT_MODEL or "assistant" not in name]
     skipped = ["bfloat16, whose products are slower than float32's on this CPU"] * is_slow
-    if not _has_llama_cpp():
+    if not has_llama_cpp():
         return _answers(setting, 1, 8, ways, [*skipped, NO_LLAMA_CPP])
     return _answers(setting, 1, 8, [*ways, *PEERS], skipped)
 
@@ -92,7 +89,7 @@ def qwen(setting: Setting) -> Plan:
 
 
 def fidelity(setting: Setting) -> Plan:
-    peer = ",llama.cpp:Q8_0,llama.cpp:Q4_0" * _has_llama_cpp()
+    peer = ",llama.cpp:Q8_0,llama.cpp:Q4_0" * has_llama_cpp()
     variants = ["--num-frames", "4", "--variants", f"stock-bf16,fast,int8,int4,prune=0.5{peer}"]
     return Plan(["fidelity", *setting.videos[:3], *variants, *setting.model_flag], [] if peer else [NO_LLAMA_CPP])
 

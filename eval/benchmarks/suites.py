@@ -198,7 +198,7 @@ def commands(parser: ArgumentParser) -> None:
 
 
 def published(parser: ArgumentParser) -> None:
-    """All the figures of docs/benchmarks.md, in about an hour. Run it again to go on after a stop."""
+    """All the figures of docs/benchmarks.md, in about 90 minutes on two cores. It goes on after a stop."""
     add = parser.add_argument
     add("folder", type=Path, metavar="FOLDER", help="where the figures and a model with random weights are kept: 4 GB")
     add("videos", nargs="+", metavar="VIDEO")

@@ -182,9 +182,8 @@ class Template:
         size: Size | None = None,
     ) -> Expanded:
         """`messages` have a bare part in the place of each video and image. `size` overrides the videos' scaling."""
-        if (
-            len(images) > 1 and self._expander.takes_shapes
-        ):  # SmolVLM2 enlarges and tiles even a tiny image, into 150 MB
+        # SmolVLM2 enlarges and tiles even a tiny image, into 150 MB.
+        if len(images) > 1 and self._expander.takes_shapes:
             self.family.room_after(len(self.ids_by_shape(messages, videos, images)), is_part=True)
         return self._expand(messages, videos, images, size, by_shape=False)
 

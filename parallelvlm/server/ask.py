@@ -50,9 +50,8 @@ class Subtitles(Part):
     """From a file that only the client has."""
 
     origin: str
-    cues: Json[
-        list[tuple[Seconds, Seconds, str]]
-    ]  # as a string, since a long film has more than a body may have values
+    # They come as one string, since a long film has more cues than a body may have values.
+    cues: Json[list[tuple[Seconds, Seconds, str]]]
 
 
 class Turn(Part):

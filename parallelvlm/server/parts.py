@@ -206,7 +206,7 @@ class Frames(Part):
 
     @property
     def placing(self) -> list[str]:
-        """Those of the three that were given."""
+        """The names of the given fields that place a list of frames."""
         return sorted(self.model_fields_set & {"frames_indices", "total_num_frames", "duration"})
 
 

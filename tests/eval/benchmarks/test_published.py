@@ -40,7 +40,8 @@ def test_it_measures_once_names_what_is_absent_and_writes_the_pages(smol, clip, 
     runs = []
     monkeypatch.setattr("parallelvlm.eval.machine.PROBE_BYTES", {"cpu": 1 << 20})
     monkeypatch.setattr(published.harness, "in_fresh_process", lambda run, *given: runs.append(1) or run(*given))
-    monkeypatch.setattr(sections, "find_spec", lambda _: None)
+    for module in (sections, published.harness):
+        monkeypatch.setattr(module, "find_spec", lambda _: None)
     monkeypatch.setattr(sections, "STOCK_WAYS", ("stock", "stock-lookup"))
     (docs := tmp_path / "docs").mkdir()
     shutil.copy(ROOT / "docs" / pages.PAGE, docs), shutil.copy(ROOT / "README.md", tmp_path)
